@@ -1,0 +1,1 @@
+"""How ranks agree with each other and trade bytes."""

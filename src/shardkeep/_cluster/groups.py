@@ -1,0 +1,91 @@
+"""From a torch process group to a call. Only the group's Store is used, never its collectives."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import socket
+import stat
+import weakref
+
+import torch.distributed as dist
+import xxhash
+
+from shardkeep._cluster.call import Call
+from shardkeep._cluster.channel import Channel
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.messages import Identity
+from shardkeep._errors import CheckpointError
+
+DEFAULT_TIMEOUT = 300.0
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def resolve_group(group: dist.ProcessGroup | None, collective: bool) -> dist.ProcessGroup | None:
+    """The group to act with, or None to act alone."""
+    if not collective or not dist.is_available() or (group is None and not dist.is_initialized()):
+        return None
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError(f"group must be a process group that this rank belongs to, not {group!r}.")
+    return group if group.size() > 1 else None
+
+
+def is_timeout(timeout: object) -> bool:
+    return isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < math.inf
+
+
+def open_call(
+    operation: str, path: object, timeout: float, group: dist.ProcessGroup | None, step: int | None = None
+) -> Call:
+    """Number a call. Nothing here fails for one rank alone: arguments are checked inside the call."""
+    timeout = timeout if is_timeout(timeout) else DEFAULT_TIMEOUT
+    if group is None:
+        return Call(operation, timeout)
+    if group not in _channels:
+        _channels[group] = _open_channel(group)
+    name = xxhash.xxh32_intdigest(os.path.basename(str(path).rstrip("/")).encode(errors="replace"))
+    return GroupCall(_channels[group], Identity(operation, step, name, _collectives_run(group)), timeout)
+
+
+def _open_channel(group: dist.ProcessGroup) -> Channel:
+    store = group.get_group_store()
+    channel = Channel(store, group.rank(), group.size(), global_ranks=dist.get_process_group_ranks(group))
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        channel.store_address = f"{store.host}:{store.port}"
+        channel.hosts_store = _listens_on(store.port)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            channel.store_rank = 0
+    return channel
+
+
+def _listens_on(port: int) -> bool:
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _listening_port(descriptor) == port:
+                    return True
+    return False
+
+
+def _listening_port(descriptor: int) -> int | None:
+    # With a default timeout set, wrapping a socket would switch it to non-blocking under its owner.
+    flags = getattr(socket, "SOCK_NONBLOCK", 0)
+    borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM | flags, fileno=descriptor)
+    try:
+        address = borrowed.getsockname()
+        listening = isinstance(address, tuple) and borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        return int(address[1]) if listening else None
+    finally:
+        borrowed.detach()
+
+
+def _collectives_run(group: dist.ProcessGroup) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except (RuntimeError, AttributeError):
+        return 0

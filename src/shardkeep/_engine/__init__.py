@@ -1,0 +1,1 @@
+"""The save and load protocols, and the data path under them."""

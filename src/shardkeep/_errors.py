@@ -1,0 +1,70 @@
+"""The errors that callers see, and the logger that carries warnings."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("shardkeep")
+
+
+class CheckpointError(Exception):
+    """Base of every error that shardkeep raises.
+
+    Attributes:
+        ranks: The global ranks at fault, ascending. Empty when no rank is to blame.
+        target_modified: After a load, whether part of the target may have been overwritten.
+    """
+
+    def __init__(self, message: str, *, ranks: Iterable[int] = (), target_modified: bool = False) -> None:
+        super().__init__(message)
+        self.ranks: list[int] = sorted(set(ranks))
+        self.target_modified = target_modified
+
+
+class NotFoundError(CheckpointError):
+    """The path holds no committed checkpoint."""
+
+
+class ExistsError(CheckpointError):
+    """The path already holds a checkpoint, or another job committed one there first."""
+
+
+class DamageError(CheckpointError):
+    """A committed checkpoint has a file that is missing, cut short or changed."""
+
+
+class StateError(CheckpointError):
+    """The state cannot be saved as it is, or does not fit the checkpoint."""
+
+
+ERROR_TYPES = {cls.__name__: cls for cls in (CheckpointError, NotFoundError, ExistsError, DamageError, StateError)}
+
+
+def as_checkpoint_error(error: BaseException) -> CheckpointError:
+    """Return `error` itself, or a `CheckpointError` that describes it and has it as its cause."""
+    if isinstance(error, CheckpointError):
+        return error
+    wrapped = CheckpointError(f"{type(error).__name__}: {error}" if str(error) else type(error).__name__)
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def some(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
+    """Join the first few items for a message, and count the rest."""
+    items = list(items)
+    shown = separator.join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spell ranks for a message: "rank 3", "ranks 0-7, 12"."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = (str(a) if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in runs)
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {some(spans, 16)}"

@@ -1,0 +1,1 @@
+"""Checkpoint formats: what the bytes in a directory mean."""

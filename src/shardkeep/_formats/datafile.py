@@ -1,0 +1,158 @@
+"""Data files: safetensors with an aligned header, and a table of block hashes as the last entry."""
+
+from __future__ import annotations
+
+import struct
+import sys
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from shardkeep._errors import CheckpointError, DamageError, log
+from shardkeep._formats.manifest import DataFile
+from shardkeep._plan.boxes import Shape
+from shardkeep._plan.dtypes import SAFETENSORS_NAME
+from shardkeep._plan.tree import Count
+from shardkeep._storage import buffers
+from shardkeep._storage.base import Files, Reader, align_down, align_up
+
+T = TypeVar("T")
+
+TABLE = "hashes"
+RANK_TREE = "per-rank"
+_SMALL_READ = 4 << 20
+
+if sys.byteorder != "little":
+    raise ImportError("shardkeep needs a little-endian machine.")
+
+
+class Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[Count, Count]
+
+
+class _Span(msgspec.Struct, gc=False):
+    data_offsets: tuple[Count, Count] | None = None  # None in `__metadata__`
+
+
+def value_entry(key: str) -> str:
+    return f"{key}[value]"
+
+
+def build_header(entries: Sequence[tuple[str, str, Shape, int]], block_size: int) -> bytes:
+    """The header for entries of (name, dtype, shape, bytes), laid end to end and followed by the table."""
+    header: dict[str, Entry] = {}
+    position = blocks = 0
+    for name, dtype, shape, size in entries:
+        code = SAFETENSORS_NAME.get(dtype)
+        header[name] = Entry(code or "U8", shape if code else (size,), (position, position + size))
+        position += size
+        blocks += -(-size // block_size)
+    header[TABLE] = Entry("U8", (blocks, 8), (position, position + 8 * blocks))
+    text = msgspec.json.encode(header)
+    size = align_up(8 + len(text)) - 8
+    return struct.pack("<Q", size) + text.ljust(size)
+
+
+@dataclass
+class Index:
+    """Where a file's entries lie, and the hashes of their blocks."""
+
+    entries: dict[str, tuple[int, int, int]]  # offset in the file, bytes, number of the first block
+    hashes: Sequence[int]
+
+
+def read_exactly(reader: Reader, offset: int, size: int, where: str) -> bytes:
+    """Read a range at any alignment."""
+    start, stop = align_down(offset), offset + size
+    buffer = buffers.allocate(min(stop - start, _SMALL_READ))
+    parts = []
+    for at in range(start, stop, len(buffer)):
+        wanted = min(len(buffer), stop - at)
+        if reader.read_into(at, buffer[: align_up(wanted)]) < wanted:
+            raise DamageError(f"{where} is cut short.")
+        parts.append(bytes(buffer[max(0, offset - at) : wanted]))
+    return b"".join(parts)
+
+
+def read_index(reader: Reader, record: DataFile, block_size: int, where: str) -> Index:
+    header = read_exactly(reader, 0, record.header_size, where)
+    if xxhash.xxh3_64_hexdigest(header) != record.header_hash:
+        raise DamageError(f"{where} is damaged: its header does not match its hash.")
+    try:
+        spans = msgspec.json.decode(memoryview(header)[8:], type=dict[str, _Span])
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise DamageError(f"{where} is damaged: its header is malformed: {str(error)[:200]}.") from None
+    entries = {}
+    position = blocks = 0
+    for (start, stop), name in sorted([(span.data_offsets, name) for name, span in spans.items() if span.data_offsets]):
+        if start != position or stop < start:
+            raise DamageError(f"{where} is damaged: its entries have a gap or an overlap at {name[:200]!r}.")
+        entries[name] = (record.header_size + start, stop - start, blocks)
+        position = stop
+        blocks += -(-(stop - start) // block_size)
+    offset, size, covered = entries.pop(TABLE, (0, -1, 0))
+    if size != 8 * covered or offset + size != record.size or record.header_size + position != record.size:
+        raise DamageError(f"{where} is damaged: its header does not describe a file of its size.")
+    table = read_exactly(reader, offset, size, where)
+    if xxhash.xxh3_64_hexdigest(table) != record.table_hash:
+        raise DamageError(f"{where} is damaged: its table of hashes does not match its hash.")
+    return Index(entries, array("Q", table))
+
+
+class StoredFile:
+    """One file of a checkpoint, wherever it lies. A read that fails on one copy is tried on the next."""
+
+    def __init__(self, name: str, size: int, places: Callable[[], Sequence[Files]]) -> None:
+        self.name, self.size = name, size
+        self._places = places
+        self._lock = threading.Lock()
+        self._readers: dict[str, Reader] = {}
+        self._users = 0
+        self._warned = False
+
+    def attempt(self, action: Callable[[Reader, str], T]) -> T:
+        """Give `action(reader, path)` for the first copy on which it does not raise."""
+        failures: list[CheckpointError] = []
+        with self._lock:
+            self._users += 1
+        try:
+            for place in self._places():
+                where = f"{place.location}/{self.name}"
+                try:
+                    result = action(self._open(place), where)
+                except CheckpointError as error:
+                    failures.append(error)
+                    continue
+                if failures and not self._warned:
+                    self._warned = True
+                    log.warning("%s Reading %s instead.", failures[0], where)
+                return result
+        finally:
+            with self._lock:
+                self._users -= 1
+        if not failures:
+            raise DamageError(f"{self.name} is missing.")
+        # A copy that could not be reached may be sound, so that is not reported as damage.
+        raise next((error for error in failures if not isinstance(error, DamageError)), failures[0])
+
+    def _open(self, place: Files) -> Reader:
+        with self._lock:
+            if place.location not in self._readers:
+                self._readers[place.location] = place.open(self.name, self.size)
+            return self._readers[place.location]
+
+    def release(self) -> None:
+        """Close the file unless it is being read. The next read opens it again."""
+        if self._lock.acquire(blocking=False):  # the holder may be stuck on a dead filesystem
+            try:
+                while self._readers and not self._users:
+                    self._readers.popitem()[1].close()
+            finally:
+                self._lock.release()

@@ -1,0 +1,120 @@
+"""Find the manifest in a directory, and choose among those of several directories."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.manifest import Manifest
+from shardkeep._storage.posix import Directory
+
+
+class Sighting(msgspec.Struct, array_like=True, frozen=True):
+    """The newest manifest in one directory. Generation 0 means none; `damage` says why it cannot be read."""
+
+    generation: int = 0
+    save_id: str = ""
+    committed_at: float = 0.0
+    supersedes: tuple[str, ...] = ()
+    damage: str = ""
+
+
+@dataclass
+class Found:
+    sighting: Sighting
+    manifest: Manifest | None = None
+    data: bytes = b""
+
+
+def look(directory: Directory) -> Found:
+    """Read the newest manifest. An older one is never used in its place."""
+    vanished = None
+    while generations := manifests.generations(directory.names()):
+        name = manifests.file_name(generations[-1])
+        try:
+            data = directory.read(name, manifests.MAX_BYTES)
+            if data is None and name != vanished:  # an overwrite has just replaced it
+                vanished = name
+                continue
+            if data is None:
+                raise DamageError(f"{directory.path(name)} is not a regular file.")
+            manifest = manifests.decode(data, directory.path(name))
+        except DamageError as error:
+            return Found(Sighting(generations[-1], damage=str(error)))
+        sighting = Sighting(generations[-1], manifest.save_id, manifest.committed_at, tuple(manifest.supersedes))
+        return Found(sighting, manifest, data)
+    return Found(Sighting())
+
+
+def choose(sightings: Sequence[Sighting]) -> tuple[Sighting | None, list[str]]:
+    """The save to load, if there is any, and warnings about the others."""
+    saves = {sighting.save_id: sighting for sighting in sightings if sighting.save_id}
+    superseded = {save_id for sighting in saves.values() for save_id in sighting.supersedes}
+    rivals = [sighting for sighting in saves.values() if sighting.save_id not in superseded] or list(saves.values())
+    chosen = max(rivals, key=lambda sighting: (sighting.committed_at, sighting.save_id), default=None)
+    warnings = []
+    for damaged in dict.fromkeys(sighting for sighting in sightings if sighting.damage):
+        if chosen is None or damaged.generation > chosen.generation:
+            raise DamageError(damaged.damage)
+        warnings.append(f"{damaged.damage} Using another directory's copy.")
+    if chosen and len(rivals) > 1:
+        others = some(sighting.save_id for sighting in rivals if sighting is not chosen)
+        warnings.append(f"The directories hold unrelated saves. Using the latest, {chosen.save_id}, and not {others}.")
+    return chosen, warnings
+
+
+def find(directories: Sequence[Directory]) -> Found:
+    """The checkpoint that the directories hold together."""
+    found = [look(directory) for directory in directories]
+    chosen, warnings = choose([each.sighting for each in found])
+    if chosen is None:
+        raise not_found(directories[0])
+    for warning in warnings:
+        log.warning("%s", warning)
+    return next(each for each in found if each.sighting == chosen)
+
+
+def not_found(directory: Directory) -> NotFoundError:
+    """An error that says what is at the path instead, and points at a checkpoint nearby."""
+    path = directory.location
+    parent = Directory(os.path.dirname(path))
+    if not os.path.exists(path):
+        nearby = _checkpoints_in(parent)
+        hint = f" Checkpoints beside it: {some(nearby, 4)}." if nearby else ""
+        return NotFoundError(f"No checkpoint at {path}: it does not exist.{hint}")
+    names = directory.names()
+    if not os.path.isdir(path):
+        what = "it is a file, and a checkpoint is a directory"
+    else:
+        what = f"it has no shardkeep-*.json manifest, only {some(names, 6)}" if names else "the directory is empty"
+    below = _checkpoints_in(directory)
+    if below:
+        hint = f" Did you mean {below[-1]}?" + (f" There are {len(below)} checkpoints there." if below[1:] else "")
+    elif _is_checkpoint(parent):
+        hint = f" Did you mean {parent.location}?"
+    elif any(manifests.SAVE_ID.match(name) for name in names):
+        hint = " A save began there and has not committed."
+    else:
+        hint = ""
+    return NotFoundError(f"No checkpoint at {path}: {what}.{hint}")
+
+
+def _is_checkpoint(directory: Directory) -> bool:
+    try:
+        return bool(manifests.generations(directory.names()))
+    except CheckpointError:
+        return False
+
+
+def _checkpoints_in(directory: Directory) -> list[str]:
+    try:
+        names = directory.names()[-200:]
+    except CheckpointError:
+        return []
+    names.sort(key=lambda name: (len(name), name))
+    return [directory.path(name) for name in names if _is_checkpoint(directory.child(name))]

@@ -1,0 +1,108 @@
+"""What a rank tells the coordinator about its state, and what it is told to write.
+
+An offer has three parts, so that each is sent as seldom as possible. The outline is the same on all ranks of a
+pipeline stage and from save to save. The geometry differs by rank, but tensors that are cut alike share one entry.
+The facts are the values and hashes that change at every save.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from shardkeep._plan.boxes import Box, Shape
+from shardkeep._plan.tree import BranchType, Reason
+
+#: In `TensorItem.tie`: this rank holds no element, so it cannot tell what the tensor is tied to.
+UNKNOWN_TIE = "/"
+
+
+class Rule(IntEnum):
+    """What it means when ranks hold different contents under one key."""
+
+    STRICT = 0  # an error
+    BUFFER = 1  # each rank's is kept; rank 0's serves at another world size
+    LOOSE = 2  # each rank's is kept
+
+
+class _Item(Struct, array_like=True, frozen=True, gc=False):
+    pass
+
+
+class BranchItem(_Item, tag=0, frozen=True):
+    type: BranchType
+    detail: str = ""
+
+
+class TensorItem(_Item, tag=1, frozen=True):
+    dtype: str
+    cut: int  # index into the geometry
+    rule: Rule
+    fact: int  # index of the hash of a tensor that is not strict, else -1
+    tie: str  # an earlier key with the same memory, or ""
+    numpy: bool
+
+
+class ValueItem(_Item, tag=2, frozen=True):
+    fact: int
+
+
+class RankLocalItem(_Item, tag=3, frozen=True):
+    reason: Reason
+
+
+class UnsavedItem(_Item, tag=4, frozen=True):
+    hash: str
+
+
+Item = BranchItem | TensorItem | ValueItem | RankLocalItem | UnsavedItem
+Outline = dict[str, Item]
+
+
+class Cut(NamedTuple):
+    """The non-empty boxes that one rank holds of a tensor.
+
+    Ranks that hold the same box with the same non-zero `family` are declared replicas, and are not compared.
+    """
+
+    shape: Shape
+    boxes: tuple[Box, ...]
+    family: int = 0
+
+
+Geometry = list[Cut]
+
+#: An encoded value if it is small, else `HASHED` and its hash.
+Facts = list[bytes]
+HASHED = b"\0"
+
+
+class Duty(Struct, array_like=True, frozen=True, gc=False):
+    """How to choose the writers of one tensor. `group` indexes a rank's seats."""
+
+    group: int
+    turn: int
+    split: int
+
+
+class Seat(Struct, array_like=True, frozen=True, gc=False):
+    """A rank's place among the holders of one of its boxes."""
+
+    box: int  # index in the layout
+    seat: int
+    holders: int
+    compare: bool
+
+
+class Orders(Struct, array_like=True):
+    """The part of the plan that is the same for all ranks with one outline."""
+
+    duties: dict[str, Duty]
+    rank_local: list[str]  # roots of subtrees that each rank keeps
+    values: dict[str, int]  # large values, each with its writer
+
+
+#: For each group of tensors that are cut alike, one seat for each box of the rank's cut.
+Seats = dict[int, list[Seat]]

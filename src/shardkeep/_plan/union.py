@@ -1,0 +1,140 @@
+"""Join the ranks' outlines into one tree, and find what each rank must keep for itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shardkeep._errors import StateError, name_ranks
+from shardkeep._plan import keys
+from shardkeep._plan.offer import (
+    BranchItem,
+    Facts,
+    Geometry,
+    Item,
+    Outline,
+    RankLocalItem,
+    Rule,
+    TensorItem,
+    UnsavedItem,
+    ValueItem,
+)
+from shardkeep._plan.tree import Reason
+
+DIFFER_ADVICE = (
+    "If these are parts of one tensor, wrap each in Shard; if every rank has its own, wrap it in PerRank; "
+    "if they belong to different pipeline stages, give the stages distinct names."
+)
+
+
+@dataclass(eq=False)
+class Cohort:
+    """The ranks that sent one outline."""
+
+    outline: Outline
+    ranks: list[int] = field(default_factory=list)
+    geometries: list[Geometry] = field(default_factory=list)
+    facts: list[Facts] = field(default_factory=list)  # the distinct ones
+
+
+Holders = list[tuple[Cohort, Item]]
+
+
+def ranks_of(holders: Holders) -> list[int]:
+    return sorted(rank for cohort, _ in holders for rank in cohort.ranks)
+
+
+class Union:
+    """Every key with its holders, and the roots of the subtrees that are kept per rank."""
+
+    def __init__(self, cohorts: list[Cohort]) -> None:
+        self.holders: dict[str, Holders] = {}
+        for cohort in cohorts:
+            for key, item in cohort.outline.items():
+                self.holders.setdefault(key, []).append((cohort, item))
+        self.rank_local: dict[str, Reason] = {}
+        self._varying: dict[tuple[Cohort, int], bool] = {}
+        self._strict: set[str] | None = None
+        for key, holders in self.holders.items():
+            reason = self._reason_to_keep_apart(key, holders)
+            if reason:
+                root = self._whole_object(key)
+                self.rank_local.setdefault(root, reason if root == key else "value")
+        if self.rank_local:
+            roots = self.rank_local
+            self.holders = {
+                key: holders
+                for key, holders in self.holders.items()
+                if not any(ancestor in roots for ancestor in keys.lineage(keys.parent(key)))
+            }
+            self.rank_local = {key: reason for key, reason in roots.items() if key in self.holders}
+
+    def _reason_to_keep_apart(self, key: str, holders: Holders) -> Reason | None:
+        first = holders[0][1]
+        if len(holders) > 1 and any(not _same_kind(first, item) for _, item in holders):
+            if self._holds_strict(key):
+                kinds = "; ".join(f"{_describe(item)} on {name_ranks(cohort.ranks)}" for cohort, item in holders[:4])
+                raise StateError(f"{keys.show(key)} is {kinds}. {DIFFER_ADVICE}", ranks=ranks_of(holders))
+            return "buffer" if isinstance(first, TensorItem) and first.rule == Rule.BUFFER else "value"
+        if isinstance(first, RankLocalItem):
+            return first.reason
+        if isinstance(first, TensorItem) and first.rule != Rule.STRICT and self._differs(holders):
+            return "buffer" if first.rule == Rule.BUFFER else "value"
+        if isinstance(first, ValueItem):
+            if self._differs(holders):
+                return "value"
+            # Entries that only some holders of a data loader have are theirs alone, not parts of a union.
+            root = self._whole_object(key)
+            if root != key and len(holders) != len(self.holders[root]):
+                return "value"
+        return None
+
+    def _differs(self, holders: Holders) -> bool:
+        seen = set()
+        for cohort, item in holders:
+            assert isinstance(item, ValueItem | TensorItem)
+            if (cohort, item.fact) not in self._varying:
+                self._varying[cohort, item.fact] = len({facts[item.fact] for facts in cohort.facts}) > 1
+            if self._varying[cohort, item.fact]:
+                return True
+            seen.add(cohort.facts[0][item.fact])
+        return len(seen) > 1
+
+    def _whole_object(self, key: str) -> str:
+        """The outermost object around `key` that may be kept per rank as a whole, or else `key`.
+
+        An object's fields belong together: one rank's cursor must not be restored beside another's buffer.
+        """
+        if isinstance(self.holders[key][0][1], RankLocalItem):
+            return key
+        root = key
+        for ancestor in keys.lineage(keys.parent(key)):
+            item = self.holders[ancestor][0][1]
+            if isinstance(item, BranchItem) and item.type == "object" and not self._holds_strict(ancestor):
+                root = ancestor
+        return root
+
+    def _holds_strict(self, key: str) -> bool:
+        if self._strict is None:
+            self._strict = {keys.ROOT}
+            for leaf, holders in self.holders.items():
+                if any(isinstance(item, TensorItem) and item.rule == Rule.STRICT for _, item in holders):
+                    self._strict.update(keys.lineage(leaf))
+        return key in self._strict
+
+
+def _same_kind(a: Item, b: Item) -> bool:
+    if isinstance(a, TensorItem) and isinstance(b, TensorItem):
+        return a.dtype == b.dtype and a.rule == b.rule
+    if isinstance(a, BranchItem) and isinstance(b, BranchItem):
+        return a == b or {a.type, b.type} <= {"dict", "ordered_dict", "defaultdict", "module"}
+    return type(a) is type(b)
+
+
+def _describe(item: Item) -> str:
+    if isinstance(item, TensorItem):
+        return f"a {item.dtype} {'buffer' if item.rule == Rule.BUFFER else 'tensor'}"
+    if isinstance(item, BranchItem):
+        return f"a container ({item.type})"
+    if isinstance(item, UnsavedItem):
+        return "a non-persistent buffer"
+    return "a Python value" if isinstance(item, ValueItem) else "PerRank"

@@ -1,0 +1,1 @@
+"""User objects to leaves, and back."""

@@ -1,0 +1,109 @@
+"""Make new objects from saved entries. Their tensors are allocated at once and filled later."""
+
+from __future__ import annotations
+
+import argparse
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardkeep._errors import DamageError, StateError
+from shardkeep._plan import keys
+from shardkeep._plan.boxes import Box, whole
+from shardkeep._plan.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
+from shardkeep._state import values
+from shardkeep._state.records import Classes, Record
+from shardkeep._state.saved import Saved
+
+
+class Wanted(NamedTuple):
+    """A box of a saved tensor, and the tensor of that shape which is to receive it."""
+
+    key: str
+    node: Tensor
+    box: Box
+    target: torch.Tensor
+
+
+#: What `per_rank` gives for an entry that this rank does not get.
+NOTHING: Any = object()
+
+
+class Builder:
+    def __init__(self, saved: Saved, classes: Classes, per_rank: Callable[[str, RankLocal], Any]) -> None:
+        self.saved, self.classes = saved, classes
+        self.wanted: list[Wanted] = []
+        self._per_rank = per_rank
+        self._tensors: dict[str, torch.Tensor] = {}
+
+    def build(self, key: str, keep: Callable[[str], bool] | None = None) -> Any:
+        """The saved subtree at `key`. With `keep`, dicts get only the entries that it accepts."""
+        node = self.saved.nodes[key]
+        if isinstance(node, Tensor):
+            return self._tensor(key, node)
+        if isinstance(node, Value):
+            return values.decode(self.saved.source.value(self.saved.origin(key), node), self.classes, key)
+        if isinstance(node, RankLocal):
+            return self._per_rank(key, node)
+        if isinstance(node, Unsaved):
+            return NOTHING
+        inner = keep if node.type not in SEQUENCES else None
+        children = {child: self.build(child, inner) for child in self.saved.children(key) if not inner or inner(child)}
+        items = {self.name(child): value for child, value in children.items() if value is not NOTHING}
+        return self.container(key, node, items)
+
+    def every_rank(self, key: str, node: RankLocal) -> list[Any]:
+        """What each holder kept under a per-rank key, in rank order."""
+        built = []
+        for rank in node.holders():
+            self.saved.take_from(key, rank)
+            self._tensors = {name: tensor for name, tensor in self._tensors.items() if not keys.is_under(name, key)}
+            built.append(self.build(key))
+        return built
+
+    def name(self, key: str) -> Any:
+        try:
+            name = keys.parse_component(keys.last(key), lambda data: values.decode(data, self.classes, key))
+            hash(name)
+        except (ValueError, TypeError):
+            raise DamageError(f"The saved key {key[:200]!r} is malformed.") from None
+        return name
+
+    def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
+        if node.type in SEQUENCES:
+            if set(items) != set(range(len(items))):
+                raise StateError(f"{keys.show(key)} is a {node.type} of which this rank would get only some positions.")
+            ordered = [items[index] for index in range(len(items))]
+            if node.type == "deque":
+                return deque(ordered, int(node.detail) if node.detail.isdecimal() else None)
+            return ordered if node.type == "list" else tuple(ordered)
+        if node.type in ("namespace", "simple_namespace"):
+            namespace = argparse.Namespace() if node.type == "namespace" else types.SimpleNamespace()
+            vars(namespace).update(items)
+            return namespace
+        if node.type in ("dataclass", "namedtuple"):
+            try:
+                return self.classes.build(Record(node.type, node.detail, items))
+            except StateError as error:
+                raise StateError(f"{keys.show(key)}: {error}.") from error.__cause__
+        if node.type == "defaultdict":
+            return defaultdict(values.FACTORIES.get(node.detail), items)
+        return OrderedDict(items) if node.type == "ordered_dict" else items
+
+    def _tensor(self, key: str, node: Tensor) -> Any:
+        origin = self.saved.origin(key)
+        tensor = self._tensors.get(node.same_as or origin)
+        if tensor is None:
+            tensor = self._tensors[node.same_as or origin] = allocate(key, node, node.dtype, torch.device("cpu"))
+            if tensor.numel():
+                self.wanted.append(Wanted(origin, node, whole(node.shape), tensor))
+        return tensor.numpy() if node.numpy else tensor
+
+
+def allocate(key: str, node: Tensor, dtype: str, device: torch.device) -> torch.Tensor:
+    if dtype not in values.DTYPES:
+        raise StateError(f"{key!r} has the dtype {dtype}, which this version of torch lacks.")
+    return torch.empty(node.shape, dtype=values.DTYPES[dtype], device=device)

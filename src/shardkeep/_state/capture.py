@@ -1,0 +1,161 @@
+"""Walk a user's state. Saves and loads both start here."""
+
+from __future__ import annotations
+
+import argparse
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, MutableMapping
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from shardkeep._errors import CheckpointError, StateError
+from shardkeep._plan import keys
+from shardkeep._plan.offer import Rule
+from shardkeep._plan.tree import BranchType
+from shardkeep._state import optimizers, rng
+from shardkeep._state.held import (
+    Held,
+    HeldBranch,
+    HeldObject,
+    HeldOptimizer,
+    HeldParts,
+    HeldPerRank,
+    HeldTensor,
+    HeldValue,
+    Parameter,
+)
+from shardkeep._state.markers import RNG, Parts, PerRank, Shard
+from shardkeep._state.modules import capture_module
+from shardkeep._state.records import Classes
+from shardkeep._state.tensors import Lowering
+from shardkeep._state.values import Encoder, NotPlain, factory_name, is_stateful, is_tensor_like
+
+_LARGE_DICT = 1024  # a dict of plain values with more entries is data, like a list, and is stored as one value
+
+
+class Capture:
+    """The state as a tree of `Held` nodes. No tensor is copied."""
+
+    def __init__(self, state: Any, *, loading: bool) -> None:
+        self.lowering, self.classes = Lowering(), Classes()
+        self.parameters: dict[int, list[Parameter]] = {}
+        self.tensors: list[HeldTensor] = []
+        self._encoder = Encoder(self.classes)
+        self._open: set[int] = set()
+        self._optimizers: list[HeldOptimizer] = []
+        self._scheduled: set[int] = set()
+        if is_stateful(state):
+            self.root = self.walk(keys.ROOT, state, Rule.STRICT)
+        elif isinstance(state, MutableMapping if loading else Mapping):
+            self._open.add(id(state))
+            self.root = self._branch(keys.ROOT, state, "dict", "", state.items(), Rule.STRICT)
+        else:
+            raise StateError(
+                f"The state must be a dict, such as {{'model': model, 'step': 0}}, not a {type(state).__name__}."
+            )
+        for held in self._optimizers:
+            held.scheduled = id(held.obj) in self._scheduled
+            optimizers.capture_optimizer(self, held, loading=loading)
+
+    def name_parameter(self, tensor: torch.Tensor, key: str) -> None:
+        carve = partial(self.lowering.like, model=tensor) if self.lowering.has_own_offsets(tensor) else None
+        self.parameters.setdefault(id(tensor), []).append(Parameter(key, tuple(tensor.shape), carve))
+
+    def walk(self, key: str, obj: Any, rule: Rule) -> Held:
+        if isinstance(obj, torch.Tensor):
+            is_weight = rule == Rule.LOOSE and isinstance(obj, torch.nn.Parameter)
+            held = self.lowering.tensor(key, obj, Rule.STRICT if is_weight else rule)
+            self.tensors.append(held)
+            return held
+        if obj is None or type(obj) in (int, float, str, bool):
+            return HeldValue(key, obj, self._encoder.encode(obj, key))
+        if id(obj) in self._open:
+            raise StateError(f"{key!r} refers to a container that it is inside of. A state is a tree, with no cycle.")
+        if key.count("/") + 1 >= keys.MAX_DEPTH:
+            raise StateError(f"{key[:200]!r} is nested more than {keys.MAX_DEPTH} deep.")
+        self._open.add(id(obj))
+        try:
+            return self._walk_other(key, obj, rule)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise StateError(f"Getting the state of {keys.show(key)} raised {type(error).__name__}: {error}") from error
+        finally:
+            self._open.remove(id(obj))
+
+    def inline(self, key: str, obj: Any) -> HeldValue:
+        """One value, with any small tensors in it."""
+        return HeldValue(key, obj, Encoder(self.classes, arrays=True).encode(obj, key))
+
+    def walk_object(self, key: str, obj: Any, state: Any) -> HeldObject:
+        if isinstance(state, Mapping):
+            held: Held = self._branch(key, state, "object", "", state.items(), Rule.LOOSE)
+        else:
+            held = self.walk(key, state, Rule.LOOSE)
+        return HeldObject(key, obj, held, obj.load_state_dict)
+
+    def _walk_other(self, key: str, obj: Any, rule: Rule) -> Held:
+        if isinstance(obj, np.ndarray) and is_tensor_like(obj):
+            return self.lowering.array(key, obj, rule)
+        if isinstance(obj, Shard):
+            return self.lowering.shard(key, obj)
+        if isinstance(obj, Parts):
+            return HeldParts(key, obj, [self.walk(key, part, rule) for part in obj.parts])
+        if isinstance(obj, PerRank):
+            return HeldPerRank(key, obj, "declared", self.walk(key, obj.value, rule))
+        if isinstance(obj, RNG):
+            return HeldPerRank(key, obj, "rng", HeldObject(key, obj, self.inline(key, rng.get_state()), rng.set_state))
+        if isinstance(obj, torch.Generator):
+            return HeldObject(key, obj, self.inline(key, obj.get_state()), obj.set_state)
+        if isinstance(obj, torch.nn.Module):
+            return capture_module(self, key, obj)
+        if isinstance(obj, torch.optim.Optimizer):
+            self._optimizers.append(HeldOptimizer(key, obj))
+            return self._optimizers[-1]
+        if is_stateful(obj):
+            self._scheduled.add(id(getattr(obj, "optimizer", None)))
+            return self.walk_object(key, obj, obj.state_dict())
+        record = self.classes.take_apart(obj)
+        if record or not isinstance(obj, dict) or isinstance(obj, Counter) or len(obj) > _LARGE_DICT:
+            try:
+                return HeldValue(key, obj, self._encoder.encode(obj, key))
+            except NotPlain:
+                pass
+        if record and record.kind != "enum":
+            return self._branch(key, obj, cast(BranchType, record.kind), record.name, record.data.items(), rule)
+        if isinstance(obj, defaultdict):
+            return self._branch(key, obj, "defaultdict", factory_name(obj), obj.items(), rule)
+        if isinstance(obj, dict):
+            return self._branch(key, obj, "ordered_dict" if type(obj) is OrderedDict else "dict", "", obj.items(), rule)
+        if isinstance(obj, deque):
+            return self._branch(key, obj, "deque", "" if obj.maxlen is None else str(obj.maxlen), enumerate(obj), rule)
+        if isinstance(obj, list | tuple):
+            return self._branch(key, obj, "list" if isinstance(obj, list) else "tuple", "", enumerate(obj), rule)
+        if isinstance(obj, argparse.Namespace | types.SimpleNamespace):
+            kind: BranchType = "namespace" if isinstance(obj, argparse.Namespace) else "simple_namespace"
+            return self._branch(key, obj, kind, "", vars(obj).items(), rule)
+        return self.inline(key, obj)
+
+    def _branch(
+        self, key: str, obj: Any, kind: BranchType, detail: str, items: Iterable[tuple[Any, Any]], rule: Rule
+    ) -> HeldBranch:
+        branch = HeldBranch(key, obj, kind, detail)
+        prefix = key + "/" if key else ""
+        for name, value in list(items):
+            component = self.component(key, name)
+            if component is not name:
+                branch.names[component] = name
+            branch.children[component] = self.walk(prefix + component, value, rule)
+        return branch
+
+    def component(self, key: str, name: Any) -> str:
+        if type(name) is str or type(name) is int:
+            return keys.component(name)
+        try:
+            return keys.encoded_component(self._encoder.encode(name, key).decode())
+        except NotPlain:
+            raise StateError(f"{keys.show(key)} has a {type(name).__name__} as a key. Use a name instead.") from None

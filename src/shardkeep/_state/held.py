@@ -1,0 +1,128 @@
+"""A user's state, taken apart. Each node keeps the object that it came from, so that a load can put things back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardkeep._plan.offer import Cut, Rule
+from shardkeep._plan.tree import BranchType, Reason
+
+
+@dataclass(slots=True, eq=False)
+class HeldTensor:
+    """The boxes of a tensor that this rank holds, with one plain tensor for each."""
+
+    key: str
+    obj: Any
+    dtype: str
+    cut: Cut
+    pieces: list[torch.Tensor]
+    rule: Rule = Rule.STRICT
+    distributed: bool = False
+    numpy: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class HeldValue:
+    key: str
+    obj: Any
+    encoded: bytes
+
+
+@dataclass(slots=True, eq=False)
+class HeldUnsaved:
+    """A non-persistent buffer, with a copy of its first bytes (None if it has none to give)."""
+
+    key: str
+    obj: Any
+    head: torch.Tensor | None
+
+
+@dataclass(slots=True, eq=False)
+class HeldBranch:
+    """A container, or an object's state. `children` go by component, and `names` gives those that are not strings."""
+
+    key: str
+    obj: Any
+    type: BranchType
+    detail: str = ""
+    children: dict[str, Held] = field(default_factory=dict)
+    names: dict[str, Any] = field(default_factory=dict)
+    closed: bool = False  # it has no room for entries but those that it has
+
+
+@dataclass(slots=True, eq=False)
+class HeldObject:
+    """Something that gives its state and takes it back through methods."""
+
+    key: str
+    obj: Any
+    state: Held
+    restore: Callable[[Any], object]
+
+
+@dataclass(slots=True, eq=False)
+class HeldPerRank:
+    key: str
+    obj: Any
+    reason: Reason
+    inner: Held
+
+
+@dataclass(slots=True, eq=False)
+class HeldParts:
+    key: str
+    obj: Any
+    parts: list[Held]
+
+
+@dataclass(slots=True, eq=False)
+class Parameter:
+    """A named parameter inside one of an optimizer's tensors, which under FSDP1 holds several.
+
+    `carve` finds its elements in a tensor that is laid out like the optimizer's, where that cannot be told from the
+    tensor itself.
+    """
+
+    key: str
+    shape: tuple[int, ...]
+    carve: Callable[[str, torch.Tensor], HeldTensor] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class HeldOptimizer:
+    """Filled in last, since its names come from the modules elsewhere in the state."""
+
+    key: str
+    obj: Any
+    groups: list[list[tuple[torch.Tensor, list[Parameter]]]] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
+    scheduled: bool = False
+    state: Held | None = None
+
+
+Held = HeldTensor | HeldValue | HeldUnsaved | HeldBranch | HeldObject | HeldPerRank | HeldParts | HeldOptimizer
+
+
+def _below(held: Held) -> list[Held]:
+    if isinstance(held, HeldBranch):
+        return list(held.children.values())
+    if isinstance(held, HeldParts):
+        return held.parts
+    if isinstance(held, HeldPerRank):
+        return [held.inner]
+    return [held.state] if isinstance(held, HeldObject | HeldOptimizer) and held.state else []
+
+
+def nodes_of(held: Held) -> Iterator[Held]:
+    yield held
+    for child in _below(held):
+        yield from nodes_of(child)
+
+
+def leaves_of(held: Held) -> Iterator[Held]:
+    return (node for node in nodes_of(held) if not _below(node) and not isinstance(node, HeldUnsaved))

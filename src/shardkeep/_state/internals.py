@@ -1,0 +1,135 @@
+"""Every use of a torch name that is not public. `tests/test_torch_internals.py` fails when one of them moves."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class _Absent:
+    pass
+
+
+def loaded_class(module: str, name: str) -> type:
+    """A class if its module has been imported. If not, nothing can be an instance of it, and the import is slow."""
+    cls: type = getattr(sys.modules.get(module), name, _Absent)
+    return cls
+
+
+def dtensor_class() -> type:
+    return loaded_class("torch.distributed.tensor", "DTensor")
+
+
+def sharded_tensor_class() -> type:
+    return loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def dtensor_parts(tensor: Any) -> tuple[torch.Tensor, Any, tuple[Any, ...], torch.Size]:
+    """The local tensor itself (`to_local` makes a new one, which lacks its attributes), mesh, placements and shape."""
+    spec = tensor._spec
+    return tensor._local_tensor, spec.mesh, spec.placements, spec.tensor_meta.shape
+
+
+def mesh_order(tensor: Any) -> list[int]:
+    """The mesh dimensions in the order in which they cut the tensor."""
+    stated = [dim for entry in getattr(tensor._spec, "shard_order", None) or () for dim in entry.mesh_dims]
+    return stated + [dim for dim in range(len(tensor._spec.placements)) if dim not in stated]
+
+
+def stride_of(placement: Any) -> int | None:
+    """The split factor of a `_StridedShard`, which is not a `Shard`."""
+    strided = loaded_class("torch.distributed.tensor.placement_types", "_StridedShard")
+    return int(placement.split_factor) if isinstance(placement, strided) else None  # type: ignore[attr-defined]
+
+
+def inner_tensor(tensor: Any) -> torch.Tensor | None:
+    """The plain tensor behind a subclass, if that is all there is to it, as with float8 training's weights."""
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
+    if isinstance(tensor, loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")):
+        return tensor.wait()  # type: ignore[attr-defined, no-any-return]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = getattr(tensor, names[0]) if len(names) == 1 else None
+    return inner if inner is not None and inner.shape == tensor.shape and inner.dtype == tensor.dtype else None
+
+
+def copy_metadata(source: Any, target: Any) -> None:
+    """Carry the module versions that `load_state_dict` reads from an attribute of the dict."""
+    if hasattr(source, "_metadata"):
+        target._metadata = source._metadata
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class FlatMember(NamedTuple):
+    """One of the parameters in an FSDP1 flat parameter. This rank has `count` of its elements, from `start`."""
+
+    owners: list[tuple[nn.Module, str]]  # more than one if it is tied
+    shape: tuple[int, ...]
+    original: torch.Tensor | None  # with `use_orig_params`
+    offset: int  # in the local shard
+    start: int
+    count: int  # type: ignore[assignment]
+    is_plain: bool
+
+
+def flat_parameters(root: nn.Module) -> Iterator[tuple[torch.Tensor, list[FlatMember]]]:
+    """FSDP1's local shards. They are read where they lie, since its own state dicts run collectives and copy."""
+    wrapper = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    for module in root.modules():
+        handle: Any = module._handle if isinstance(module, wrapper) else None
+        if handle is None:
+            continue
+        flat = handle.flat_param
+        if handle.uses_sharded_strategy and not handle.is_sharded(flat):
+            # The root stays gathered after a forward with no backward, and would go on using that copy.
+            handle.reshard(True)
+            handle.post_reshard()
+        members = []
+        for number, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+            tied = [
+                (shared.module, shared.param_name)
+                for shared in flat._shared_param_infos
+                if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+            ]
+            members.append(
+                FlatMember(
+                    [(info.module, info.param_name), *tied],
+                    tuple(flat._shapes[number]),
+                    flat._params[number] if flat._params else None,
+                    shard.offset_in_shard or 0,
+                    shard.intra_param_start_idx or 0,
+                    shard.numel_in_shard or 0,
+                    flat._contiguities[number] and flat._param_extensions[number] is None,
+                )
+            )
+        yield flat, members
+
+
+def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor placed as `model` is. Going through the dispatcher is slow, and assumes even shards."""
+    spec = copy.copy(model._spec)
+    spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    tensor: torch.Tensor = dtensor_class()(local, spec, requires_grad=False)
+    return tensor
+
+
+def loads_as_torch_does(optimizer: Any) -> bool:
+    """Whether an optimizer adds nothing of its own to `load_state_dict`."""
+    stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+    hooks = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    return stock and not any(getattr(optimizer, name, None) for name in hooks)

@@ -1,0 +1,340 @@
+"""Match a target with a checkpoint. Nothing of the target is touched: the result says what to read and to put back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from shardkeep._errors import StateError, name_ranks, some
+from shardkeep._plan import keys
+from shardkeep._plan.dtypes import can_cast, is_lossless
+from shardkeep._plan.offer import Rule
+from shardkeep._plan.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
+from shardkeep._state import rng
+from shardkeep._state.build import NOTHING, Builder, Wanted
+from shardkeep._state.capture import Capture
+from shardkeep._state.flatten import Ties
+from shardkeep._state.held import (
+    Held,
+    HeldBranch,
+    HeldObject,
+    HeldOptimizer,
+    HeldParts,
+    HeldPerRank,
+    HeldTensor,
+    HeldUnsaved,
+    HeldValue,
+    leaves_of,
+    nodes_of,
+)
+from shardkeep._state.optimizer_target import OptimizerTarget
+from shardkeep._state.options import LoadOptions
+from shardkeep._state.results import KEEP, Filled, Result, Supplied
+from shardkeep._state.saved import Saved, renamer
+
+
+def hash_head(held: HeldUnsaved) -> str:
+    if held.head is None or not held.head.numel():
+        return ""
+    return xxhash.xxh3_64_hexdigest(held.head.cpu().view(torch.uint8).numpy().tobytes())
+
+
+class Match:
+    """Built in two steps, since what counts as an extra entry depends on what the other ranks ask for."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        source: SavedTree,
+        options: LoadOptions,
+        rank: int,
+        world_size: int,
+        read: Callable[[list[Wanted]], None],
+    ) -> None:
+        self.capture, self.options = capture, options
+        self._rank, self._world_size, self._read = rank, world_size, read
+        targets = {held.key for held in nodes_of(capture.root)} if options.rename is not None else set()
+        self.saved = Saved(source, None if options.rename is None else renamer(options.rename, targets))
+        self.builder = Builder(self.saved, capture.classes, self._build_rank_local)
+        #: What to read, and what must turn out equal to a tensor that it is tied to in the target.
+        self.wanted = self.builder.wanted
+        self.expected: list[Wanted] = []
+        self.loaded: list[str] = []
+        self.missing: list[str] = []
+        self.notices: dict[str, list[str]] = {}
+        self.asked: set[str] = set()
+        self._absent: list[str] = []
+        self._problems: list[str] = []
+        self._ties = Ties()
+        self._sources: dict[HeldTensor, str] = {}
+        self._branches: list[tuple[HeldBranch, Filled, bool]] = []
+        self.result = self.match(capture.root, 0)
+        self._raise_problems()
+
+    def notice(self, template: str, key: str) -> None:
+        """Note a warning. Those with one template are given together, with their keys in place of `{}`."""
+        self.notices.setdefault(template, []).append(key)
+
+    def problem(self, text: str) -> Result:
+        self._problems.append(text)
+        return KEEP
+
+    def match(self, held: Held, depth: int) -> Result:
+        """`depth` counts levels below an object's `state_dict`, and is 0 outside any."""
+        key = held.key
+        if isinstance(held, HeldParts):
+            return [self.match(part, depth) for part in held.parts]
+        if isinstance(held, HeldPerRank):
+            return self.match(held.inner, depth)
+        node = self.saved.nodes.get(key)
+        if isinstance(held, HeldUnsaved):
+            return self._unsaved(held, node)
+        if node is None or isinstance(node, Unsaved):
+            return self.miss(held, depth)
+        self.asked.add(key)
+        if isinstance(node, RankLocal):
+            chosen = self._choose_rank(key, node)
+            if chosen is not None:
+                return self._supplied(held, chosen)
+            node = self.saved.nodes[key]
+        if isinstance(held, HeldTensor):
+            return self._tensor(held, node, depth)
+        if isinstance(held, HeldObject):
+            is_module = isinstance(held.state, HeldBranch) and held.state.type == "module"
+            return self.match(held.state, 0 if is_module else 1)
+        if isinstance(held, HeldOptimizer):
+            return self.match(held.state, depth) if held.state else OptimizerTarget(self, held).result()
+        if isinstance(held, HeldBranch) and isinstance(node, Branch):
+            if (held.type in SEQUENCES) == (node.type in SEQUENCES):
+                return self._branch(held, node, depth)
+        elif isinstance(held, HeldValue):
+            return self._replace(held, node)
+        if held.type not in STATEFUL and self._may_be_replaced(held, depth):
+            return self._replace(held, node)
+        return self.problem(f"{keys.show(key)} is a {held.type} in the target, but {_describe(node)} in the checkpoint.")
+
+    def miss(self, held: Held, depth: int = 0) -> Result:
+        leaves = list(leaves_of(held))
+        if depth > 2 and all(isinstance(leaf, HeldValue) for leaf in leaves):
+            return NOTHING  # deep in an object's state, entries are data, and come and go
+        for leaf in leaves:
+            (self.missing if self.options.may_miss(leaf.key) else self._absent).append(leaf.key)
+        return KEEP
+
+    def _unsaved(self, held: HeldUnsaved, node: Node | None) -> Result:
+        if isinstance(node, Unsaved) and node.hash != hash_head(held):
+            self.missing.append(held.key)
+            self.notice(
+                "These non-persistent buffers are not in checkpoints, and differ from the saved model's: {}. "
+                "If the model was built on the meta device, initialize them.",
+                held.key,
+            )
+        return NOTHING
+
+    def _may_be_replaced(self, held: Held, depth: int) -> bool:
+        return all(
+            isinstance(node, HeldValue | HeldBranch) or (depth > 1 and _is_loose(node)) for node in nodes_of(held)
+        )
+
+    def _replace(self, held: Held, node: Node) -> Result:
+        # `None` in a sharded tensor's own place asks for the whole of it. Anything else would get it by accident.
+        if not (isinstance(node, Tensor) and held.obj is None):
+            sharded = next(self._sharded_in(held.key), None)
+            if sharded is not None:
+                return self.problem(f"{sharded!r} was saved in shards, and the target has no tensor to load it into.")
+        if isinstance(node, Branch) and _is_empty_sequence(held.obj) and self.options.extra != "restore":
+            return self._branch(HeldBranch(held.key, held.obj, node.type), node, 0)
+        return Supplied(self._create(held.key))
+
+    def _create(self, key: str) -> Any:
+        value = self.builder.build(key)
+        self.loaded += self.saved.leaves(key)
+        self._ask_all(key)
+        return value
+
+    def _ask_all(self, key: str) -> None:
+        self.asked.add(key)
+        for child in self.saved.children(key):
+            self._ask_all(child)
+
+    def _branch(self, held: HeldBranch, node: Branch, depth: int) -> Result:
+        below = depth + 1 if depth else 0
+        children = {
+            name: self.match(child, 1 if held.type == "module" and name.endswith("_extra_state") else below)
+            for name, child in held.children.items()
+        }
+        filled = Filled(node, children)
+        self._branches.append((held, filled, depth > 0))
+        return filled
+
+    def _tensor(self, held: HeldTensor, node: Node, depth: int) -> Result:
+        key = held.key
+        is_data = depth > 0 and _is_loose(held)
+        if not isinstance(node, Tensor):
+            if is_data:
+                return self._replace(held, node)
+            return self.problem(f"{key!r} is a tensor in the target, but {_describe(node)} in the checkpoint.")
+        if node.shape != held.cut.shape:
+            if is_data and (not held.pieces or node.shape[1:] == held.cut.shape[1:]):
+                return self._replace(held, node)  # an object's buffer that grows
+            return self.problem(
+                f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
+            )
+        if node.dtype != held.dtype and not is_lossless(node.dtype, held.dtype):
+            both = f"{key!r} is {node.dtype} in the checkpoint and {held.dtype} in the target"
+            if not can_cast(node.dtype, held.dtype):
+                return self.problem(f"{both}, and one cannot be cast to the other.")
+            if not self.options.cast:
+                return self.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
+        self.loaded.append(key)
+        if not held.pieces:
+            return KEEP
+        if held.numpy and not (held.obj.flags.writeable and np.shares_memory(held.obj, held.pieces[0].numpy())):
+            return Supplied(self.builder.build(key))
+        if not all(piece.is_contiguous() or _has_room(piece) for piece in held.pieces):
+            return self.problem(f"{key!r} is an expanded tensor, whose elements share memory. Clone it first.")
+        origin = self.saved.origin(key)
+        twin = self._ties.earlier(held)
+        if twin is None:
+            self._sources[held] = node.same_as or origin
+        elif self._sources[twin] == (node.same_as or origin):
+            return KEEP
+        requests = self.wanted if twin is None else self.expected
+        for box, piece in zip(held.cut.boxes, held.pieces, strict=True):
+            requests.append(Wanted(origin, node, box, piece))
+        return KEEP
+
+    def _choose_rank(self, key: str, node: RankLocal) -> Supplied | None:
+        """Put one rank's subtree in place of a per-rank entry, or else give what to use instead."""
+        source = self.saved.source
+        same_size = source.world_size == self._world_size
+        if same_size and node.holds(self._rank):
+            self.saved.take_from(key, self._rank)
+            return None
+        policy, first = self.options.policy(key, node.reason), node.ranks[0][0]
+        change = f"saved by {name_ranks(node.holders())} of {source.world_size}, loaded on {self._world_size}"
+        if policy == "first" or (policy == "error" and node.reason == "buffer"):
+            if policy == "error":
+                self.notice(f"These buffers differed by rank ({change}). All ranks take rank {first}'s: {{}}.", key)
+            self.saved.take_from(key, first)
+            return None
+        if policy == "keep":
+            self.missing.append(key)
+            return Supplied(NOTHING)
+        if policy == "error" and node.reason != "rng":
+            self.problem(
+                f"{key!r} differs by rank ({change}), so rank {self._rank} has no value of its own. Say what it gets: "
+                "per_rank='first', per_rank='keep', or a function of the list of saved values."
+            )
+            return Supplied(NOTHING)
+        self.loaded.append(key)
+        if callable(policy):
+            return Supplied(self._merge(key, node, policy))
+        self.notice(f"Random state cannot be resumed exactly ({change}). Each rank derives a new stream: {{}}.", key)
+        state = source.rank_tree(first)[self.saved.origin(key)]
+        seed = source.value(key, state) if isinstance(state, Value) else b""
+        return Supplied(rng.derive(seed, self._rank, self._world_size))
+
+    def _merge(self, key: str, node: RankLocal, merge: Callable[[list[Any]], Any]) -> Any:
+        builder = Builder(self.saved, self.capture.classes, self._build_rank_local)
+        values = builder.every_rank(key, node)
+        self._ask_all(key)
+        self.saved.nodes[key] = node
+        self._read(builder.wanted)
+        try:
+            return merge(values)
+        except Exception as error:
+            raise StateError(f"The per_rank function raised {type(error).__name__} for {key!r}: {error}") from error
+
+    def _supplied(self, held: Held, chosen: Supplied) -> Result:
+        value = chosen.value
+        if value is NOTHING:
+            return KEEP
+        if isinstance(held, HeldTensor) and getattr(value, "shape", None) != held.cut.shape:
+            return self.problem(f"The per_rank function must give a tensor of shape {held.cut.shape} for {held.key!r}.")
+        return chosen
+
+    def _build_rank_local(self, key: str, node: RankLocal) -> Any:
+        if self.saved.source.world_size == self._world_size and not node.holds(self._rank):
+            return NOTHING
+        chosen = self._choose_rank(key, node)
+        return self.builder.build(key) if chosen is None else chosen.value
+
+    def _sharded_in(self, key: str) -> Iterator[str]:
+        for leaf in self.saved.leaves(key):
+            node = self.saved.nodes[leaf]
+            if isinstance(node, Tensor) and self.saved.source.is_sharded(node):
+                yield leaf
+
+    def add_extras(self, asked_by_any: Callable[[str], bool]) -> list[str]:
+        """Deal with the saved entries that no rank asks for, and give the keys that stay unread."""
+        skipped, unplaced = [], []
+        for held, filled, in_object in self._branches:
+            unasked = [key for key in self.saved.children(held.key) if keys.last(key) not in held.children]
+            for key in unasked:
+                node = self.saved.nodes[key]
+                # Within an object, a plain value is this rank's to restore, whatever the other ranks have.
+                is_own = key in self.saved.own or (in_object and isinstance(node, Value))
+                if isinstance(node, Unsaved) or (key in self.asked and not in_object):
+                    continue
+                if not is_own and asked_by_any(self.saved.origin(key)):
+                    continue
+                if self.options.extra == "ignore" or (held is self.capture.root):
+                    skipped += self.saved.leaves(key)
+                elif self.options.extra == "error" or not self._can_create(held, key):
+                    unplaced += self.saved.leaves(key)
+                elif (value := self._create(key)) is not NOTHING:
+                    filled.added[self.builder.name(key)] = value
+        if unplaced:
+            self.problem(
+                f"The checkpoint has entries that no rank's target has a place for: {some(map(repr, unplaced))}. "
+                "Add them to the target, map them with rename=, or pass extra='ignore'."
+            )
+        self._raise_problems()
+        return skipped
+
+    def _can_create(self, parent: HeldBranch, key: str) -> bool:
+        def has_weights(key: str) -> bool:
+            node = self.saved.nodes[key]
+            return isinstance(node, Branch) and (
+                node.type in ("module", "optimizer") or any(map(has_weights, self.saved.children(key)))
+            )
+
+        above = self.saved.nodes[parent.key]
+        if parent.closed or (isinstance(above, Branch) and above.type == "module"):
+            return False
+        return not has_weights(key) and next(self._sharded_in(key), None) is None
+
+    def _raise_problems(self) -> None:
+        if self._absent:
+            spare = [key for key in self.saved.children(keys.parent(self._absent[0])) if key not in self.asked]
+            hint = f" Beside the first, it has {some(map(repr, spare), 4)}." if spare else ""
+            self._problems.insert(
+                0,
+                f"The checkpoint lacks {some(map(repr, self._absent))}.{hint} To keep the target's own values, list "
+                "them in allow_missing=; if they have new names, use rename=.",
+            )
+        if self._problems:
+            raise StateError(f"{self.saved.source.location} does not fit the target. {some(self._problems, 5, ' ')}")
+
+
+def _is_loose(held: Held) -> bool:
+    return isinstance(held, HeldTensor) and held.rule == Rule.LOOSE and not held.distributed
+
+
+def _has_room(piece: torch.Tensor) -> bool:
+    return all(step or size <= 1 for step, size in zip(piece.stride(), piece.shape, strict=True))
+
+
+def _is_empty_sequence(obj: object) -> bool:
+    return isinstance(obj, list | tuple) and not obj
+
+
+def _describe(node: Node) -> str:
+    if isinstance(node, Branch):
+        return f"a {node.type}"
+    return f"a tensor of shape {list(node.shape)}" if isinstance(node, Tensor) else "a Python value"

@@ -1,0 +1,184 @@
+"""Load into an optimizer, fresh or not: allocate the state that the checkpoint lists, and never call `step`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._plan import keys
+from shardkeep._plan.tree import Branch, Tensor
+from shardkeep._state import internals
+from shardkeep._state.build import allocate
+from shardkeep._state.held import HeldBranch, HeldOptimizer, HeldValue, Parameter
+from shardkeep._state.optimizers import GROUPS, NOT_OPTIONS, STATE, add_branch, add_extras, hold_slot, local_optimizer
+from shardkeep._state.optimizers import name_of as name_for_key
+from shardkeep._state.results import Filled, Installed, Result, Supplied
+from shardkeep._state.values import DTYPE_NAMES, DTYPES, Encoder
+
+if TYPE_CHECKING:
+    from shardkeep._state.match import Match
+
+# These choose kernels for the machine at hand, and are no part of what was learned.
+_EXECUTION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+
+
+class OptimizerTarget:
+    def __init__(self, match: Match, held: HeldOptimizer) -> None:
+        self._match, self._held, self._saved = match, held, match.saved
+        self._local = local_optimizer(held.obj)
+        self._tensors: dict[int, dict[Any, torch.Tensor]] = {}  # the state of each parameter that is being loaded
+        self._names: dict[int, list[str]] = {}
+        self._options: list[dict[str, Any]] = []
+
+    def result(self) -> Result:
+        match, held = self._match, self._held
+        node = self._saved.nodes[held.key]
+        if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.nodes):
+            return match.problem(
+                f"{held.key!r} is an optimizer in the target, but was not saved as one. If its state_dict() was saved, "
+                "get that with read() and pass it to load_state_dict()."
+            )
+        root = HeldBranch(held.key, None, "optimizer")
+        state, groups = add_branch(root, STATE), add_branch(root, GROUPS)
+        state.closed = groups.closed = True
+        owned = {id(tensor) for group in self._local.param_groups for tensor in group["params"]}
+        for group, members in zip(held.obj.param_groups, held.groups, strict=True):
+            for tensor, parameters in members:
+                found = [each for each in parameters if keys.join(groups.key, self._name(each)) in self._saved.nodes]
+                if not found:
+                    self._miss(groups, parameters)
+                    continue
+                names = self._names[id(tensor)] = [self._name(parameter) for parameter in found]
+                groups.children |= {name: HeldValue(keys.join(groups.key, name), None, b"") for name in names}
+                if id(tensor) in owned:
+                    self._tensors[id(tensor)] = {}
+                    for parameter in found:
+                        self._add_slots(state, group, tensor, parameter)
+        add_extras(match.capture, root, held)
+        result = match.match(root, 0)
+        self._options = [self._group_options(index, result.children[GROUPS]) for index in range(len(held.groups))]
+        return Installed(root, result, self._install)
+
+    def _name(self, parameter: Parameter) -> str:
+        return name_for_key(self._saved.origin(parameter.key))
+
+    def _miss(self, groups: HeldBranch, parameters: list[Parameter]) -> None:
+        key = keys.join(groups.key, self._name(parameters[0]))
+        if any(self._match.options.may_miss(parameter.key) for parameter in parameters):
+            self._match.missing.append(key)  # a weight that may be new has no optimizer state either
+        else:
+            self._match.miss(HeldValue(key, None, b""))
+
+    def _add_slots(self, state: HeldBranch, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter) -> None:
+        name = self._name(parameter)
+        if keys.join(state.key, name) not in self._saved.nodes:
+            return
+        branch = add_branch(state, name)
+        for key in self._saved.children(branch.key):
+            node, slot = self._saved.nodes[key], self._match.builder.name(key)
+            branch.names[keys.last(key)] = slot
+            if isinstance(node, Tensor) and not node.numpy:
+                tensors = self._tensors[id(tensor)]
+                if slot not in tensors:
+                    tensors[slot] = self._allocate(key, slot, node, group, tensor, parameter)
+                branch.children[keys.last(key)] = hold_slot(self._match.capture, key, tensors[slot], tensor, parameter)
+            else:
+                branch.children[keys.last(key)] = HeldValue(key, None, b"")
+
+    def _allocate(
+        self, key: str, slot: Any, node: Tensor, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter
+    ) -> torch.Tensor:
+        weight = self._saved.nodes.get(parameter.key)
+        is_scalar = not node.shape and (slot == "step" or bool(parameter.shape))
+        # State that had its parameter's dtype follows it. Any other, such as float32 beside bfloat16, was chosen.
+        follows = not is_scalar and isinstance(weight, Tensor) and weight.dtype == node.dtype
+        dtype = DTYPE_NAMES[tensor.dtype] if follows else node.dtype
+        per_element = not is_scalar and node.shape == parameter.shape
+        old = self._local.state.get(tensor, {}).get(slot)
+        shape = tensor.shape if per_element else node.shape
+        if not is_scalar and isinstance(old, torch.Tensor) and old.shape == shape and old.dtype == DTYPES.get(dtype):
+            return old
+        if per_element and dtype in DTYPES:
+            make = torch.zeros_like if parameter.carve else torch.empty_like  # a flat parameter has padding
+            return self._like(make, tensor, DTYPES[dtype])
+        if is_scalar:
+            if isinstance(old, torch.Tensor) and old.shape == () and old.dtype == DTYPES.get(dtype):
+                return old
+            on_device = slot != "step" or group.get("fused") or group.get("capturable")
+            return allocate(key, node, dtype, tensor.device if on_device else torch.device("cpu"))
+        new = allocate(key, node, dtype, tensor.device)
+        lowering = self._match.capture.lowering
+        if isinstance(tensor, lowering.dtensor):  # replicated, as `new_zeros` makes factored state
+            return lowering.dtensor.from_local(new, tensor.device_mesh, run_check=False)  # type: ignore[attr-defined, no-any-return]
+        return new
+
+    def _like(self, make: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if not isinstance(tensor, self._match.capture.lowering.dtensor):
+            return make(tensor.detach(), dtype=dtype)  # type: ignore[no-any-return]
+        return internals.dtensor_like(tensor, make(internals.dtensor_parts(tensor)[0].detach(), dtype=dtype))
+
+    def _group_options(self, index: int, groups: Filled) -> dict[str, Any]:
+        """The saved options of the parameters in a group of the target, which must all have had the same."""
+        match, held = self._match, self._held
+        names = [name for tensor, _ in held.groups[index] for name in self._names.get(id(tensor), ())]
+        saved = {name: result.value for name in names if isinstance(result := groups.children[name], Supplied)}
+        if not saved:
+            return {}
+        encoder = Encoder(match.capture.classes, arrays=True)
+        by_position = {value["index"]: name for name, value in saved.items()}
+        first, *others = by_position.values()
+        options = dict(saved[first]["options"])
+        for other in others:
+            if encoder.encode(saved[other]["options"], held.key) != encoder.encode(options, held.key):
+                match.problem(
+                    f"{first!r} and {other!r} are in one group of {held.key!r}, but were saved in groups with "
+                    "different options. Group the parameters as before."
+                )
+        if held.scheduled and list(by_position) != [index]:
+            position, name = next(item for item in by_position.items() if item[0] != index)
+            match.problem(
+                f"{name!r} is in group {index} of {held.key!r}, but was saved in group {position}. The scheduler "
+                "holds its rates by position: put the groups in their saved order."
+            )
+        current = held.obj.param_groups[index]
+        for option in current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}:
+            key = f"{keys.join(held.key, GROUPS)}/{first}/{option}"
+            match.missing.append(key)
+            match.notice("These optimizer options were not saved, and keep their present values: {}.", key)
+        return {name: value for name, value in options.items() if name not in _EXECUTION_OPTIONS or name not in current}
+
+    def _install(self, loaded: dict[str, Any]) -> None:
+        optimizer, local = self._held.obj, self._local
+        saved_state = loaded.pop(STATE)
+        del loaded[GROUPS]
+        state, groups = {}, []
+        for group, outer, options in zip(local.param_groups, optimizer.param_groups, self._options, strict=True):
+            for name, value in options.items():
+                if isinstance(outer.get(name), torch.Tensor) and isinstance(value, torch.Tensor | float):
+                    outer[name].copy_(torch.as_tensor(value))  # a captured graph holds this very tensor
+                else:
+                    outer[name] = value
+            numbers = range(len(state), len(state) + len(group["params"]))
+            shared = {name: value for name, value in outer.items() if name not in NOT_OPTIONS}
+            groups.append({**group, **shared, "params": list(numbers)})
+            for number, tensor in zip(numbers, group["params"], strict=True):
+                if id(tensor) in self._tensors:
+                    state[number] = {}
+                    for name in self._names[id(tensor)]:
+                        state[number] |= saved_state.get(name, {})
+                    state[number] |= self._tensors[id(tensor)]
+                else:
+                    state[number] = local.state.get(tensor, {})
+        if internals.loads_as_torch_does(local):
+            # `load_state_dict` would cast all state to its parameter's dtype, and takes quadratic time.
+            tensors = [tensor for group in local.param_groups for tensor in group["params"]]
+            for number, tensor in enumerate(tensors):
+                local.state.pop(tensor, None)
+                if state[number]:
+                    local.state[tensor] = state[number]
+            for group, packed in zip(local.param_groups, groups, strict=True):
+                group.update({name: value for name, value in packed.items() if name != "params"})
+        else:
+            filled = {number: slots for number, slots in state.items() if slots}
+            local.load_state_dict({"state": filled, "param_groups": groups, **loaded})

@@ -1,0 +1,141 @@
+"""Optimizer state by parameter name.
+
+Under an optimizer's key, `state/<name>/<slot>` holds each parameter's state, and `groups/<name>` the position and
+options of its group. A name is the parameter's own key, with dots for slashes.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardkeep._errors import StateError
+from shardkeep._plan import keys
+from shardkeep._plan.offer import Rule
+from shardkeep._state import internals
+from shardkeep._state.held import Held, HeldBranch, HeldOptimizer, HeldTensor, HeldValue, Parameter
+
+if TYPE_CHECKING:
+    from shardkeep._state.capture import Capture
+
+STATE, GROUPS = "state", "groups"
+NOT_OPTIONS = ("params", "param_names")
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The optimizer that holds this rank's state. ZeRO's own `state_dict` raises, or is stale."""
+    zero = internals.loaded_class("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer")
+    return optimizer.optim if isinstance(optimizer, zero) else optimizer  # type: ignore[attr-defined]
+
+
+def name_of(key: str) -> str:
+    return keys.component(keys.dotted(key))
+
+
+def add_branch(parent: HeldBranch, component: str) -> HeldBranch:
+    branch = parent.children[component] = HeldBranch(keys.join(parent.key, component), {}, "dict")
+    return branch
+
+
+def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -> None:
+    optimizer, local = held.obj, local_optimizer(held.obj)
+    try:
+        packed = local.state_dict()
+    except Exception as error:
+        raise StateError(f"Getting the state of {held.key!r} raised {type(error).__name__}: {error}") from error
+    if not _is_standard(packed, local):
+        held.state = capture.walk_object(held.key, optimizer, packed)
+        return
+    namer = _Namer(capture, held.key)
+    held.groups = [[(tensor, namer.find(tensor)) for tensor in group["params"]] for group in optimizer.param_groups]
+    held.extras = {name: value for name, value in packed.items() if name not in ("state", "param_groups")}
+    if loading:
+        return  # what to allocate depends on the checkpoint
+    slots = {
+        id(tensor): packed["state"].get(number, {})
+        for group, numbered in zip(local.param_groups, packed["param_groups"], strict=True)
+        for tensor, number in zip(group["params"], numbered["params"], strict=True)
+    }
+    root = held.state = HeldBranch(held.key, None, "optimizer")
+    state, groups = add_branch(root, STATE), add_branch(root, GROUPS)
+    # Under ZeRO, schedulers change the outer groups, and the inner ones catch up at the next step.
+    packed_groups = packed["param_groups"] if local is optimizer else optimizer.param_groups
+    for index, (group, members) in enumerate(zip(packed_groups, held.groups, strict=True)):
+        options = {name: value for name, value in group.items() if name not in NOT_OPTIONS}
+        encoded = capture.inline(f"{groups.key}/{index}", {"index": index, "options": options}).encoded
+        for tensor, parameters in members:
+            for parameter in parameters:
+                name = name_of(parameter.key)
+                groups.children[name] = HeldValue(keys.join(groups.key, name), None, encoded)
+                if slots.get(id(tensor)):
+                    branch = add_branch(state, name)
+                    for slot, value in slots[id(tensor)].items():
+                        component = capture.component(branch.key, slot)
+                        key = keys.join(branch.key, component)
+                        branch.children[component] = hold_slot(capture, key, value, tensor, parameter)
+    add_extras(capture, root, held)
+
+
+def hold_slot(capture: Capture, key: str, value: Any, tensor: torch.Tensor, parameter: Parameter) -> Held:
+    if parameter.carve and isinstance(value, torch.Tensor) and value.ndim and value.shape == tensor.shape:
+        return parameter.carve(key, value)
+    return capture.walk(key, value, Rule.STRICT)
+
+
+def add_extras(capture: Capture, root: HeldBranch, held: HeldOptimizer) -> None:
+    for name, value in held.extras.items():
+        component = capture.component(root.key, name)
+        if component in root.children:
+            raise StateError(f"The state_dict() of {held.key!r} has an entry {name!r}, a name that shardkeep needs.")
+        root.names[component] = name
+        root.children[component] = capture.walk(keys.join(root.key, component), value, Rule.LOOSE)
+
+
+def _is_standard(packed: Any, optimizer: Any) -> bool:
+    """Whether a `state_dict` has torch's usual form. One of another form is stored as it is, as any object's."""
+    try:
+        numbers = [group["params"] for group in packed["param_groups"]]
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        return list(map(len, numbers)) == sizes and packed["state"].keys() <= {n for each in numbers for n in each}
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+class _Namer:
+    def __init__(self, capture: Capture, key: str) -> None:
+        self._capture, self._key = capture, key
+        self._bare: dict[object, list[HeldTensor]] | None = None
+        self._taken: dict[str, str] = {}
+
+    def find(self, tensor: torch.Tensor) -> list[Parameter]:
+        parameters = self._capture.parameters.get(id(tensor)) or self._find_bare(tensor)
+        if not parameters:
+            raise StateError(
+                f"{keys.show(self._key)} optimizes a parameter of shape {list(tensor.shape)} that is in no module of "
+                "the state. Optimizer state is stored by parameter name: put the model, or that parameter, in the "
+                "same state. If the model was wrapped or moved after the optimizer was built, build it afterwards."
+            )
+        for parameter in parameters:
+            other = self._taken.setdefault(keys.dotted(parameter.key), parameter.key)
+            if other != parameter.key:
+                raise StateError(f"{other!r} and {parameter.key!r} get the same name in {self._key!r}. Rename one.")
+        return parameters
+
+    def _find_bare(self, tensor: torch.Tensor) -> list[Parameter]:
+        """Look among the tensors outside modules: the parameter itself, or an entry of a `state_dict()`."""
+        if self._bare is None:
+            self._bare = {}
+            for held in self._capture.tensors:
+                for identity in (id(held.obj), _memory(held)):
+                    self._bare.setdefault(identity, []).append(held)
+        found = self._bare.get(id(tensor))
+        if not found and (memory := _memory(self._capture.lowering.tensor(self._key, tensor))):
+            found = self._bare.get(memory)
+        for held in found or ():
+            self._capture.name_parameter(tensor, held.key)
+        return self._capture.parameters.get(id(tensor), [])
+
+
+def _memory(held: HeldTensor) -> object:
+    return (held.pieces[0].data_ptr(), held.cut, held.dtype) if held.pieces else None

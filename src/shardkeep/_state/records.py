@@ -1,0 +1,116 @@
+"""Enums, dataclasses and named tuples: stored as a name and data, and rebuilt only from classes that we were given."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any, TypeVar
+
+from shardkeep._errors import StateError, some
+
+C = TypeVar("C", bound=type)
+
+_registered: dict[str, type] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A saved enum member, dataclass or named tuple whose class is unknown here. Saving it again loses nothing.
+
+    Attributes:
+        kind: "enum", "dataclass" or "namedtuple".
+        name: The class's module and name.
+        data: The fields by name. An enum member has "name" and "value".
+    """
+
+    kind: str
+    name: str
+    data: dict[str, Any]
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.name))
+
+
+def register(cls: C) -> C:
+    """Let loads and reads rebuild an enum, dataclass or named tuple. Also works as a class decorator."""
+    if not isinstance(cls, type) or kind_of(cls) is None:
+        raise StateError(f"register takes an enum, dataclass or named tuple class, not {cls!r}.")
+    _registered[name_of(cls)] = cls
+    return cls
+
+
+def name_of(cls: type) -> str:
+    # A script is `__main__` in the parent and `__mp_main__` in the processes that it spawns.
+    return f"{'__main__' if cls.__module__ == '__mp_main__' else cls.__module__}:{cls.__qualname__}"
+
+
+def kind_of(cls: type) -> str | None:
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if dataclasses.is_dataclass(cls):
+        return "dataclass"
+    return "namedtuple" if issubclass(cls, tuple) and hasattr(cls, "_fields") else None
+
+
+class Classes:
+    """The classes that a load may build: those registered, and those of objects in the target."""
+
+    def __init__(self) -> None:
+        self._known = dict(_registered)
+
+    def take_apart(self, obj: Any) -> Record | None:
+        """`obj` as a record, if it is one. Its class becomes known."""
+        if isinstance(obj, Record):
+            return obj
+        kind = kind_of(type(obj))
+        if kind is None:
+            return None
+        name = name_of(type(obj))
+        self._known[name] = type(obj)
+        if kind == "enum":
+            return Record(kind, name, {"name": obj.name, "value": obj.value})
+        if kind == "namedtuple":
+            return Record(kind, name, dict(zip(obj._fields, obj, strict=True)))
+        fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj) if hasattr(obj, field.name)}
+        # Attributes that `__post_init__` or later code added are state too.
+        return Record(kind, name, fields | getattr(obj, "__dict__", {}))
+
+    def build(self, record: Record) -> Any:
+        cls = self._find(record)
+        if cls is None:
+            return record
+        try:
+            return _build(cls, record)
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            raise StateError(f"the saved {record.name} does not fit today's class: {error}") from error
+
+    def _find(self, record: Record) -> type | None:
+        cls = self._known.get(record.name)
+        if cls is None:  # the class may have moved to another module
+            short = record.name.partition(":")[2]
+            moved = [known for known in self._known.values() if known.__qualname__ == short]
+            cls = moved[0] if len(moved) == 1 else None
+        return cls if cls is not None and kind_of(cls) == record.kind else None
+
+
+def _build(cls: Any, record: Record) -> Any:
+    data = record.data
+    if record.kind == "enum":
+        return cls[data["name"]] if data["name"] in cls.__members__ else cls(data["value"])
+    if record.kind == "namedtuple":
+        return cls(**data)
+    if special := [name for name in data if name.startswith("__")]:
+        raise ValueError(f"{some(special)} cannot be a field")
+    obj = object.__new__(cls)  # the saved fields already hold what `__post_init__` made of them
+    for field in dataclasses.fields(cls):
+        if field.name in data:
+            continue
+        if field.default is not dataclasses.MISSING:
+            object.__setattr__(obj, field.name, field.default)
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(obj, field.name, field.default_factory())
+        elif field.init:
+            raise ValueError(f"the field {field.name!r} was not saved and has no default")
+    for name, value in data.items():
+        object.__setattr__(obj, name, value)
+    return obj

@@ -1,0 +1,39 @@
+"""The state of the global random generators."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from shardkeep._errors import log
+
+
+def get_state() -> dict[str, Any]:
+    state = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    return state
+
+
+def set_state(state: dict[str, Any]) -> None:
+    if "seed" in state:
+        random.seed(state["seed"])
+        np.random.seed(divmod(state["seed"], 2**32))
+        torch.manual_seed(state["seed"])
+        return
+    random.setstate(state["random"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    elif "cuda" in state:
+        log.warning("The checkpoint has a CUDA generator's state, which this machine cannot take.")
+
+
+def derive(saved: bytes, rank: int, world_size: int) -> dict[str, Any]:
+    """A state for a rank that saved none: the same at every such load, and different for each rank."""
+    return {"seed": xxhash.xxh3_64_intdigest(b"%d/%d/" % (rank, world_size) + saved)}

@@ -1,0 +1,112 @@
+"""A checkpoint's tree as one rank sees it: renamed, and with per-rank subtrees put in their places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from shardkeep._errors import CheckpointError, StateError
+from shardkeep._plan import keys
+from shardkeep._plan.tree import Branch, Node, SavedTree, Tree, Unsaved, children_of
+
+Rename = Mapping[str, str] | Callable[[str], str | None]
+
+
+class Saved:
+    def __init__(self, source: SavedTree, rename: Callable[[str], str] | None = None) -> None:
+        self.source = source
+        self.nodes: Tree = {}
+        self._rename = rename
+        self._origins: dict[str, str] = {}
+        self._children: dict[str, list[str]] = {}
+        self._rank_children: dict[int, dict[str, list[str]]] = {}
+        #: Keys that came from a rank's own tree.
+        self.own: set[str] = set()
+        if rename is None:
+            self.nodes, self._children = dict(source.tree), children_of(source.tree)
+        else:
+            for key, node in source.tree.items():
+                self._add(key, node)
+
+    def origin(self, key: str) -> str:
+        """The key under which an entry was saved."""
+        return self._origins.get(key, key)
+
+    def children(self, key: str) -> list[str]:
+        return self._children.get(key, [])
+
+    def leaves(self, key: str) -> Iterator[str]:
+        if not self.children(key) and not isinstance(self.nodes[key], Unsaved):
+            yield key
+        for child in self.children(key):
+            yield from self.leaves(child)
+
+    def take_from(self, key: str, rank: int) -> None:
+        """Put what `rank` kept under a per-rank key in that key's place."""
+        tree = self.source.rank_tree(rank)
+        if rank not in self._rank_children:
+            self._rank_children[rank] = children_of(tree)
+        children = self._rank_children[rank]
+        for child in self._children.pop(key, []):
+            self._forget(child)
+        self.nodes[key] = tree[self.origin(key)]
+        pending = children.get(self.origin(key), [])[::-1]
+        while pending:
+            below = pending.pop()
+            self.own.add(self._add(below, tree[below]))
+            pending += children.get(below, [])[::-1]
+
+    def _forget(self, key: str) -> None:
+        del self.nodes[key]
+        for child in self._children.pop(key, []):
+            self._forget(child)
+
+    def _add(self, origin: str, node: Node) -> str:
+        key = self._rename(origin) if self._rename and origin else origin
+        if key in self.nodes:
+            if not (isinstance(node, Branch) and isinstance(self.nodes[key], Branch)):
+                raise StateError(f"rename gives both {self.origin(key)!r} and {origin!r} the key {key!r}.")
+            return key
+        self._link(key, node)
+        if key != origin:
+            self._origins[key] = origin
+        return key
+
+    def _link(self, key: str, node: Node) -> None:
+        if key:
+            parent = keys.parent(key)
+            if parent not in self.nodes:
+                self._link(parent, Branch("dict"))
+            self._children.setdefault(parent, []).append(key)
+        self.nodes[key] = node
+
+
+def renamer(rename: Any, targets: Collection[str]) -> Callable[[str], str]:
+    """From the `rename` option to a function on saved keys. Names may be spelled with dots, as globs may."""
+    if isinstance(rename, Mapping) and all(isinstance(name, str) and name for pair in rename.items() for name in pair):
+        rules = sorted(((old.rstrip("./"), new.rstrip("./")) for old, new in rename.items()), key=lambda r: -len(r[0]))
+        rename = lambda key: _apply(rules, key)  # noqa: E731
+    if not callable(rename):
+        raise CheckpointError(f"rename takes a dict from saved keys to new keys, or a function, not {rename!r}.")
+    spellings = {keys.dotted(key): key for key in targets}
+
+    def new_key(key: str) -> str:
+        new = rename(key)
+        if new is None or new == key:
+            return key
+        if not isinstance(new, str) or not all(new.split("/")):
+            raise CheckpointError(f"rename turned {key!r} into {new!r}, which is not a key.")
+        return new if new in targets else spellings.get(keys.dotted(new), new)
+
+    return new_key
+
+
+def _apply(rules: list[tuple[str, str]], key: str) -> str:
+    for old, new in rules:
+        if key[: len(old)] == old or keys.dotted(key[: len(old)]) == old:
+            rest = key[len(old) :]
+            if not rest or rest[0] in "./":
+                # Where the new name starts as the old one does, the key knows better which dots are slashes.
+                head = max((n + 1 for n in range(len(old)) if key[n] == "/" and old[: n + 1] == new[: n + 1]), default=0)
+                return key[:head] + new[head:] + rest
+    return key

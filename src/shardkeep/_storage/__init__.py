@@ -1,0 +1,1 @@
+"""Directories and files: where bytes are kept."""

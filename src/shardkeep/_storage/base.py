@@ -1,0 +1,47 @@
+"""What the layers above need from a place that keeps files. Names are relative, with `/` between their parts."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+#: Direct I/O needs offsets, sizes and addresses that are multiples of this.
+ALIGN = 4096
+
+
+def align_down(n: int) -> int:
+    return n - n % ALIGN
+
+
+def align_up(n: int) -> int:
+    return n + -n % ALIGN
+
+
+class Reader(Protocol):
+    """An open file. Several threads may read at once."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer` from `offset`, and give the count read: less only at the end of the file. All is aligned."""
+
+    def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    """A new file of known size. Several threads may write at once, at rising offsets."""
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Write aligned `data` at an aligned `offset`. What passes the file's size is padding, and is dropped."""
+
+    def finish(self) -> None:
+        """Make the contents durable."""
+
+    def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """Somewhere to read files from: a directory, or a peer that has one."""
+
+    @property
+    def location(self) -> str: ...
+
+    def open(self, name: str, size: int) -> Reader:
+        """Open a file, or raise `DamageError` if it is missing or does not have `size` bytes."""

@@ -1,0 +1,181 @@
+"""A directory on a POSIX filesystem."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterator
+
+from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._storage.posix_files import PosixReader, PosixWriter, write_all
+
+_ADVICE = {
+    errno.ENOSPC: " Free some space, or save elsewhere.",
+    errno.EDQUOT: " Free some of the quota, or save elsewhere.",
+    errno.EACCES: " Check the permissions.",
+    errno.EROFS: " Choose a writable place.",
+}
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+TEMPORARY_PREFIX = ".shardkeep-tmp-"
+
+
+def storage_error(action: str, path: str, error: OSError) -> CheckpointError:
+    advice = _ADVICE.get(error.errno or 0, "")
+    code = errno.errorcode.get(error.errno or 0, type(error).__name__)
+    return CheckpointError(f"Cannot {action} {path}: {error.strerror or error} ({code}).{advice}")
+
+
+@contextlib.contextmanager
+def reporting(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(action, path, error) from error
+
+
+class Directory:
+    """A directory, which need not exist yet. Every failure is a `CheckpointError` that names the file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise CheckpointError(f"A checkpoint's path is a non-empty str or PathLike, not {path!r}.")
+        scheme, is_url, rest = text.partition("://")
+        if is_url and scheme.isalnum():
+            if scheme != "file":
+                raise CheckpointError(f"{scheme}:// paths are not supported. Give a path on a filesystem.")
+            text = rest
+        # Not normalised: `link/..` is not the directory that holds `link`.
+        text = os.path.expanduser(text)
+        self.location = (text if os.path.isabs(text) else os.path.join(os.getcwd(), text)).rstrip("/") or "/"
+
+    def path(self, name: str) -> str:
+        return f"{self.location}/{name}" if name else self.location
+
+    def child(self, name: str) -> Directory:
+        return Directory(self.path(name))
+
+    def names(self, name: str = "") -> list[str]:
+        """What a subdirectory holds. Empty only if it is empty or absent: an unreadable one raises."""
+        with reporting("list", self.path(name)):
+            try:
+                return sorted(os.listdir(self.path(name)))
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+    def size(self, name: str) -> int | None:
+        """The size of a regular file, or None if there is none."""
+        with reporting("examine", self.path(name)):
+            try:
+                status = os.stat(self.path(name))
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """A small file's contents, or None if there is no such file."""
+        size = self.size(name)
+        if size is None:
+            return None
+        if size > limit:
+            raise DamageError(f"{self.path(name)} has {size:,} bytes; the limit for this file is {limit:,}.")
+        with reporting("read", self.path(name)):
+            try:
+                with open(self.path(name), "rb") as file:
+                    return file.read(size)
+            except FileNotFoundError:
+                return None
+
+    def check(self, name: str, size: int) -> None:
+        """Raise `DamageError` unless the file is there with `size` bytes."""
+        found = self.size(name)
+        if found is None:
+            raise DamageError(f"{self.path(name)} is missing.")
+        if found != size:
+            fault = "cut short" if found < size else "too long"
+            raise DamageError(f"{self.path(name)} is {fault}: it has {found:,} bytes, and was saved with {size:,}.")
+
+    def open(self, name: str, size: int) -> PosixReader:
+        self.check(name, size)
+        return PosixReader(self.path(name), size, reporting)
+
+    def create(self, name: str, size: int) -> PosixWriter:
+        return PosixWriter(self.path(name), size, reporting)
+
+    def make(self, name: str = "") -> list[Directory]:
+        """Create a subdirectory and its parents. Gives the directories that gained an entry, to be synced."""
+        path, changed = self.path(name), []
+        while not os.path.isdir(path) and path != "/":
+            path = os.path.dirname(path)
+            changed.append(Directory(path))
+        with reporting("create the directory", self.path(name)):
+            os.makedirs(self.path(name), exist_ok=True)
+        return changed
+
+    def sync(self, name: str = "") -> None:
+        """Make a subdirectory's entries durable."""
+        with reporting("sync", self.path(name)):
+            descriptor = os.open(self.path(name), os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems have nothing to sync
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
+        """Create a file that appears whole or not at all. False if the name is taken. The caller syncs the directory.
+
+        The contents are prepared in the subdirectory `scratch`, where a crash may leave them.
+        """
+        path, temporary = self.path(name), f"{self.path(scratch)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+        with reporting("write", path):
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                try:
+                    write_all(descriptor, 0, memoryview(data))
+                    if durable:
+                        os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+                return _link(temporary, path)
+            finally:
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary)
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a whole subdirectory, if it is there. Other processes may be removing it too."""
+        path = self.path(name)
+        with reporting("remove", path):
+            for _ in range(100):
+                if not os.path.lexists(path):
+                    return
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.isdir(path) and not os.path.islink(path):
+                        shutil.rmtree(path)
+                    else:
+                        os.unlink(path)
+
+    def remove_if_empty(self, name: str = "") -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path(name))
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        return os.path.samefile(source, target)  # NFS reports this for a retried call that did succeed
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        # Still whole, but two jobs that commit in the same instant can both think that they won.
+        if os.path.lexists(target):
+            return False
+        os.rename(source, target)
+    return True
