@@ -16,6 +16,7 @@ from shardkeep._errors import CheckpointError, as_checkpoint_error
 
 T = TypeVar("T")
 
+DEFAULT_TIMEOUT = 300.0
 _GRACE = 0.5  # seconds that work gets to notice that its call has failed
 
 
@@ -64,6 +65,10 @@ class Call:
         self.stopped = True
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):
             raise as_checkpoint_error(error) from error
+
+    def global_rank(self, rank: int) -> int:
+        """A member's rank in the whole job."""
+        return rank
 
     def exchange(self, blobs: Sequence[bytes] = (), decide: Decide | None = None, *, memo: str = "") -> bytes:
         """One round: send `blobs` to the coordinator, wait for all ranks, and give the reply's common part.

@@ -64,6 +64,9 @@ class GroupCall(Call):
     def discard_later(self, *keys: str) -> None:
         self._used += keys
 
+    def global_rank(self, rank: int) -> int:
+        return self.channel.global_ranks[rank]
+
     def exchange(self, blobs: Sequence[bytes] = (), decide: Decide | None = None, *, memo: str = "") -> bytes:
         self._check_interruption()
         verdict = self._round(blobs, decide, memo) if self._met else self._meet(blobs, decide, memo)

@@ -12,13 +12,11 @@ import weakref
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._cluster.call import Call
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._cluster.channel import Channel
 from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.messages import Identity
 from shardkeep._errors import CheckpointError
-
-DEFAULT_TIMEOUT = 300.0
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
@@ -35,6 +33,11 @@ def resolve_group(group: dist.ProcessGroup | None, collective: bool) -> dist.Pro
 
 def is_timeout(timeout: object) -> bool:
     return isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < math.inf
+
+
+def check_timeout(timeout: object) -> None:
+    if not is_timeout(timeout):
+        raise CheckpointError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
 
 
 def open_call(

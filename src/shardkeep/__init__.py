@@ -1,0 +1,64 @@
+"""Distributed checkpoints for PyTorch: save on any layout, load on any other."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardkeep._errors import CheckpointError, DamageError, ExistsError, NotFoundError, StateError
+
+if TYPE_CHECKING:
+    from shardkeep._api.diffing import diff
+    from shardkeep._api.inspecting import inspect
+    from shardkeep._api.loading import load, read
+    from shardkeep._api.saving import save
+    from shardkeep._api.verifying import verify
+    from shardkeep._state.markers import RNG, Parts, PerRank, Shard
+    from shardkeep._state.records import Record, register
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RNG",
+    "CheckpointError",
+    "DamageError",
+    "ExistsError",
+    "NotFoundError",
+    "Parts",
+    "PerRank",
+    "Record",
+    "Shard",
+    "StateError",
+    "diff",
+    "inspect",
+    "load",
+    "read",
+    "register",
+    "save",
+    "verify",
+]
+
+# Names load on first use, so that the command starts without importing torch.
+_HOMES = {
+    "_api.diffing": ["diff"],
+    "_api.inspecting": ["inspect"],
+    "_api.loading": ["load", "read"],
+    "_api.saving": ["save"],
+    "_api.verifying": ["verify"],
+    "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
+    "_state.records": ["Record", "register"],
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"shardkeep.{home}"), name)
+                return value
+        raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")

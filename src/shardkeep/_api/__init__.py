@@ -1,0 +1,1 @@
+"""The public functions, and the reports that they give."""

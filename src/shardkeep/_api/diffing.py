@@ -1,0 +1,163 @@
+"""`diff`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+from shardkeep._engine.opening import Paths, open_checkpoint
+from shardkeep._engine.reading import read_box
+from shardkeep._errors import StateError
+from shardkeep._formats.source import Source
+from shardkeep._plan import keys
+from shardkeep._plan.boxes import slabs, whole
+from shardkeep._plan.dtypes import ITEMSIZE, can_cast
+from shardkeep._plan.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value
+from shardkeep._state.values import DTYPES
+
+_SLAB_BYTES = 8 << 20
+_WIDENED = 1 << 17  # elements compared as doubles at a time
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one entry differs.
+
+    Attributes:
+        key: The entry. That of one rank's own state ends in "@" and the rank.
+        kind: "type", "shape", "dtype", "elements" or "value".
+        a: The first checkpoint's side, in words.
+        b: The second checkpoint's side.
+        count: How many elements differ, where the shapes are equal.
+        first_index: The index of the first of them.
+        max_abs_diff: The largest difference; NaN if one side is NaN or the dtype is not numeric.
+    """
+
+    key: str
+    kind: str
+    a: str
+    b: str
+    count: int = 0
+    first_index: tuple[int, ...] | None = None
+    max_abs_diff: float | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """How two checkpoints differ. `ok` says that they hold the same bits under the same keys."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    changed: list[Change]
+    compared: int
+
+    @property
+    def ok(self) -> bool:
+        return not (self.only_in_a or self.only_in_b or self.changed)
+
+
+class _Leaf(NamedTuple):
+    source: Source
+    key: str
+    node: Node
+
+
+def diff(a: Paths, b: Paths) -> DiffReport:
+    """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts."""
+
+    def work() -> DiffReport:
+        left, right = (_leaves(open_checkpoint(path, call.progress).whole()) for path in (a, b))
+        both = [key for key in left if key in right]
+        changes = [_compare(key, left[key], right[key], call.progress) for key in both]
+        only_in_a, only_in_b = ([key for key in x if key not in y] for x, y in ((left, right), (right, left)))
+        return DiffReport(only_in_a, only_in_b, [change for change in changes if change], len(both))
+
+    with Call("diff", DEFAULT_TIMEOUT) as call:
+        return call.run(work, f"comparing {a} with {b}")
+
+
+def _leaves(source: Source) -> dict[str, _Leaf]:
+    found = {key: _Leaf(source, key, node) for key, node in _tips(source.tree) if not isinstance(node, RankLocal)}
+    for rank in sorted({rank for node in source.tree.values() if isinstance(node, RankLocal) for rank in node.holders()}):
+        found |= {f"{key}@{rank}": _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
+    return found
+
+
+def _tips(tree: Tree) -> Iterator[tuple[str, Node]]:
+    parents = {keys.ROOT, *(keys.parent(key) for key, node in tree.items() if not isinstance(node, Unsaved))}
+    return ((key, node) for key, node in tree.items() if key not in parents and not isinstance(node, Unsaved))
+
+
+def _describe(leaf: _Leaf) -> str:
+    node = leaf.node
+    if isinstance(node, Tensor):
+        return f"{node.dtype} {list(node.shape)}"
+    if isinstance(node, Value):
+        text = leaf.source.value(leaf.key, node)
+        return text[:80].decode(errors="ignore") + "..." * (len(text) > 80)
+    return f"an empty {'list' if isinstance(node, Branch) and node.type in SEQUENCES else 'dict'}"
+
+
+def _compare(key: str, a: _Leaf, b: _Leaf, progress: Callable[[], None]) -> Change | None:
+    progress()
+    if isinstance(a.node, Value) and isinstance(b.node, Value):
+        same = a.source.value(a.key, a.node) == b.source.value(b.key, b.node)
+        return None if same else Change(key, "value", _describe(a), _describe(b))
+    sides = _describe(a), _describe(b)
+    if not (isinstance(a.node, Tensor) and isinstance(b.node, Tensor)):
+        return None if sides[0] == sides[1] else Change(key, "type", *sides)
+    if a.node.shape != b.node.shape:
+        return Change(key, "shape", *sides)
+    if not can_cast(a.node.dtype, b.node.dtype):
+        return Change(key, "dtype", *sides)
+    count, first, largest = 0, None, 0.0
+    for slab in slabs(whole(a.node.shape), _SLAB_BYTES // max(ITEMSIZE[a.node.dtype], ITEMSIZE[b.node.dtype])):
+        left, right = (
+            read_box(leaf.source, leaf.key, node, slab, _dtype(key, node), progress).view(-1)
+            for leaf, node in ((a, a.node), (b, b.node))
+        )
+        if left.dtype == right.dtype and np.array_equal(_bytes(left), _bytes(right)):
+            continue
+        for start in range(0, len(left), _WIDENED):
+            where, size = _differences(left[start : start + _WIDENED], right[start : start + _WIDENED])
+            if len(where):
+                index = np.unravel_index(start + where[0], slab.shape)
+                first = first if count else tuple(int(at + i) for at, i in zip(slab.offset, index, strict=True))
+                count += len(where)
+                largest = float(np.maximum(largest, size))
+    if not count and a.node.dtype == b.node.dtype:
+        return None
+    return Change(key, "elements" if a.node.dtype == b.node.dtype else "dtype", *sides, count, first, largest)
+
+
+def _dtype(key: str, node: Tensor) -> torch.dtype:
+    if node.dtype not in DTYPES:
+        raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
+    return DTYPES[node.dtype]
+
+
+def _bytes(flat: torch.Tensor) -> np.ndarray:
+    return flat.view(torch.uint8).numpy().reshape(len(flat), -1)
+
+
+def _differences(left: torch.Tensor, right: torch.Tensor) -> tuple[np.ndarray, float]:
+    """The positions that differ, and the largest difference. Within a dtype bits count; across dtypes, values do."""
+    wide = torch.complex128 if left.is_complex() or right.is_complex() else torch.float64
+    if left.dtype == right.dtype:
+        where = np.flatnonzero((_bytes(left) != _bytes(right)).any(axis=1))
+        if not len(where) or not can_cast(str(left.dtype).removeprefix("torch."), "float64"):
+            return where, math.nan
+        if left.dtype in (torch.int64, torch.uint64):  # doubles would round the difference away
+            x, y = left.numpy()[where], right.numpy()[where]
+            return where, float((np.maximum(x, y) - np.minimum(x, y)).view(np.uint64).max())
+        a, b = left.to(wide), right.to(wide)
+    else:
+        a, b = left.to(wide), right.to(wide)
+        where = np.flatnonzero(((a != b) & ~(a.isnan() & b.isnan())).numpy())
+    return where, float((a[where] - b[where]).abs().max()) if len(where) else 0.0

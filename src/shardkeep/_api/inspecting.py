@@ -1,0 +1,113 @@
+"""`inspect`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+from shardkeep._engine.opening import Opened, Paths, open_checkpoint
+from shardkeep._formats.manifest import Manifest
+from shardkeep._plan.tree import Node, RankLocal, Tensor, Value
+
+
+@dataclass(frozen=True)
+class EntryInfo:
+    """One leaf of the saved tree.
+
+    Attributes:
+        kind: "tensor", "value" or "per_rank".
+        dtype: A tensor's dtype, by its torch name.
+        shape: A tensor's whole shape.
+        bytes: The bytes stored for a tensor: none if it is tied to another.
+        shards: The number of distinct boxes that the ranks held of a tensor, or of ranks that kept their own.
+        same_as: The key of the tensor that this one is tied to.
+    """
+
+    kind: str
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    bytes: int = 0
+    shards: int = 1
+    same_as: str | None = None
+
+
+@dataclass(frozen=True)
+class PartInfo:
+    """One directory that took part in the save: where it was, who wrote to it, and which of its files are not here."""
+
+    host: str
+    path: str
+    ranks: list[int]
+    bytes: int
+    absent: list[str]
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """What a checkpoint holds.
+
+    Attributes:
+        bytes: The size of all its files.
+        entries: The leaves, by key.
+        files: The local path of each file saved with `files=`.
+        parts: The directories that it was saved to.
+        complete: Whether every file is in the directories given.
+    """
+
+    path: str
+    format: str
+    version: int
+    save_id: str
+    committed_at: datetime
+    world_size: int
+    bytes: int
+    entries: dict[str, EntryInfo]
+    files: dict[str, str]
+    parts: list[PartInfo]
+    complete: bool
+
+
+def inspect(path: Paths) -> CheckpointInfo:
+    """Describe a checkpoint from its manifest, without reading its data. `path` may be a list of node directories."""
+    with Call("inspect", DEFAULT_TIMEOUT) as call:
+        opened = call.run(lambda: open_checkpoint(path, call.progress), f"opening {path}")
+    manifest = opened.manifest
+    stored = {name: manifest.user_file_name(name) for name in manifest.user_files}
+    return CheckpointInfo(
+        path=opened.source.location,
+        format=manifest.format,
+        version=manifest.version,
+        save_id=manifest.save_id,
+        committed_at=datetime.fromtimestamp(manifest.committed_at, timezone.utc),
+        world_size=manifest.world_size,
+        bytes=sum(manifest.sizes().values()),
+        entries={key: entry for key, node in manifest.tree.items() if (entry := _entry(manifest, node))},
+        files={name: opened.copies[at][0].path(at) for name, at in stored.items() if opened.copies[at]},
+        parts=parts_of(opened),
+        complete=not opened.lost,
+    )
+
+
+def _entry(manifest: Manifest, node: Node) -> EntryInfo | None:
+    if isinstance(node, Tensor):
+        stored = manifest.tree[node.same_as] if node.same_as else node
+        assert isinstance(stored, Tensor)
+        shards = 1 if stored.layout is None else len(manifest.layouts[stored.layout].holders)
+        return EntryInfo("tensor", node.dtype, node.shape, 0 if node.same_as else node.nbytes, shards, node.same_as)
+    if isinstance(node, RankLocal):
+        return EntryInfo("per_rank", shards=sum(stop - start for start, stop in node.ranks))
+    return EntryInfo("value") if isinstance(node, Value) else None
+
+
+def parts_of(opened: Opened) -> list[PartInfo]:
+    written: dict[int, list[tuple[str, int]]] = {}
+    for file in opened.manifest.data_files:
+        written.setdefault(file.rank, []).append((file.name, file.size))
+    parts = []
+    for place in opened.manifest.places:
+        ranks = [rank for start, stop in place.ranks for rank in range(start, stop)]
+        files = dict(file for rank in ranks for file in written.pop(rank, ()))
+        absent = [name for name in files if not opened.copies[name]]
+        parts.append(PartInfo(place.host, place.path, ranks, sum(files.values()), absent))
+    return parts

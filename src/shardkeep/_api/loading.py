@@ -1,0 +1,116 @@
+"""`load` and `read`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.load import Load, LoadReport
+from shardkeep._engine.locate import locate
+from shardkeep._engine.opening import Path, Paths, check_user_file, open_checkpoint
+from shardkeep._engine.reading import Reads
+from shardkeep._errors import StateError, log, some
+from shardkeep._formats.source import Source
+from shardkeep._plan import keys as keypaths
+from shardkeep._plan.tree import RankLocal, Tree
+from shardkeep._state.build import Builder
+from shardkeep._state.options import Extra, LoadOptions, Policy
+from shardkeep._state.records import Classes
+from shardkeep._state.saved import Rename, Saved
+from shardkeep._storage.posix import Directory
+
+
+def load(
+    state: Any,
+    path: Path,
+    *,
+    allow_missing: str | Iterable[str] = (),
+    extra: Extra = "restore",
+    per_rank: Policy | Mapping[str, Policy] = "error",
+    cast: bool = False,
+    rename: Rename | None = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+) -> LoadReport:
+    """Load into a state, in place, on any layout and world size. Every rank calls this.
+
+    Args:
+        state: The target. Its top-level keys select what is read. Tensors are filled and values are replaced.
+        path: The directory that was saved to. On node-local disks, this node's.
+        allow_missing: Glob patterns of target keys that may be absent from the checkpoint.
+        extra: What to do with saved entries that no rank asks for: "restore", "ignore" or "error".
+        per_rank: What a rank gets of per-rank state at another world size: "error", "first", "keep", or the result
+            of a function of all saved values. A dict from glob patterns to these decides by key.
+        cast: Accept casts that can lose information.
+        rename: From saved keys, or their prefixes, to the target's: a dict or a function.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part. By default all, or this process alone if there is no process group.
+        collective: If false, this rank loads by itself, even inside a job.
+
+    Raises:
+        CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
+    """
+    call = open_call("load", path, timeout, resolve_group(group, collective))
+    with Load(call) as loading, call:
+        check_timeout(timeout)
+        options = LoadOptions(allow_missing, extra, per_rank, cast, rename)
+        return loading.run(state, locate(call, Directory(path)), options)
+
+
+def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, Any]:
+    """Give a checkpoint as a nested dict with whole CPU tensors. Needs no target and no process group.
+
+    State that differs by rank comes as a list in rank order. Module buffers that do come as rank 0's, with a warning.
+
+    Args:
+        path: The checkpoint's directory, or a list of the directories of all nodes.
+        keys: Glob patterns, such as "model" or "model/layers.0.*". Only what matches is read.
+    """
+
+    def work() -> dict[Any, Any]:
+        opened = open_checkpoint(path, call.progress)
+        source = opened.whole()
+        if keys is None:
+            for name, record in opened.manifest.user_files.items():
+                check_user_file(source.file(opened.manifest.user_file_name(name), record.size), record, call.progress)
+        return read_tree(source, keys, call.progress)
+
+    with Call("read", DEFAULT_TIMEOUT) as call:
+        return call.run(work, f"reading {path}")
+
+
+def read_tree(source: Source, keys: str | Iterable[str] | None, progress: Callable[[], None]) -> dict[Any, Any]:
+    buffers = []
+
+    def per_rank(key: str, node: RankLocal) -> Any:
+        if node.reason != "buffer":
+            return builder.every_rank(key, node)
+        buffers.append(repr(key))
+        builder.saved.take_from(key, node.ranks[0][0])
+        return builder.build(key)
+
+    builder = Builder(Saved(source), Classes(), per_rank)
+    tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
+    Reads(source, builder.wanted).run(Fence(), progress)
+    if buffers:
+        log.warning("These buffers differed by rank, and are given as the first rank had them: %s.", some(buffers))
+    return tree
+
+
+def _selection(tree: Tree, patterns: str | Iterable[str]) -> Callable[[str], bool]:
+    """A test for the keys that match, and for the containers on the way to them."""
+    globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = list(filter(keypaths.matcher([glob], "keys"), tree))
+        if not matches:
+            top = some(repr(key) for key in tree if key and "/" not in key)
+            raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
+        chosen.update(ancestor for key in matches for ancestor in keypaths.lineage(key))
+    return chosen.__contains__

@@ -1,0 +1,129 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from shardkeep._api.inspecting import PartInfo, parts_of
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+from shardkeep._engine.locate import lost_files
+from shardkeep._engine.opening import Opened, Paths, check_user_file, open_checkpoint
+from shardkeep._engine.ring import REQUEST
+from shardkeep._engine.spans import Piece, merge, read_spans
+from shardkeep._errors import DamageError
+from shardkeep._formats import discovery
+from shardkeep._formats.datafile import StoredFile, read_index
+from shardkeep._formats.manifest import DataFile
+from shardkeep._formats.native import NativeSource
+from shardkeep._formats.source import Chunk
+from shardkeep._plan.boxes import whole
+from shardkeep._plan.tree import RankLocal, Tensor, Value
+from shardkeep._storage.posix import Directory
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What `verify` found. It is true if the checkpoint is whole and sound.
+
+    Attributes:
+        problems: One message for each damaged or missing file.
+        bytes: The size of the files that were read and found sound.
+        parts: The directories that the checkpoint was saved to, with the files of each that are not here.
+    """
+
+    problems: list[str]
+    bytes: int = 0
+    parts: list[PartInfo] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(path: Paths) -> VerifyReport:
+    """Read every byte of a checkpoint and check it. Damage is reported; a path with no checkpoint raises."""
+
+    def work() -> VerifyReport:
+        try:
+            opened = open_checkpoint(path, call.progress)
+        except DamageError as error:
+            return VerifyReport([str(error)])
+        return _Verifier(opened, call.progress).report()
+
+    with Call("verify", DEFAULT_TIMEOUT) as call:
+        return call.run(work, f"verifying {path}")
+
+
+class _Verifier:
+    def __init__(self, opened: Opened, progress: Callable[[], None]) -> None:
+        self._opened, self._progress = opened, progress
+        self._problems: list[str] = []
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except DamageError as error:
+            self._problems.append(str(error))
+
+    def report(self) -> VerifyReport:
+        opened, manifest = self._opened, self._opened.manifest
+        if opened.lost:
+            self._problems.append(str(lost_files(manifest, opened.source.location, opened.lost, opened.faults)))
+        self._problems += [text for name, text in opened.faults.items() if opened.copies[name]]
+        if len(opened.directories) > 1:
+            self._problems += filter(None, (discovery.look(each).sighting.damage for each in opened.directories))
+        sound = 0
+        for record in manifest.data_files:
+            for file in self._copies(record.name, record.size):
+                with self._noting():
+                    self._check_blocks(file, record)
+                    sound += record.size
+        for name, user_file in manifest.user_files.items():
+            for file in self._copies(manifest.user_file_name(name), user_file.size):
+                with self._noting():
+                    check_user_file(file, user_file, self._progress)
+                    sound += user_file.size
+        if not self._problems:
+            with self._noting():
+                _check_tree(opened.source)
+        return VerifyReport(self._problems, sound, parts_of(opened))
+
+    def _copies(self, name: str, size: int) -> Iterator[StoredFile]:
+        def only(directory: Directory) -> StoredFile:
+            return StoredFile(name, size, lambda: [directory])
+
+        return map(only, self._opened.copies[name])
+
+    def _check_blocks(self, file: StoredFile, record: DataFile) -> None:
+        block_size = self._opened.manifest.block_size
+        try:
+            index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
+        finally:
+            file.release()
+        step = REQUEST // block_size * block_size
+        pieces = []
+        for name, (offset, size, block) in index.entries.items():
+            chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
+            key = name.rpartition("[")[0] or name
+            pieces += [Piece(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
+        read_spans(merge(pieces), lambda span, slot: None, self._progress)
+
+
+def _check_tree(source: NativeSource) -> None:
+    """Every entry that the manifest lists must be in the files."""
+    ranks = set()
+    for key, node in source.tree.items():
+        if isinstance(node, Tensor) and node.nbytes:
+            source.chunks(key, node, whole(node.shape))
+        elif isinstance(node, Value) and node.index is None:
+            source.value(key, node)
+        elif isinstance(node, RankLocal):
+            ranks.update(node.holders())
+    for rank in sorted(ranks):
+        source.rank_tree(rank)

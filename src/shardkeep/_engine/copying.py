@@ -1,0 +1,120 @@
+"""Move bytes between tensors and a slot of the ring, whatever their device, strides and dtype."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterable
+from math import prod
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkeep._engine.ring import Slot
+from shardkeep._plan.boxes import Box, flat_boxes, flat_span, whole
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SHORT_COPY = 64 << 10  # below this, letting go of the GIL costs more than the copy
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+_short_copy = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
+
+
+def copy_memory(target: int, source: int, size: int) -> None:
+    (_short_copy if size < _SHORT_COPY else ctypes.memmove)(target, source, size)
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's memory, read from the host front to back, is its elements in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def pin(address: int, size: int, device: torch.device) -> bool:
+    """Page-lock memory so that copies to and from it are asynchronous. If this fails they are only slower."""
+    with torch.cuda.device(device):  # or else CUDA would open a context on device 0
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+            return True
+        with contextlib.suppress(RuntimeError):
+            torch.empty(1, device=device).zero_()  # the next launch reports the failure, and so clears it
+    return False
+
+
+class Fence:
+    """The point that the caller's CUDA streams have reached. Make it on the calling thread; copies wait for it."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        self.events: dict[torch.device, list[Any]] = {}
+        if torch.cuda.is_initialized():
+            for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+                # Our own threads allocate on the default stream.
+                streams = {torch.cuda.current_stream(device), torch.cuda.default_stream(device)}
+                self.events[device] = [stream.record_event() for stream in streams]
+
+
+class Copier:
+    """Copies for one job. Those of CUDA tensors run on a side stream, and are complete when the block ends."""
+
+    def __init__(self, slot: Slot, fence: Fence) -> None:
+        self._slot, self._fence = slot, fence
+        self._busy: dict[torch.device, Any] = {}
+
+    def __enter__(self) -> Copier:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        while self._busy:
+            self._busy.popitem()[1].synchronize()
+
+    def take(self, tensor: torch.Tensor, start: int, stop: int, at: int) -> None:
+        """Copy a range of a tensor's row-major bytes to position `at` of the slot."""
+        if is_flat(tensor):
+            copy_memory(self._slot.address + at, tensor.data_ptr() + start, stop - start)
+            return
+        itemsize, everything = tensor.element_size(), whole(tensor.shape)
+        for slab in flat_boxes(everything, start // itemsize, stop // itemsize):
+            self.copy(self.tensor(at, tensor.dtype, slab.shape), tensor.detach()[slab.within(everything)])
+            at += slab.numel * itemsize
+
+    def give(self, at: int, dtype: torch.dtype, slab: Box, part: Box, target: torch.Tensor, held: Box) -> None:
+        """Copy `part` of the `slab` that starts at position `at` of the slot to a tensor that holds the box `held`.
+
+        Only `part` need lie within the slot.
+        """
+        first, last = flat_span(part, slab)
+        strides = [prod(slab.shape[axis + 1 :]) for axis in range(len(slab.shape))]
+        source = self.tensor(at + first * dtype.itemsize, dtype, (last - first,)).as_strided(part.shape, strides)
+        self.copy(target.detach()[part.within(held)], source)
+
+    def tensor(self, at: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.frombuffer(self._slot.view, dtype=dtype, count=prod(shape), offset=at).view(shape)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.inference_mode():  # lets us write to tensors that were made in that mode
+            lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
+            bits = _INTEGERS.get(source.element_size()) if target.dtype == source.dtype and not lazy else None
+            if bits is not None:
+                target, source = target.view(bits), source.view(bits)  # some dtypes have no copy kernel
+            if target.is_cuda or source.is_cuda:
+                with torch.cuda.stream(self._stream(target.device if target.is_cuda else source.device)):
+                    # torch finishes a lazy conjugation on the host, which must not run ahead of the transfer.
+                    target.copy_(source, non_blocking=not lazy)
+            elif bits is not None and target.is_cpu and source.is_cpu:
+                np.copyto(target.numpy(), source.numpy())  # torch would start a team of threads for each of ours
+            else:
+                target.copy_(source)
+
+    def _stream(self, device: torch.device) -> Any:
+        if device not in self._busy:
+            streams = self._slot.streams
+            if not streams:
+                pin(self._slot.address, len(self._slot.view), device)
+            if device not in streams:
+                streams[device] = torch.cuda.Stream(device)
+            for event in self._fence.events.get(device, ()):
+                streams[device].wait_event(event)
+            self._busy[device] = streams[device]
+        return self._busy[device]

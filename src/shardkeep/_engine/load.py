@@ -1,0 +1,138 @@
+"""The load protocol: locate, match, check on all ranks, and only then read and restore."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.locate import Located
+from shardkeep._engine.opening import check_user_file
+from shardkeep._engine.reading import Reads, check_equal
+from shardkeep._errors import CheckpointError, log, some
+from shardkeep._formats.native import NativeSource
+from shardkeep._state.build import Wanted
+from shardkeep._state.capture import Capture
+from shardkeep._state.match import Match
+from shardkeep._state.options import LoadOptions
+from shardkeep._state.results import Restorer
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load did on this rank. Keys are paths with `/` between their parts.
+
+    Attributes:
+        loaded: The entries that were filled or replaced.
+        missing: The entries of the target that keep their own values.
+        skipped: The saved entries that no rank asked for.
+        bytes: The bytes of tensors that were read.
+        seconds: The time in each phase: "plan", "read" and "restore".
+        files: The local path of each file that was saved with `files=`.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    skipped: list[str]
+    bytes: int
+    seconds: dict[str, float]
+    files: dict[str, str]
+
+
+class Load:
+    """One rank's part in a load. Use it as a context manager around the call, so that errors say what was touched."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._started = time.monotonic()
+        self._touched: Callable[[], bool] = lambda: False
+        self._source: NativeSource | None = None
+
+    def __enter__(self) -> Load:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._source:
+            self._source.close()
+        if isinstance(error, CheckpointError):
+            error.target_modified = self._touched()
+
+    def run(self, state: Any, located: Located, options: LoadOptions) -> LoadReport:
+        call, directory = self.call, located.directory
+        doing = f"reading {directory.location}"
+        source = self._source = NativeSource(located.manifest, directory.location, lambda name: [directory])
+        source.on_progress = call.progress
+        capture = Capture(state, loading=True)
+
+        def read_now(wanted: list[Wanted]) -> None:
+            Reads(source, wanted).run(Fence(), call.progress)
+
+        match = call.run(lambda: Match(capture, source, options, call.rank, call.world_size, read_now), doing)
+        asked_by_any = self._pool_requests(match, source)
+
+        def prepare() -> tuple[list[str], Reads, dict[str, str]]:
+            return match.add_extras(asked_by_any), Reads(source, match.wanted, call.rank), self._files(located, source)
+
+        skipped, reads, files = call.run(prepare, doing)
+        targets = [want.target for want in match.wanted]
+        fence = Fence(targets)
+        call.exchange()  # every rank's target fits, and every file that it needs is there
+        planned = time.monotonic()
+
+        def read() -> None:
+            reads.run(fence, call.progress)
+            check_equal(source, match.expected, call.progress)
+
+        self._touched = lambda: reads.touched or call.world_size > 1
+        try:
+            call.run(read, doing)
+        finally:
+            if reads.touched:
+                torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
+        call.exchange()
+        done = time.monotonic()
+        self._touched = lambda: True
+        Restorer(match.builder).restore(capture.root, match.result)
+        call.exchange()
+        self._warn(match)
+        seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
+        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
+        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, seconds, files)
+
+    def _pool_requests(self, match: Match, source: NativeSource) -> Callable[[str], bool]:
+        """A test for the saved keys that any rank asks for."""
+        asked = set(map(match.saved.origin, match.asked))
+        if self.call.world_size == 1:
+            return asked.__contains__
+        tree = source.tree
+        mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
+        pooled = self.call.exchange([mine], _union)
+        if pooled != mine:
+            bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
+            asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
+        return asked.__contains__
+
+    def _files(self, located: Located, source: NativeSource) -> dict[str, str]:
+        paths = {}
+        for name, record in located.manifest.user_files.items():
+            stored = located.manifest.user_file_name(name)
+            paths[name] = located.directory.path(stored)
+            if located.is_first:
+                check_user_file(source.file(stored, record.size), record, self.call.progress)
+        return paths
+
+    def _warn(self, match: Match) -> None:
+        if self.call.rank < 8:  # enough to show a fault of one pipeline stage, and no flood from thousands of ranks
+            for template, keys in match.notices.items():
+                log.warning("%s", template.replace("{}", some(map(repr, dict.fromkeys(keys)))))
+
+
+def _union(blobs: list[Sequence[bytes]]) -> Reply:
+    distinct = [np.frombuffer(blob, np.uint8) for blob in {each[0] for each in blobs}]
+    return Reply(np.bitwise_or.reduce(distinct).tobytes())

@@ -1,0 +1,148 @@
+"""The first rounds of a load: agree on one save, and find which ranks can see each of its files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._errors import DamageError, log, name_ranks, some
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.discovery import Sighting
+from shardkeep._formats.manifest import Manifest
+from shardkeep._plan import keys
+from shardkeep._plan.tree import as_ranges
+from shardkeep._storage.posix import Directory
+
+_FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
+
+_encode = msgspec.msgpack.encode
+Ranges = tuple[tuple[int, int], ...]
+
+
+class _Choice(msgspec.Struct, array_like=True):
+    save_id: str
+    sender: int | None  # of the manifest, if some ranks lack it
+    one_path: bool
+    firsts: Ranges  # the first rank of each host and path
+
+
+class Holding(msgspec.Struct, array_like=True):
+    """Ranks that see the same files, numbered as in `Manifest.sizes`."""
+
+    ranks: Ranges
+    files: Ranges
+
+
+@dataclass
+class Located:
+    manifest: Manifest
+    directory: Directory
+    is_first: bool  # among the ranks with this host and path
+    holdings: list[Holding] | None  # None if every rank sees every file
+
+
+def locate(call: Call, directory: Directory) -> Located:
+    doing = f"looking in {directory.location}"
+    found = call.run(lambda: discovery.look(directory), doing)
+    absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
+
+    def choose(blobs: list[Sequence[bytes]]) -> Reply:
+        decoded = {blob: msgspec.msgpack.decode(blob, type=Sighting) for blob in {each[0] for each in blobs}}
+        sightings = [decoded[each[0]] for each in blobs]
+        chosen, warnings = discovery.choose(list(decoded.values()))
+        if chosen is None:
+            assert absent is not None
+            raise absent
+        for warning in warnings:
+            log.warning("%s", warning)
+        firsts = {(host, path): rank for rank, (_, host, path) in reversed(list(enumerate(blobs)))}
+        sender = sightings.index(chosen) if len(decoded) > 1 else None
+        one_path = len({path for _, path in firsts}) == 1
+        return Reply(_encode(_Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())))))
+
+    where = [call.host.encode(), directory.location.encode(errors="surrogateescape")]
+    choice = msgspec.msgpack.decode(call.exchange([_encode(found.sighting), *where], choose), type=_Choice)
+    manifest = found.manifest
+    if (sender := choice.sender) is not None:
+        call.exchange([found.data] * (call.rank == sender), lambda blobs: Reply(parts={"manifest": blobs[sender][0]}))
+        if found.sighting.save_id != choice.save_id:
+            manifest = manifests.decode(call.parts("manifest")[0], f"The manifest that rank {sender} sent")
+    assert manifest is not None
+    maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
+    holdings = None if maybe_shared and _all_is_here(call, directory, manifest) else _survey(call, directory, manifest)
+    return Located(manifest, directory, any(start <= call.rank < stop for start, stop in choice.firsts), holdings)
+
+
+def _all_is_here(call: Call, directory: Directory, manifest: Manifest) -> bool:
+    """Each rank checks its share of the files, and two more that would be elsewhere if directories were private."""
+    files = list(manifest.sizes().items())
+    others = [files[(call.rank + step) % len(files)] for step in (0, len(files) // 2)] if files else []
+
+    def check() -> bool:
+        for name, size in dict(files[call.rank :: call.world_size] + others).items():
+            call.progress()
+            if directory.size(name) != size:
+                return False
+        return True
+
+    here = call.run(check, f"checking the files in {directory.location}")
+    return bool(call.exchange([b"1" * here], lambda blobs: Reply(b"1" * all(each[0] for each in blobs))))
+
+
+def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holding] | None:
+    sizes = manifest.sizes()
+
+    def look() -> list[bytes]:
+        listed = {keys.join(folder, name) for folder in {*map(keys.parent, sizes)} for name in directory.names(folder)}
+        present = {number: name for number, name in enumerate(sizes) if name in listed}
+        faults = {}
+        for position, (number, name) in enumerate(list(present.items())):
+            if len(present) <= _FEW or position % _FEW == call.rank % _FEW:
+                call.progress()
+                try:
+                    directory.check(name, sizes[name])
+                except DamageError as error:
+                    faults[name] = str(error)
+                    del present[number]
+        return [_encode(as_ranges(list(present))), _encode(faults)]
+
+    def gather(blobs: list[Sequence[bytes]]) -> Reply:
+        ranks: dict[bytes, list[int]] = {}
+        for rank, (files, _) in enumerate(blobs):
+            ranks.setdefault(files, []).append(rank)
+        holdings = [Holding(as_ranges(each), msgspec.msgpack.decode(files, type=Ranges)) for files, each in ranks.items()]
+        seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
+        if lost := [name for number, name in enumerate(sizes) if number not in seen]:
+            faults = {name: text for _, blob in blobs for name, text in msgspec.msgpack.decode(blob).items()}
+            raise lost_files(manifest, directory.location, lost, faults)
+        return Reply(_encode(holdings if len(holdings) > 1 else None))
+
+    reply = call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)
+    return msgspec.msgpack.decode(reply, type=list[Holding] | None)  # type: ignore[no-any-return]
+
+
+def lost_files(manifest: Manifest, location: str, names: Sequence[str], faults: dict[str, str]) -> DamageError:
+    """The error for files of which there is no sound copy. `faults` says what is wrong with those that exist."""
+    sentences = [faults[name] for name in names if name in faults][:4]
+    if missing := [name for name in names if name not in faults]:
+        sentences.append(f"{some(missing)} {'is' if len(missing) == 1 else 'are'} missing.{origins(manifest, missing)}")
+        if len(manifest.places) > 1:
+            sentences.append("Every directory that took part in the save must be within reach.")
+    return DamageError(f"The checkpoint at {location} is not whole. {' '.join(sentences)}")
+
+
+def origins(manifest: Manifest, names: Sequence[str]) -> str:
+    """Who wrote some files, and where to."""
+    wanted = set(names)
+    writers = {file.rank for file in manifest.data_files if file.name in wanted}
+    parts = []
+    for place in manifest.places:
+        ranks = [rank for start, stop in place.ranks for rank in range(start, stop) if rank in writers]
+        if ranks:
+            hosts = some(dict.fromkeys(map(manifest.host_of, ranks[:64])), 4)
+            parts.append(f"{name_ranks(ranks)} on host {hosts}, to {place.path}")
+    return f" Written by {some(parts, 4, '; ')}." if parts else ""

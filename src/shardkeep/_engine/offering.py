@@ -1,0 +1,166 @@
+"""The first round of a save: what a rank offers, the coordinator's answer, and the share that the rank then writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.writing import Item, digests
+from shardkeep._formats import datafile
+from shardkeep._formats.manifest import RankTree
+from shardkeep._plan import keys, offer, tree
+from shardkeep._plan.boxes import Box
+from shardkeep._plan.dtypes import ITEMSIZE
+from shardkeep._plan.offer import HASHED, Cut, Facts, Geometry, Orders, Outline, Rule, Seats
+from shardkeep._plan.planner import Plan, plan_save
+from shardkeep._plan.union import Cohort
+from shardkeep._state.capture import Capture
+from shardkeep._state.flatten import Entry, Ties, flatten
+from shardkeep._state.held import HeldBranch, HeldTensor, HeldUnsaved, HeldValue
+from shardkeep._state.match import hash_head
+
+_SMALL_VALUE = 4096  # larger values stay out of the Store and the manifest
+
+_encode = msgspec.msgpack.encode
+
+
+@dataclass
+class Share:
+    """What one rank writes, and the replicas that it must compare: by group and box, then by key."""
+
+    items: list[Item] = field(default_factory=list)
+    compared: dict[tuple[int, int], dict[str, torch.Tensor]] = field(default_factory=dict)
+
+
+class Offer:
+    """A state, taken apart on the calling thread. Python values are frozen at that moment; tensors are not."""
+
+    def __init__(self, state: Any) -> None:
+        self.capture = Capture(state, loading=False)
+        self.flat = flatten(self.capture)
+        self.tensors = [held for held in self.flat.entries.values() if isinstance(held, HeldTensor)]
+        self._heads = {key: hash_head(held) for key, held in self.flat.entries.items() if isinstance(held, HeldUnsaved)}
+        self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
+
+    def blobs(self, alone: bool, progress: Callable[[], None]) -> list[bytes]:
+        """The outline, the geometry and the facts."""
+        flat, ties = self.flat, Ties()
+        outline: Outline = {}
+        cuts: dict[int, tuple[int, Cut]] = {}
+        facts: Facts = []
+        known: dict[int, int] = {}  # by identity: by content, the outline would differ between ranks
+        loose: list[tuple[int, HeldTensor]] = []
+        for key, held in flat.entries.items():
+            if key in flat.own:
+                if key in flat.rank_local:
+                    outline[key] = offer.RankLocalItem(flat.rank_local[key])
+            elif isinstance(held, HeldTensor):
+                fact = -1
+                if held.rule != Rule.STRICT:
+                    fact = len(facts)
+                    facts.append(HASHED + _encode(held.cut.shape))
+                    loose.append((fact, held))
+                cut = cuts.setdefault(id(held.cut), (len(cuts), held.cut))[0]
+                outline[key] = offer.TensorItem(held.dtype, cut, held.rule, fact, ties.name(held), held.numpy)
+            elif isinstance(held, HeldValue):
+                data = held.encoded
+                if known.setdefault(id(data), len(facts)) == len(facts):
+                    facts.append(data if len(data) <= _SMALL_VALUE else HASHED + xxhash.xxh3_128_digest(data))
+                outline[key] = offer.ValueItem(known[id(data)])
+            elif isinstance(held, HeldBranch):
+                outline[key] = offer.BranchItem(held.type, held.detail)
+            else:
+                outline[key] = offer.UnsavedItem(self._heads[key])
+        if not alone:
+            pieces = [(fact, piece) for fact, held in loose for piece in held.pieces]
+            for (fact, _), digest in zip(pieces, digests([p for _, p in pieces], self.fence, progress), strict=True):
+                facts[fact] += digest
+        return [_encode(outline), _encode([cut for _, cut in cuts.values()]), _encode(facts)]
+
+    def share(self, encoded_orders: bytes, encoded_seats: bytes, rank: int) -> Share:
+        orders = msgspec.msgpack.decode(encoded_orders, type=Orders)
+        seats = msgspec.msgpack.decode(encoded_seats, type=Seats)
+        share = Share()
+        names = _Names()
+        for key, held in self.flat.entries.items():
+            duty = orders.duties.get(key)
+            if duty is not None:
+                assert isinstance(held, HeldTensor)
+                for box, piece, seat in zip(held.cut.boxes, held.pieces, seats[duty.group], strict=True):
+                    if seat.compare and held.rule == Rule.STRICT:
+                        share.compared.setdefault((duty.group, seat.box), {})[key] = piece
+                    chunk = tree.chunk_of(box, seat.seat, seat.holders, duty.turn, duty.split)
+                    if chunk is not None:
+                        data = piece if chunk is box else piece.detach()[chunk.within(box)]
+                        share.items.append(names.item(held, chunk, data))
+            elif isinstance(held, HeldValue) and orders.values.get(key) == rank:
+                share.items.append(Item.of_bytes(datafile.value_entry(key), held.encoded))
+        if orders.rank_local:
+            self._add_rank_tree(share, set(orders.rank_local), rank, names)
+        return share
+
+    def _add_rank_tree(self, share: Share, roots: set[str], rank: int, names: _Names) -> None:
+        local = RankTree([], {})
+        for key, held in self.flat.entries.items():
+            if key in roots or (key and keys.parent(key) in local.tree):
+                local.tree[key] = self._rank_node(held, local, rank)
+                if isinstance(held, HeldTensor) and held.pieces:
+                    share.items.append(names.item(held, held.cut.boxes[0], held.pieces[0]))
+        share.items.append(Item.of_bytes(datafile.RANK_TREE, msgspec.json.encode(local)))
+
+    def _rank_node(self, held: Entry, local: RankTree, rank: int) -> tree.Node:
+        if isinstance(held, HeldTensor):
+            return tree.Tensor(held.dtype, held.cut.shape, rank=rank, numpy=held.numpy)
+        if isinstance(held, HeldValue):
+            local.values.append(msgspec.Raw(held.encoded))
+            return tree.Value(len(local.values) - 1)
+        if isinstance(held, HeldBranch):
+            return tree.Branch(held.type, held.detail)
+        return tree.Unsaved(self._heads[held.key])
+
+
+class _Names:
+    """Makes items. Most tensors share a few boxes, which are spelled and measured once."""
+
+    def __init__(self) -> None:
+        self._boxes: dict[Box, tuple[str, int]] = {}
+
+    def item(self, held: HeldTensor, box: Box, data: torch.Tensor) -> Item:
+        suffix, numel = self._boxes.get(box) or self._boxes.setdefault(box, (str(box), prod(box.shape)))
+        return Item(held.key + suffix, held.dtype, box.shape, numel * ITEMSIZE[held.dtype], data)
+
+
+def plan_offers(offers: Sequence[Sequence[bytes]]) -> tuple[Plan, dict[str, bytes]]:
+    """On the coordinator: the plan, and the parts of the reply. Ranks find theirs with `part_names`."""
+    cohorts: dict[bytes, Cohort] = {}
+    geometries: dict[bytes, Geometry] = {}
+    seen_facts: set[tuple[Cohort, bytes]] = set()
+    for rank, (outline, geometry, facts, *_) in enumerate(offers):
+        if outline not in cohorts:
+            cohorts[outline] = Cohort(msgspec.msgpack.decode(outline, type=Outline))
+        if geometry not in geometries:
+            geometries[geometry] = msgspec.msgpack.decode(geometry, type=Geometry)
+        cohort = cohorts[outline]
+        cohort.ranks.append(rank)
+        cohort.geometries.append(geometries[geometry])
+        if (cohort, facts) not in seen_facts:
+            seen_facts.add((cohort, facts))
+            cohort.facts.append(msgspec.msgpack.decode(facts, type=Facts))
+    plan = plan_save(list(cohorts.values()))
+    parts = {_orders_name(outline): _encode(plan.orders[cohort]) for outline, cohort in cohorts.items()}
+    return plan, parts | {f"seats/{rank}": _encode(seats) for rank, seats in plan.seats.items()}
+
+
+def part_names(blobs: Sequence[bytes], rank: int) -> tuple[str, str]:
+    return _orders_name(blobs[0]), f"seats/{rank}"
+
+
+def _orders_name(outline: bytes) -> str:
+    return f"orders/{xxhash.xxh3_128_hexdigest(outline)}"

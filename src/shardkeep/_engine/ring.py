@@ -1,0 +1,74 @@
+"""The ring: a few reusable, page-aligned buffers, and the threads that work in them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from shardkeep._storage import buffers
+from shardkeep._storage.base import ALIGN
+
+J = TypeVar("J")
+
+#: Bytes in one request to storage. At 256 KiB a disk gives half its speed.
+REQUEST = 4 << 20
+THREADS = max(4, min(8, (os.cpu_count() or 1) // 8))
+
+
+class Slot:
+    """Room for one request, with a page to spare at each end."""
+
+    def __init__(self) -> None:
+        self.view = buffers.allocate(REQUEST + 2 * ALIGN)
+        self.address = buffers.address_of(self.view)
+        self.streams: dict[Any, Any] = {}  # by CUDA device; once it has one, the memory is pinned
+
+
+# Slots are never freed: touching new memory is slow, and pinned memory must not be unmapped.
+_idle: list[Slot] = []
+
+
+def run_jobs(jobs: Sequence[J], do: Callable[[J, Slot], None], threads: int = THREADS) -> None:
+    """Start the jobs in order, each with a slot to itself. After an error no more start, and the first is raised."""
+    pending = iter(jobs)
+    lock = threading.Lock()
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        with lock:
+            slot = _borrow()
+        try:
+            while not errors:
+                with lock:
+                    job = next(pending, None)
+                if job is None:
+                    return
+                do(job, slot)
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            _idle.append(slot)
+
+    # Not an executor: those refuse work once the main script has returned, and a save may still be under way.
+    count = min(threads, len(jobs)) - 1
+    helpers = [threading.Thread(target=work, name="shardkeep-io", daemon=True) for _ in range(count)]
+    for helper in helpers:
+        helper.start()
+    if jobs:
+        work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()
+
+
+def _borrow() -> Slot:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return Slot()

@@ -1,0 +1,257 @@
+"""The save protocol: plan, write, vote, publish."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._engine import replicas, user_files, writing
+from shardkeep._engine.offering import Offer, Share, part_names, plan_offers
+from shardkeep._engine.site import Site
+from shardkeep._errors import ERROR_TYPES, CheckpointError, log, some
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.discovery import Sighting
+from shardkeep._formats.manifest import DataFile, Manifest, Place, UserFile
+from shardkeep._plan.planner import Plan
+from shardkeep._plan.tree import as_ranges
+from shardkeep._storage.posix import Directory
+
+_ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
+
+_encode = msgspec.msgpack.encode
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    """What a save did.
+
+    Attributes:
+        path: This rank's directory.
+        bytes: The size of the checkpoint's files, over all ranks.
+        seconds: This rank's time in each phase: "plan", "write" and "commit".
+        slowest_rank: The rank that took longest to write.
+    """
+
+    path: str
+    bytes: int
+    seconds: dict[str, float]
+    slowest_rank: int
+
+
+@dataclass
+class SaveOptions:
+    directory: Directory
+    files: user_files.UserFiles
+    overwrite: bool = False
+    check_replicas: bool = True
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class _Vote(msgspec.Struct, array_like=True):
+    host: str
+    path: str
+    leader: int
+    found: Sighting
+    files: list[DataFile]
+    seconds: float
+    replicas: replicas.Summary
+
+
+class _Verdict(msgspec.Struct, array_like=True):
+    dispute: replicas.Dispute | None = None
+    generation: int = 0
+    supersedes: list[str] = []
+    arbiter: int = 0  # the leader that publishes first, and so settles a race with another job
+    places: int = 1
+    size: int = 0
+    slowest: int = 0
+
+
+class Save:
+    """One rank's part in a save. Use it as a context manager around the call, so that a failure is cleared up."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.seconds: dict[str, float] = {}
+        self._clock = time.monotonic()
+        self._site: Site | None = None
+        self._vote_round: int | None = None
+        self._lost = False  # the vote passed, and yet nothing was published
+        self._published = False
+        self._plan = Plan()
+        self._user_files: dict[str, UserFile] = {}
+
+    def __enter__(self) -> Save:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or self._site is None:
+            return
+        call = self.call
+        if self._vote_round is None or self._lost or (call.settled and call.rounds < self._vote_round):
+            self._site.abandon()
+        elif isinstance(error, CheckpointError):
+            outcome = (
+                "The new checkpoint is committed all the same."
+                if self._published
+                else "The outcome is unknown: the path holds the old checkpoint or the new one, whole."
+            )
+            error.args = (f"{error} {outcome}",)
+
+    def lap(self, phase: str) -> None:
+        now = time.monotonic()
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + now - self._clock
+        self._clock = now
+
+    def run(self, offer: Offer, options: SaveOptions) -> SaveReport:
+        share = self.plan(offer, options)
+        found = self.hash_replicas(offer, share, options)
+        return self.write_and_commit(offer, share, found, options)
+
+    def plan(self, offer: Offer, options: SaveOptions) -> Share:
+        call = self.call
+
+        def describe() -> list[bytes]:
+            return [*offer.blobs(call.world_size == 1, call.progress), _encode(options.files.claims(call.progress))]
+
+        blobs = call.run(describe, "describing the state")
+        reply = call.exchange(blobs, self._decide_plan, memo="offer")
+        save_id, self._user_files = msgspec.msgpack.decode(reply, type=tuple[str, dict[str, UserFile]])
+        self._site = Site(options.directory, save_id, call.rank)
+        orders, seats = call.parts(*part_names(blobs, call.rank))
+        share = offer.share(orders, seats, call.rank)
+        self.lap("plan")
+        return share
+
+    def _decide_plan(self, offers: list[Sequence[bytes]]) -> Reply:
+        claims = {blobs[-1]: msgspec.msgpack.decode(blobs[-1], type=user_files.Claims) for blobs in offers}
+        agreed = user_files.agree([claims[blobs[-1]] for blobs in offers])
+        self._plan, parts = plan_offers(offers)
+        return Reply(_encode((secrets.token_hex(8), agreed)), parts)
+
+    def hash_replicas(self, offer: Offer, share: Share, options: SaveOptions) -> replicas.Digests:
+        if not (options.check_replicas and share.compared):
+            return {}
+        return self.call.run(lambda: replicas.hash_replicas(share, offer.fence, self.call.progress), "hashing replicas")
+
+    def write_and_commit(self, offer: Offer, share: Share, found: replicas.Digests, options: SaveOptions) -> SaveReport:
+        call, site = self.call, self._site
+        assert site is not None
+        location = site.directory.location
+
+        def write() -> list[DataFile]:
+            site.join(options.overwrite)
+            files = []
+            for number, items in enumerate(writing.split_into_files(share.items)):
+                name = writing.file_name(site.save_id, call.rank, number)
+                site.own_files.append(name)
+                files.append(writing.write_file(site.directory, name, call.rank, items, offer.fence, call.progress))
+            site.sync()
+            return files
+
+        files = call.run(write, f"writing to {location}")
+        if self._user_files:
+            options.files.copy(call, site.directory, f"{site.save_id}/files", self._user_files, site.leader)
+        self.lap("write")
+        summary = replicas.summarise(found)
+        vote = _Vote(call.host, location, site.leader, site.found, files, self.seconds["write"], summary)
+        self._vote_round = call.rounds + 1
+        reply = call.exchange([_encode(vote)], lambda votes: self._decide_commit(votes, site.save_id, options))
+        verdict = msgspec.msgpack.decode(reply, type=_Verdict)
+        if verdict.dispute:
+            self._lost = True
+            replicas.raise_dispute(call, verdict.dispute, found)
+        self._publish(site, verdict)
+        self.lap("commit")
+        return SaveReport(location, verdict.size, self.seconds, call.global_rank(verdict.slowest))
+
+    def _decide_commit(self, blobs: list[Sequence[bytes]], save_id: str, options: SaveOptions) -> Reply:
+        decode = msgspec.msgpack.Decoder(_Vote).decode
+        votes = [decode(blob) for (blob,) in blobs]
+        if dispute := replicas.find_dispute([vote.replicas for vote in votes]):
+            return Reply(_encode(_Verdict(dispute)))
+        members: dict[int, list[int]] = {}
+        hosts: dict[str, list[int]] = {}
+        for rank, vote in enumerate(votes):
+            members.setdefault(vote.leader, []).append(rank)
+            hosts.setdefault(vote.host, []).append(rank)
+        if len(paths := list(dict.fromkeys(vote.path for vote in votes))) > 1:
+            log.info("The ranks save to different paths (%s). Together these hold one checkpoint.", some(paths, 4))
+        found = sorted((votes[leader].found for leader in members), key=lambda sighting: -sighting.generation)
+        older = [each.save_id for each in found if each.save_id]
+        ancestors = [*dict.fromkeys(ancestor for each in found for ancestor in each.supersedes)][:_ANCESTORS]
+        manifest = Manifest(
+            save_id=save_id,
+            generation=found[0].generation + 1,
+            committed_at=max(time.time(), *(each.committed_at + 1e-3 for each in found)),
+            supersedes=list(dict.fromkeys(older + ancestors)),
+            world_size=len(votes),
+            hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},
+            places=[Place(votes[rank].host, votes[rank].path, as_ranges(ranks)) for rank, ranks in members.items()],
+            data_files=[file for vote in votes for file in vote.files],
+            user_files=self._user_files,
+            notes=options.notes,
+            layouts=self._plan.layouts,
+            values=list(map(msgspec.Raw, self._plan.values)),
+            tree=self._plan.tree,
+        )
+        data = manifests.encode(manifest)
+        verdict = _Verdict(
+            generation=manifest.generation,
+            supersedes=manifest.supersedes,
+            arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
+            places=len(members),
+            size=len(data) + sum(manifest.sizes().values()),
+            slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
+        )
+        return Reply(_encode(verdict), {"manifest": data})
+
+    def _publish(self, site: Site, verdict: _Verdict) -> None:
+        call, generation = self.call, verdict.generation
+        manifest = call.parts("manifest")[0] if site.leads else b""
+        follows = site.leads and call.rank != verdict.arbiter
+        doing = f"committing {site.directory.location}"
+        if verdict.places > 1:
+            self._before_commit(lambda: site.prepare(manifest), follows, doing)
+        self._before_commit(lambda: site.publish(manifest, generation), call.rank == verdict.arbiter, doing)
+
+        def confirm() -> None:
+            if follows:
+                site.publish(manifest, generation)
+            site.confirm(generation)
+
+        def clear() -> None:
+            site.remove_superseded(generation, verdict.supersedes, call.progress)
+
+        if site.leads:
+            call.run(confirm, doing)
+        if verdict.places > 1:
+            call.exchange()  # the old save stays whole everywhere until the new one is durable everywhere
+        if site.leads:
+            self._published = True
+            call.run(clear, f"removing the checkpoint that {site.directory.location} held before")
+        call.exchange()
+
+    def _before_commit(self, step: Callable[[], None], mine: bool, doing: str) -> None:
+        """A step whose failure means that no manifest exists. All ranks learn that, and may remove their data."""
+        call = self.call
+
+        def attempt() -> list[bytes]:
+            try:
+                step()
+            except CheckpointError as error:
+                return [_encode((type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank))]
+            return []
+
+        failures = call.run(attempt, doing) if mine else []
+        failure = call.exchange(failures, lambda blobs: Reply(next((each[0] for each in blobs if each), b"")))
+        if failure:
+            self._lost = True
+            kind, message, rank = msgspec.msgpack.decode(failure)
+            raise ERROR_TYPES[kind](message, ranks=[rank])

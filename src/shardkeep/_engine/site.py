@@ -1,0 +1,110 @@
+"""One rank's dealings with its directory during a save: join it, publish in it, and clear up."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+
+from shardkeep._errors import CheckpointError, ExistsError, log
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.discovery import Sighting
+from shardkeep._storage.posix import Directory
+
+#: In a save's folder while it is written. The rank that creates it leads the directory; the others read who that is.
+MARKER = ".writing"
+#: In a save's folder from the moment that another directory may commit it, until this one does. It is the manifest.
+PREPARED = ".prepared"
+
+_CLEAN_UP_WAIT = 0.4
+
+
+class Site:
+    def __init__(self, directory: Directory, save_id: str, rank: int) -> None:
+        self.directory, self.save_id, self.rank = directory, save_id, rank
+        self.leader = -1
+        self.found = Sighting()
+        self.own_files: list[str] = []
+        self._grown: list[Directory] = []
+
+    @property
+    def leads(self) -> bool:
+        return self.leader == self.rank
+
+    def join(self, overwrite: bool) -> None:
+        """Find who else writes here. Host names and paths do not tell; a file that only one can create does."""
+        directory, marker = self.directory, f"{self.save_id}/{MARKER}"
+        self._grown = directory.make(self.save_id)
+        seen = directory.read(marker, 4096)
+        if seen is None and not directory.publish(marker, b"%d\n" % self.rank, scratch=self.save_id, durable=False):
+            seen = directory.read(marker, 4096)
+        # If caching hides the marker, this directory gets two leaders, who then publish the same bytes.
+        self.leader = int(seen.split()[0]) if seen else self.rank
+        if self.leads:
+            self.found = discovery.look(directory).sighting
+            if self.found.generation and not overwrite:
+                raise ExistsError(f"{directory.location} already holds a checkpoint. Pass overwrite=True to replace it.")
+
+    def sync(self) -> None:
+        """Make the names of this rank's files durable, and those of the directories above them."""
+        if self.own_files:
+            self.directory.sync(self.save_id)
+        for directory in self._grown:
+            directory.sync()
+
+    def prepare(self, manifest: bytes) -> None:
+        self.directory.publish(f"{self.save_id}/{PREPARED}", manifest, scratch=self.save_id)
+        self.directory.sync(self.save_id)
+
+    def publish(self, manifest: bytes, generation: int) -> None:
+        """Create the manifest. If this raises, it has not appeared. The caller then syncs the directory."""
+        directory, name = self.directory, manifests.file_name(generation)
+        created = directory.publish(name, manifest, scratch=self.save_id)
+        if not created and directory.read(name, manifests.MAX_BYTES) != manifest:
+            raise self._overtaken()
+
+    def confirm(self, generation: int) -> None:
+        """A free name may be that of a generation which another job has committed and already replaced."""
+        self.directory.sync()
+        if max(manifests.generations(self.directory.names()), default=0) > generation:
+            self.directory.remove(manifests.file_name(generation))
+            raise self._overtaken()
+
+    def _overtaken(self) -> ExistsError:
+        return ExistsError(f"Another job committed a checkpoint at {self.directory.location} during this save.")
+
+    def remove_superseded(self, generation: int, save_ids: Sequence[str], progress: Callable[[], None]) -> None:
+        """Manifests go first, so that what a crash leaves never looks whole."""
+        directory = self.directory
+        try:
+            for name in (MARKER, PREPARED):
+                directory.remove(f"{self.save_id}/{name}")
+            names = directory.names()
+            older = [number for number in manifests.generations(names) if number < generation]
+            for number in older:
+                directory.remove(manifests.file_name(number))
+            if older:
+                directory.sync()
+            for save_id in set(save_ids).intersection(names):
+                for name in directory.names(save_id):
+                    directory.remove(f"{save_id}/{name}")
+                    progress()
+                directory.remove(save_id)
+        except CheckpointError as error:
+            log.warning("The new checkpoint is whole, but the one before it could not be removed. %s", error)
+
+    def abandon(self) -> None:
+        """Remove what a save that can no longer commit has written. Stalled storage does not hold up the error."""
+        thread = threading.Thread(target=self._remove_own, name="shardkeep-clean-up", daemon=True)
+        thread.start()
+        thread.join(_CLEAN_UP_WAIT)
+
+    def _remove_own(self) -> None:
+        for name in [*self.own_files, *[self.save_id] * self.leads]:
+            with contextlib.suppress(CheckpointError):
+                self.directory.remove(name)
+        self.directory.remove_if_empty(self.save_id)
+        # Only the directories that this rank saw missing: the last of `_grown` was there before.
+        for directory in self._grown[:-1]:
+            directory.remove_if_empty()

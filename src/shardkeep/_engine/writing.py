@@ -1,0 +1,195 @@
+"""Write a rank's data files through the ring.
+
+A file is cut into jobs of whole blocks. A job copies its blocks to a slot, hashes them there, and writes the pages
+that it completes. Its last, partial page is handed to the next job, so that every write is aligned.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from shardkeep._engine.copying import Copier, Fence, is_flat
+from shardkeep._engine.ring import REQUEST, Slot, run_jobs
+from shardkeep._formats import datafile
+from shardkeep._formats.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
+from shardkeep._storage import buffers
+from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
+from shardkeep._storage.posix import Directory
+
+Progress = Callable[[], None]
+
+#: Puts the bytes from an offset on into a buffer. Called from several threads, with ranges of whole blocks.
+Fill = Callable[[int, memoryview], None]
+
+
+class Item(NamedTuple):
+    """One entry of a data file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    data: torch.Tensor | bytes | Fill
+
+    @classmethod
+    def of_bytes(cls, name: str, data: bytes) -> Item:
+        return cls(name, "uint8", (len(data),), len(data), data)
+
+
+@dataclass(slots=True)
+class _Job:
+    offset: int
+    first_block: int
+    lead: Future[bytes] | None  # the bytes before `offset` in its page
+    size: int = 0
+    ranges: list[tuple[Item, int, int]] = field(default_factory=list)
+    tail: Future[bytes] = field(default_factory=Future)
+
+
+def file_name(save_id: str, rank: int, number: int) -> str:
+    return f"{save_id}/rank-{rank:05d}-{number}.safetensors"
+
+
+def split_into_files(items: Sequence[Item]) -> list[list[Item]]:
+    """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
+    files: list[list[Item]] = []
+    room = 0
+    for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
+        cost = 6 * len(item.name) + 21 * len(item.shape) + 128  # the most that JSON can make of it
+        if cost > room:
+            files.append([])
+            room = MAX_HEADER_BYTES - 2 * ALIGN
+        files[-1].append(item)
+        room -= cost
+    return files
+
+
+def write_file(
+    directory: Directory, name: str, rank: int, items: Sequence[Item], fence: Fence, progress: Progress
+) -> DataFile:
+    """Write and sync one file. The caller syncs its directory."""
+    header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
+    jobs, hashes = _plan(items, len(header))
+    end = len(header) + sum(item.size for item in items)
+    size = end + 8 * len(hashes)
+    progress()
+    writer = directory.create(name, size)
+    try:
+        write_bytes(writer, 0, header)
+        run_jobs(jobs, lambda job, slot: _write_job(job, slot, writer, hashes, fence, progress))
+        table = hashes.tobytes()
+        write_bytes(writer, align_down(end), (jobs[-1].tail.result() if jobs else b"") + table)
+        progress()
+        writer.finish()
+    finally:
+        writer.close()
+    return DataFile(name, rank, size, len(header), xxhash.xxh3_64_hexdigest(header), xxhash.xxh3_64_hexdigest(table))
+
+
+def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
+    """Write at an aligned offset. Unless `data` ends the file, its size must be aligned too."""
+    buffer = buffers.allocate(min(len(data), REQUEST))
+    for at in range(0, len(data), len(buffer)):
+        piece = memoryview(data)[at : at + len(buffer)]
+        buffer[: len(piece)] = piece
+        writer.write(offset + at, buffer[: align_up(len(piece))])
+
+
+def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Progress) -> list[bytes]:
+    """A hash of each tensor's row-major bytes."""
+    items = [Item("", "", (), tensor.nbytes, tensor) for tensor in tensors]
+    jobs, hashes = _plan(items, 0)
+
+    def hash_job(job: _Job, slot: Slot) -> None:
+        progress()
+        in_place = [_own_memory(item, start, stop) for item, start, stop in job.ranges]
+        if any(view is None for view in in_place):
+            _fill(job, slot, 0, fence)
+            _hash(job, slot.view, hashes)
+            return
+        blocks = (view[at : at + BLOCK_SIZE] for view in in_place if view for at in range(0, len(view), BLOCK_SIZE))
+        for number, block in enumerate(blocks, job.first_block):
+            hashes[number] = xxhash.xxh3_64_intdigest(block)
+
+    run_jobs(jobs, hash_job)
+    found, first = [], 0
+    for item in items:
+        count = -(-item.size // BLOCK_SIZE)
+        found.append(xxhash.xxh3_128_digest(hashes[first : first + count]))
+        first += count
+    return found
+
+
+def _plan(items: Sequence[Item], offset: int) -> tuple[list[_Job], array[int]]:
+    jobs: list[_Job] = []
+    blocks = 0
+    for item, start, stop in _ranges(items):
+        if not jobs or jobs[-1].size + stop - start > REQUEST:
+            jobs.append(_Job(offset, blocks, jobs[-1].tail if jobs and offset % ALIGN else None))
+        jobs[-1].ranges.append((item, start, stop))
+        jobs[-1].size += stop - start
+        offset += stop - start
+        blocks += -(-(stop - start) // BLOCK_SIZE)
+    return jobs, array("Q", bytes(8 * blocks))
+
+
+def _ranges(items: Sequence[Item]) -> Iterator[tuple[Item, int, int]]:
+    for item in items:
+        for start in range(0, item.size, REQUEST):
+            yield item, start, min(item.size, start + REQUEST)
+
+
+def _write_job(job: _Job, slot: Slot, writer: Writer, hashes: array[int], fence: Fence, progress: Progress) -> None:
+    lead = job.offset % ALIGN
+    end = lead + job.size
+    try:
+        progress()
+        view = _own_memory(*job.ranges[0]) if len(job.ranges) == 1 and not lead else None
+        if view is None or buffers.address_of(view) % ALIGN:
+            view = slot.view
+            _fill(job, slot, lead, fence)
+        if job.lead:
+            view[:lead] = job.lead.result()
+        job.tail.set_result(bytes(view[align_down(end) : end]))
+    except BaseException as error:
+        job.tail.set_exception(error)
+        raise
+    _hash(job, view[lead:], hashes)
+    if align_down(end):
+        writer.write(job.offset - lead, view[: align_down(end)])
+
+
+def _own_memory(item: Item, start: int, stop: int) -> memoryview | None:
+    if isinstance(item.data, torch.Tensor) and is_flat(item.data):
+        return buffers.view_of(item.data.data_ptr() + start, stop - start)
+    return None
+
+
+def _fill(job: _Job, slot: Slot, at: int, fence: Fence) -> None:
+    with Copier(slot, fence) as copier:
+        for item, start, stop in job.ranges:
+            data = item.data
+            if isinstance(data, torch.Tensor):
+                copier.take(data, start, stop, at)
+            elif isinstance(data, bytes):
+                slot.view[at : at + stop - start] = memoryview(data)[start:stop]
+            else:
+                data(start, slot.view[at : at + stop - start])
+            at += stop - start
+
+
+def _hash(job: _Job, view: memoryview, hashes: array[int]) -> None:
+    number, at = job.first_block, 0
+    for _, start, stop in job.ranges:
+        end = at + stop - start
+        for block in range(at, end, BLOCK_SIZE):
+            hashes[number] = xxhash.xxh3_64_intdigest(view[block : min(end, block + BLOCK_SIZE)])
+            number += 1
+        at = end
