@@ -84,7 +84,9 @@ def diff(a: Paths, b: Paths) -> DiffReport:
 
 def _leaves(source: Source) -> dict[str, _Leaf]:
     found = {key: _Leaf(source, key, node) for key, node in _tips(source.tree) if not isinstance(node, RankLocal)}
-    for rank in sorted({rank for node in source.tree.values() if isinstance(node, RankLocal) for rank in node.holders()}):
+    for rank in sorted(
+        {rank for node in source.tree.values() if isinstance(node, RankLocal) for rank in node.holders()}
+    ):
         found |= {f"{key}@{rank}": _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
     return found
 

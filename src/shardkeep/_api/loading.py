@@ -86,7 +86,7 @@ def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, A
 
 
 def read_tree(source: Source, keys: str | Iterable[str] | None, progress: Callable[[], None]) -> dict[Any, Any]:
-    buffers = []
+    buffers: list[str] = []
 
     def per_rank(key: str, node: RankLocal) -> Any:
         if node.reason != "buffer":

@@ -89,13 +89,13 @@ class Call:
         """Give `work()`, which runs on another thread and must call `progress` at least once a `timeout`."""
         future: Future[T] = Future()
 
-        def target() -> None:
+        def target(future: Future[T]) -> None:
             try:
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
 
-        threading.Thread(target=target, name="shardkeep-work", daemon=True).start()
+        threading.Thread(target=target, args=(future,), name="shardkeep-work", daemon=True).start()
         steps, since = self._steps, time.monotonic()
         try:
             while not wait([future], 0.1).done:

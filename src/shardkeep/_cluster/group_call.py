@@ -300,7 +300,7 @@ class GroupCall(Call):
         try:
             if isinstance(error, StoreLost):
                 raise error
-            verdict = error.verdict if isinstance(error, _Aborted) else error and self._abort(error)
+            verdict = error.verdict if isinstance(error, _Aborted) else self._abort(error) if error else None
         except StoreLost as lost:
             self.settled = False
             if isinstance(error, StoreLost):

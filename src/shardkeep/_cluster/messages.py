@@ -22,7 +22,7 @@ class Identity(msgspec.Struct, array_like=True, frozen=True):
     def is_closer_to(self, later: Identity, earlier: Identity) -> bool:
         """Whether some field says that this is the `later` call, and none says that it is the `earlier` one."""
         fields = zip(*map(msgspec.structs.astuple, (self, later, earlier)), strict=True)
-        votes = [(mine == new) - (mine == old) for mine, new, old in fields]
+        votes: list[int] = [(mine == new) - (mine == old) for mine, new, old in fields]
         return max(votes) > 0 and min(votes) >= 0
 
 

@@ -41,7 +41,7 @@ class Latecomer:
         A rank that skipped a call and a rank that is late for it see the same tombstone. The first must catch up, and
         the second must never bring old state to a later save, so catching up takes evidence.
         """
-        while tombstone.identities and identity not in tombstone.identities:
+        while (earlier_ones := tombstone.identities) and identity not in earlier_ones:
             number += 1
             following = self._wait_for(lambda store, number=number: self._look(store, number))  # type: ignore[misc]
             if isinstance(following, Abort):
@@ -49,7 +49,7 @@ class Latecomer:
                 if identity in (tombstone.identities or ()):
                     return number
             elif following and any(
-                all(identity.is_closer_to(later, earlier) for earlier in tombstone.identities) for later in following
+                all(identity.is_closer_to(later, earlier) for earlier in earlier_ones) for later in following
             ):
                 return number
             else:

@@ -114,7 +114,9 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
         ranks: dict[bytes, list[int]] = {}
         for rank, (files, _) in enumerate(blobs):
             ranks.setdefault(files, []).append(rank)
-        holdings = [Holding(as_ranges(each), msgspec.msgpack.decode(files, type=Ranges)) for files, each in ranks.items()]
+        holdings = [
+            Holding(as_ranges(each), msgspec.msgpack.decode(files, type=Ranges)) for files, each in ranks.items()
+        ]
         seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
         if lost := [name for number, name in enumerate(sizes) if number not in seen]:
             faults = {name: text for _, blob in blobs for name, text in msgspec.msgpack.decode(blob).items()}
@@ -122,7 +124,7 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
         return Reply(_encode(holdings if len(holdings) > 1 else None))
 
     reply = call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)
-    return msgspec.msgpack.decode(reply, type=list[Holding] | None)  # type: ignore[no-any-return]
+    return msgspec.msgpack.decode(reply, type=list[Holding] | None)
 
 
 def lost_files(manifest: Manifest, location: str, names: Sequence[str], faults: dict[str, str]) -> DamageError:

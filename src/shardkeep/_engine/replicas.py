@@ -35,7 +35,9 @@ def hash_replicas(share: Share, fence: Fence, progress: Callable[[], None]) -> D
 
 def summarise(found: Digests) -> Summary:
     """One digest for each spot, so that a vote does not grow with the number of tensors."""
-    return [(spot, xxhash.xxh3_128_digest(b"".join(map(held.__getitem__, sorted(held))))) for spot, held in found.items()]
+    return [
+        (spot, xxhash.xxh3_128_digest(b"".join(map(held.__getitem__, sorted(held))))) for spot, held in found.items()
+    ]
 
 
 def find_dispute(summaries: Sequence[Summary]) -> Dispute | None:

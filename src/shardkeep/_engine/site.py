@@ -44,7 +44,9 @@ class Site:
         if self.leads:
             self.found = discovery.look(directory).sighting
             if self.found.generation and not overwrite:
-                raise ExistsError(f"{directory.location} already holds a checkpoint. Pass overwrite=True to replace it.")
+                raise ExistsError(
+                    f"{directory.location} already holds a checkpoint. Pass overwrite=True to replace it."
+                )
 
     def sync(self) -> None:
         """Make the names of this rank's files durable, and those of the directories above them."""

@@ -28,7 +28,9 @@ Claims = dict[str, UserFile | str]
 class UserFiles:
     def __init__(self, files: Any) -> None:
         if files is not None and not isinstance(files, Mapping):
-            raise CheckpointError(f"files takes a dict from names to paths, such as {{'vocab.txt': path}}, not {files!r}.")
+            raise CheckpointError(
+                f"files takes a dict from names to paths, such as {{'vocab.txt': path}}, not {files!r}."
+            )
         self._paths: dict[str, str] = {}
         for name, path in (files or {}).items():
             if not isinstance(name, str) or not is_safe_name(name):
@@ -66,7 +68,14 @@ class UserFiles:
             self._copy_one(call, directory, f"{folder}/{name}", name, agreed[name], *copiers)
 
     def _copy_one(
-        self, call: Call, directory: Directory, to: str, name: str, record: UserFile, having: list[int], lacking: list[int]
+        self,
+        call: Call,
+        directory: Directory,
+        to: str,
+        name: str,
+        record: UserFile,
+        having: list[int],
+        lacking: list[int],
     ) -> None:
         source = self._pieces(name) if call.rank in having else None
         digest = xxhash.xxh3_64()

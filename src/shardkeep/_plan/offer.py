@@ -27,7 +27,7 @@ class Rule(IntEnum):
     LOOSE = 2  # each rank's is kept
 
 
-class _Item(Struct, array_like=True, frozen=True, gc=False):
+class _Item(Struct, array_like=True, tag_field="kind", frozen=True, gc=False):
     pass
 
 

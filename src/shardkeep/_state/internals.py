@@ -56,7 +56,7 @@ def inner_tensor(tensor: Any) -> torch.Tensor | None:
             return torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
     if isinstance(tensor, loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")):
         return tensor.wait()  # type: ignore[attr-defined, no-any-return]
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     inner = getattr(tensor, names[0]) if len(names) == 1 else None
     return inner if inner is not None and inner.shape == tensor.shape and inner.dtype == tensor.dtype else None
 

@@ -115,7 +115,9 @@ class Match:
             return self._replace(held, node)
         if held.type not in STATEFUL and self._may_be_replaced(held, depth):
             return self._replace(held, node)
-        return self.problem(f"{keys.show(key)} is a {held.type} in the target, but {_describe(node)} in the checkpoint.")
+        return self.problem(
+            f"{keys.show(key)} is a {held.type} in the target, but {_describe(node)} in the checkpoint."
+        )
 
     def miss(self, held: Held, depth: int = 0) -> Result:
         leaves = list(leaves_of(held))
@@ -272,7 +274,8 @@ class Match:
 
     def add_extras(self, asked_by_any: Callable[[str], bool]) -> list[str]:
         """Deal with the saved entries that no rank asks for, and give the keys that stay unread."""
-        skipped, unplaced = [], []
+        skipped: list[str] = []
+        unplaced: list[str] = []
         for held, filled, in_object in self._branches:
             unasked = [key for key in self.saved.children(held.key) if keys.last(key) not in held.children]
             for key in unasked:

@@ -152,7 +152,8 @@ class OptimizerTarget:
         optimizer, local = self._held.obj, self._local
         saved_state = loaded.pop(STATE)
         del loaded[GROUPS]
-        state, groups = {}, []
+        state: dict[int, dict[Any, Any]] = {}
+        groups = []
         for group, outer, options in zip(local.param_groups, optimizer.param_groups, self._options, strict=True):
             for name, value in options.items():
                 if isinstance(outer.get(name), torch.Tensor) and isinstance(value, torch.Tensor | float):

@@ -107,6 +107,8 @@ def _apply(rules: list[tuple[str, str]], key: str) -> str:
             rest = key[len(old) :]
             if not rest or rest[0] in "./":
                 # Where the new name starts as the old one does, the key knows better which dots are slashes.
-                head = max((n + 1 for n in range(len(old)) if key[n] == "/" and old[: n + 1] == new[: n + 1]), default=0)
+                head = max(
+                    (n + 1 for n in range(len(old)) if key[n] == "/" and old[: n + 1] == new[: n + 1]), default=0
+                )
                 return key[:head] + new[head:] + rest
     return key
