@@ -1,0 +1,81 @@
+"""Run the benchmarks, and print each row beside its targets. `docs/benchmarks.md` describes the method."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+import sys
+import tempfile
+from pathlib import Path
+
+import suites
+from harness import machine, report
+from harness.suite import Plan
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def main():
+    found = {
+        module.name: importlib.import_module(f"suites.{module.name}")
+        for module in pkgutil.iter_modules(suites.__path__)
+    }
+    options = parse(found)
+    selection = {name: rows for name in options.suites or found if (rows := select(found[name].ROWS, options))}
+    if not selection:
+        sys.exit("No row matches that selection. --list shows the rows and their contenders.")
+    if options.list:
+        for name, rows in selection.items():
+            for row in rows:
+                print(f"{name:10} {row.name:20} {' '.join(row.contenders)}")
+        return
+    options.directory.mkdir(parents=True, exist_ok=True)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    results = {"command": sys.argv[1:], "machine": machine.describe(options.directory), "rows": []}
+    print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
+    for name, rows in selection.items():
+        suite = found[name]
+        with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=options.directory) as scratch:
+            repeats = options.repeats or suite.REPEATS
+            samples = suite.measure(Plan(rows, Path(scratch), options.ranks, options.scale, repeats))
+        judged = [report.judge(name, row, samples[row.name]) for row in rows]
+        print(f"\n{name}: {suite.__doc__.splitlines()[0]}\n{report.table(judged)}", flush=True)
+        results["rows"] += judged
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\n{report.summary(results['rows'])} Every sample is in {options.json}.")
+
+
+def parse(found):
+    rows = [row for suite in found.values() for row in suite.ROWS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, names in [
+        ("--suites", found),
+        ("--rows", {row.name for row in rows}),
+        ("--contenders", {name for row in rows for name in row.contenders}),
+    ]:
+        parser.add_argument(flag, nargs="+", choices=sorted(names), metavar="NAME", help="default: all")
+    parser.add_argument("--list", action="store_true", help="show the suites, rows and contenders")
+    parser.add_argument("--scale", type=positive(float), default=1.0, help="multiplies every size; targets are for 1")
+    parser.add_argument("--repeats", type=positive(int), help="default: each suite's own")
+    parser.add_argument("--ranks", type=positive(int), default=2)
+    parser.add_argument("--directory", type=Path, default=ROOT / "build", help="a directory on the disk to measure")
+    parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmarks.json")
+    return parser.parse_args()
+
+
+def positive(kind):
+    def number(text):
+        if not kind(text) > 0:
+            raise ValueError(text)
+        return kind(text)
+
+    return number
+
+
+def select(rows, options):
+    rows = [row.among(options.contenders) for row in rows if not options.rows or row.name in options.rows]
+    return [row for row in rows if row.contenders]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The benchmarks run, at a tiny size, and judge their figures rightly. No test here asserts a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+
+
+def test_the_core_suites_run_and_report_every_target(tmp_path):
+    results = tmp_path / "results.json"
+    options = ["--suites", "disk", "small", "memory", "--scale", "0.002", "--repeats", "1"]
+    options += ["--contenders", "shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"]
+    command = [sys.executable, BENCHMARKS / "run.py", *options, "--directory", tmp_path, "--json", results]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    rows = {row["row"]: row for row in json.loads(results.read_text())["rows"]}
+    assert len(rows) == 10
+    assert all(row["targets"] and name in run.stdout for name, row in rows.items())
+    assert [target["peer"] for target in rows["save"]["targets"]] == ["dcp:4-threads", "safetensors", "raw"]
+    assert list(tmp_path.iterdir()) == [results]
+
+
+def test_a_target_is_judged_by_medians_against_the_peers_best_variant(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness import report
+    from harness.suite import Limit, Ratio, Row
+
+    samples = {"shardkeep": [1, 2, 90], "dcp:a": [8, 8, 8], "dcp:b": [1, 3, 9], "raw": [2, 2, 2]}
+    row = Row("save", tuple(samples), (Ratio("dcp", 2), Ratio("raw", 0.8), Ratio("absent", 1), Limit(1.5)))
+    judged = report.judge("disk", row, samples)
+    assert judged["targets"] == [
+        {"peer": "dcp:b", "ratio": 1.5, "least": 2, "met": False},
+        {"peer": "raw", "ratio": 1, "least": 0.8, "met": True},
+        {"most": 1.5, "met": False},
+    ]
+    assert report.table([judged]).count("MISSED") == 2
+
+
+def test_the_data_check_agrees_across_layouts_and_sees_one_wrong_bit():
+    def rank(rank):
+        sys.path.insert(0, str(BENCHMARKS))
+        from harness.states import State
+
+        shapes = {"a": (6, 10), "b": (6, 10), "norm": (8,)}
+        rows, columns = State(shapes).fill(), State(shapes, axis=-1).fill()
+        for key in shapes:
+            wholes = []
+            for state, dim in (rows, 0), (columns, -1):
+                parts = [None, None]
+                dist.all_gather_object(parts, state.local[key].view(torch.int16).tolist())
+                wholes.append(torch.cat([torch.tensor(part) for part in parts], dim))
+            assert torch.equal(*wholes)
+        assert not torch.equal(rows.local["a"].view(torch.int16), rows.local["b"].view(torch.int16))
+        rows.check("it")
+        rows.local["b"].view(torch.int16)[2, 3] ^= 1
+        with pytest.raises(AssertionError, match="wrong data into 'b'"):
+            rows.check("it")
+
+    run_ranks(2, rank)
