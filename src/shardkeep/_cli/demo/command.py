@@ -1,0 +1,76 @@
+"""The demo's story, and its verdict."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+from shardkeep._cli import output
+from shardkeep._cli.demo.checks import Check, Report, Resumed, Unbroken, judge
+from shardkeep._cli.demo.job import run_job
+from shardkeep._cli.options import Json
+from shardkeep._cli.output import Status, Style, Styled, say, size
+
+
+def demo(as_json: Json = False) -> Status:
+    """Train on 2 ranks, resume on 3, and check the result.
+
+    Trains a small transformer with FSDP2 on the CPU and saves half way. A new job resumes from that checkpoint. Its
+    weights and optimizer state must be bit-equal, and its loss must go on as in the unbroken run. It downloads
+    nothing, uses only loopback, and leaves nothing behind.
+
+    \b
+    Example:
+      shardkeep demo
+
+    Exit status: 0 every check passed, 1 a check failed, 2 cannot run.
+    """
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))  # unwind, so as to clear up
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="shardkeep-demo-") as scratch:
+        # Importing torch's optimizers makes a cache directory that would stay.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, "torch")
+        path = os.path.join(scratch, "checkpoint")
+        report = run([path] * 2, [path] * 3, (lambda line: None) if as_json else say)
+    if as_json:
+        output.print_json(report, ok=report.ok)
+    else:
+        _show(report, time.monotonic() - started)
+    return Status.FINE if report.ok else Status.FOUND
+
+
+def run(save_paths: Sequence[str], resume_paths: Sequence[str], tell: Callable[[str], None]) -> Report:
+    """Run both jobs. Each has one rank for each of its paths, and a rank sees the checkpoint only through its own."""
+    tell(f"Training a small transformer with FSDP2 on {len(save_paths)} ranks...")
+    from shardkeep._cli.demo import training
+
+    unbroken: list[Unbroken] = run_job(training.train_and_save, save_paths)
+    first = unbroken[0]
+    tell(f"  Loss {first.first_loss:.3f} at step 1. Saved {size(first.bytes)} at step {first.step}, and trained on.")
+    tell(f"Starting {len(resume_paths)} new ranks with other random weights, and loading the checkpoint...")
+    resumed: list[Resumed] = run_job(training.load_and_train, resume_paths)
+    tell(f"  Resumed after step {resumed[0].step}.")
+    return judge(first, resumed, len(save_paths))
+
+
+def _show(report: Report, seconds: float) -> None:
+    say()
+    titles = ["step", f"unbroken, {report.saved_on} ranks", f"resumed, {report.resumed_on} ranks"]
+    losses = [[str(loss.step), f"{loss.unbroken:.6f}", f"{loss.resumed:.6f}"] for loss in report.losses]
+    output.table([[Styled(title, Style.BOLD) for title in titles], *losses], right=[0, 1, 2], indent="  ")
+    say()
+    output.table(([_mark(check), check.name, check.detail] for check in report.checks), indent="  ")
+    say()
+    if report.ok:
+        say(Styled("Passed", Style.GOOD), f" in {seconds:.0f} s.")
+    else:
+        say(Styled("FAILED", Style.BAD), ": the resumed job is not the one that was saved.")
+
+
+def _mark(check: Check) -> Styled:
+    return Styled("ok", Style.GOOD) if check.ok else Styled("FAILED", Style.BAD)

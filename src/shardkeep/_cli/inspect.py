@@ -1,0 +1,135 @@
+"""`shardkeep inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardkeep
+from shardkeep._cli import output
+from shardkeep._cli.options import All, Directories, Json
+from shardkeep._cli.output import Status, Style, Styled, counted, say, size
+from shardkeep._cli.parts import show_parts
+from shardkeep._cli.tree import Leaf, leaf_row, show_tree
+from shardkeep._errors import StateError, some
+from shardkeep._plan.keys import matcher
+
+if TYPE_CHECKING:
+    from shardkeep._api.inspecting import CheckpointInfo, EntryInfo
+    from shardkeep._formats.manifest import Manifest
+    from shardkeep._plan.tree import Layout
+
+_VALUE_WIDTH = 28
+
+Keys = Annotated[
+    list[str] | None,
+    typer.Option("--keys", metavar="GLOB", help="Show only the keys that match, and what is below them. Repeatable."),
+]
+
+
+def inspect(directories: Directories, keys: Keys = None, everything: All = False, as_json: Json = False) -> Status:
+    """Show what a checkpoint holds.
+
+    Gives a tree with sizes, dtypes and layouts, from the manifest alone. For a checkpoint on several nodes, it says
+    which parts are here and where the rest was written.
+
+    \b
+    Examples:
+      shardkeep inspect ckpt
+      shardkeep inspect ckpt --keys 'model/layers.0.*' --all
+      shardkeep inspect /mnt/node0/ckpt /mnt/node1/ckpt
+
+    Exit status: 0 shown, 1 the manifest is damaged, 2 bad usage or no checkpoint.
+    """
+    info = shardkeep.inspect(directories)
+    chosen = _matching(info.entries, keys) if keys else info.entries
+    if as_json:
+        output.print_json(dataclasses.replace(info, entries=chosen))
+        return Status.FINE
+    _show_heading(info, everything)
+    show_parts(info.parts, everything)
+    say()
+    if keys:
+        say(f"{len(chosen):,} of {counted(len(info.entries), 'entry', 'entries')} selected:")
+    leaves = _leaves(chosen, _manifest(directories, info.save_id))
+    if everything:
+        output.table((leaf_row(key, leaf) for key, leaf in leaves), right=[1])
+    elif not show_tree(leaves):
+        say()
+        say(Styled("Some entries are not shown. Choose some with --keys GLOB, or list all with --all.", Style.DIM))
+    return Status.FINE
+
+
+def _matching(entries: dict[str, EntryInfo], globs: list[str]) -> dict[str, EntryInfo]:
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = list(filter(matcher(glob, "--keys"), entries))
+        if not matches:
+            top = some(dict.fromkeys(repr(key.partition("/")[0]) for key in entries))
+            hint = f"The top-level keys are {top}." if top else "The checkpoint is empty."
+            raise StateError(f"No saved key matches {glob!r}. {hint}")
+        chosen.update(matches)
+    return {key: entry for key, entry in entries.items() if key in chosen}
+
+
+def _show_heading(info: CheckpointInfo, everything: bool) -> None:
+    tensors = sum(entry.kind == "tensor" for entry in info.entries.values())
+    others = counted(len(info.entries) - tensors, "other entry", "other entries")
+    rows = [
+        ["saved", f"{info.committed_at:%Y-%m-%d %H:%M:%S} UTC by {counted(info.world_size, 'rank')}"],
+        ["format", f"{info.format} {info.version}, save {info.save_id}"],
+        ["size", f"{size(info.bytes)}: {counted(tensors, 'tensor')}, {others}"],
+    ]
+    if info.files:
+        rows.append(["files", some(info.files, len(info.files) if everything else 8)])
+    say(Styled(info.path, Style.BOLD))
+    output.table(rows, indent="  ")
+    if not info.complete:
+        say("  ", Styled("Not all of this checkpoint's files are here.", Style.NOTE))
+
+
+def _manifest(directories: list[str], save_id: str) -> Manifest | None:
+    """The report has neither the shards' boxes nor the values. None if the save has just been replaced."""
+    from shardkeep._engine.opening import directories_of
+    from shardkeep._formats.discovery import look
+
+    found = map(look, directories_of(directories))
+    return next((each.manifest for each in found if each.sighting.save_id == save_id), None)
+
+
+def _leaves(entries: dict[str, EntryInfo], manifest: Manifest | None) -> Iterator[tuple[str, Leaf]]:
+    from shardkeep._plan.tree import Tensor, Value
+
+    tree, layouts, values = (manifest.tree, manifest.layouts, manifest.values) if manifest else ({}, [], [])
+    layout = functools.cache(lambda number: _describe(layouts[number]))
+    for key, entry in entries.items():
+        node = tree.get(key)
+        if entry.kind == "per_rank":
+            yield key, Leaf(None, "per rank", counted(entry.shards, "rank"))
+        elif isinstance(node, Value) and node.index is not None:
+            text = bytes(values[node.index]).decode(errors="replace")
+            yield key, Leaf(None, f"= {text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + '...'}", "")
+        elif entry.kind == "value":
+            yield key, Leaf(None, "a value", "")
+        else:
+            kind = f"{entry.dtype} {list(entry.shape or ())}"
+            if entry.same_as:
+                yield key, Leaf(None, kind, f"tied to {entry.same_as}")
+            elif isinstance(node, Tensor) and node.layout is not None:
+                yield key, Leaf(entry.bytes, kind, layout(node.layout))
+            else:
+                yield key, Leaf(entry.bytes, kind, "whole" if entry.shards == 1 else f"{entry.shards:,} shards")
+
+
+def _describe(layout: Layout) -> str:
+    fewest, most = min(map(len, layout.holders), default=1), max(map(len, layout.holders), default=1)
+    ranks = f"{most:,} ranks" if fewest == most else f"{fewest:,} to {most:,} ranks"
+    if len(layout.holders) <= 1:
+        return f"whole on {ranks}" if most > 1 else "whole"
+    axes = [str(axis) for axis, starts in enumerate(zip(*layout.offsets, strict=False)) if any(starts)]
+    cut = f"{len(layout.holders):,} shards on {'dim' if len(axes) == 1 else 'dims'} {','.join(axes)}"
+    return f"{cut}, each on {ranks}" if most > 1 else cut

@@ -1,0 +1,34 @@
+"""Say which parts of a checkpoint are in the directories given, and where the rest was written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from shardkeep._cli.output import Piece, Style, Styled, counted, say, size, table
+from shardkeep._errors import name_ranks
+
+if TYPE_CHECKING:
+    from shardkeep._api.inspecting import PartInfo
+
+_SHOWN = 8
+
+
+def show_parts(parts: Sequence[PartInfo], everything: bool) -> None:
+    """Prints nothing for a whole checkpoint that was saved to one directory."""
+    here, away = [part for part in parts if not part.absent], [part for part in parts if part.absent]
+    if len(parts) == 1 and not away:
+        return
+    say()
+    if len(parts) > 1:
+        say(f"Saved to {len(parts):,} directories; {len(here):,} of them {'is' if len(here) == 1 else 'are'} here.")
+    rows: list[list[Piece]] = []
+    for group in (here, away):
+        shown = group if everything else group[:_SHOWN]
+        for part in shown:
+            absent = Styled(f"{counted(len(part.absent), 'file')} not here", Style.NOTE)
+            state = absent if part.absent else Styled("here", Style.GOOD)
+            rows.append([state, name_ranks(part.ranks), size(part.bytes), f"written to {part.host}:{part.path}"])
+        if len(shown) < len(group):
+            rows.append([Styled(f"and {len(group) - len(shown):,} more", Style.DIM)])
+    table(rows, right=[2], indent="  ")
