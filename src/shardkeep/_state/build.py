@@ -50,7 +50,7 @@ class Builder:
             return self._per_rank(key, node)
         if isinstance(node, Unsaved):
             return NOTHING
-        inner = keep if node.type not in SEQUENCES else None
+        inner = keep if node.type not in (*SEQUENCES, "dataclass", "namedtuple") else None
         children = {child: self.build(child, inner) for child in self.saved.children(key) if not inner or inner(child)}
         items = {self.name(child): value for child, value in children.items() if value is not NOTHING}
         return self.container(key, node, items)

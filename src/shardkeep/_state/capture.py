@@ -27,6 +27,7 @@ from shardkeep._state.held import (
     HeldTensor,
     HeldValue,
     Parameter,
+    is_module_state,
 )
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
 from shardkeep._state.modules import capture_module
@@ -48,6 +49,7 @@ class Capture:
         self._open: set[int] = set()
         self._optimizers: list[HeldOptimizer] = []
         self._scheduled: set[int] = set()
+        self._random: list[HeldValue] = []
         if is_stateful(state):
             self.root = self.walk(keys.ROOT, state, Rule.STRICT)
         elif isinstance(state, MutableMapping if loading else Mapping):
@@ -60,6 +62,9 @@ class Capture:
         for held in self._optimizers:
             held.scheduled = id(held.obj) in self._scheduled
             optimizers.capture_optimizer(self, held, loading=loading)
+        for value in self._random:  # last, since a `state_dict` may draw: a data loader's starts its iterator
+            value.obj = rng.get_state()
+            value.encoded = self.inline(value.key, value.obj).encoded
 
     def name_parameter(self, tensor: torch.Tensor, key: str) -> None:
         carve = partial(self.lowering.like, model=tensor) if self.lowering.has_own_offsets(tensor) else None
@@ -108,7 +113,8 @@ class Capture:
         if isinstance(obj, PerRank):
             return HeldPerRank(key, obj, "declared", self.walk(key, obj.value, rule))
         if isinstance(obj, RNG):
-            return HeldPerRank(key, obj, "rng", HeldObject(key, obj, self.inline(key, rng.get_state()), rng.set_state))
+            self._random.append(HeldValue(key, None, b""))
+            return HeldPerRank(key, obj, "rng", HeldObject(key, obj, self._random[-1], rng.set_state))
         if isinstance(obj, torch.Generator):
             return HeldObject(key, obj, self.inline(key, obj.get_state()), obj.set_state)
         if isinstance(obj, torch.nn.Module):
@@ -143,10 +149,12 @@ class Capture:
     def _branch(
         self, key: str, obj: Any, kind: BranchType, detail: str, items: Iterable[tuple[Any, Any]], rule: Rule
     ) -> HeldBranch:
-        branch = HeldBranch(key, obj, kind, detail)
+        branch = HeldBranch(key, obj, kind, detail, closed=rule == Rule.LOOSE and is_module_state(obj))
         prefix = key + "/" if key else ""
         for name, value in list(items):
             component = self.component(key, name)
+            if component in branch.children:
+                raise StateError(f"{keys.show(key)} has two keys that are both stored as {name!r}. Use names instead.")
             if component is not name:
                 branch.names[component] = name
             branch.children[component] = self.walk(prefix + component, value, rule)

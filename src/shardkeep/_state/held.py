@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,6 +107,11 @@ class HeldOptimizer:
 
 
 Held = HeldTensor | HeldValue | HeldUnsaved | HeldBranch | HeldObject | HeldPerRank | HeldParts | HeldOptimizer
+
+
+def is_module_state(obj: object) -> bool:
+    """Whether this is what a module's `state_dict()` returned."""
+    return isinstance(obj, OrderedDict) and "_metadata" in vars(obj)
 
 
 def _below(held: Held) -> list[Held]:

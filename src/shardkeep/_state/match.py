@@ -9,12 +9,11 @@ import numpy as np
 import torch
 import xxhash
 
-from shardkeep._errors import StateError, name_ranks, some
+from shardkeep._errors import StateError, some
 from shardkeep._plan import keys
 from shardkeep._plan.dtypes import can_cast, is_lossless
 from shardkeep._plan.offer import Rule
 from shardkeep._plan.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
-from shardkeep._state import rng
 from shardkeep._state.build import NOTHING, Builder, Wanted
 from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Ties
@@ -28,11 +27,13 @@ from shardkeep._state.held import (
     HeldTensor,
     HeldUnsaved,
     HeldValue,
+    is_module_state,
     leaves_of,
     nodes_of,
 )
 from shardkeep._state.optimizer_target import OptimizerTarget
 from shardkeep._state.options import LoadOptions
+from shardkeep._state.per_rank import RankChooser
 from shardkeep._state.results import KEEP, Filled, Result, Supplied
 from shardkeep._state.saved import Saved, renamer
 
@@ -56,10 +57,10 @@ class Match:
         read: Callable[[list[Wanted]], None],
     ) -> None:
         self.capture, self.options = capture, options
-        self._rank, self._world_size, self._read = rank, world_size, read
         targets = {held.key for held in nodes_of(capture.root)} if options.rename is not None else set()
         self.saved = Saved(source, None if options.rename is None else renamer(options.rename, targets))
-        self.builder = Builder(self.saved, capture.classes, self._build_rank_local)
+        self._ranks = RankChooser(self, rank, world_size, read)
+        self.builder = Builder(self.saved, capture.classes, self._ranks.build)
         #: What to read, and what must turn out equal to a tensor that it is tied to in the target.
         self.wanted = self.builder.wanted
         self.expected: list[Wanted] = []
@@ -97,7 +98,7 @@ class Match:
             return self.miss(held, depth)
         self.asked.add(key)
         if isinstance(node, RankLocal):
-            chosen = self._choose_rank(key, node)
+            chosen = self._ranks.choose(key, node)
             if chosen is not None:
                 return self._supplied(held, chosen)
             node = self.saved.nodes[key]
@@ -121,7 +122,7 @@ class Match:
 
     def miss(self, held: Held, depth: int = 0) -> Result:
         leaves = list(leaves_of(held))
-        if depth > 2 and all(isinstance(leaf, HeldValue) for leaf in leaves):
+        if depth > 2 and all(_is_plain(leaf) and not self.options.may_miss(leaf.key) for leaf in leaves):
             return NOTHING  # deep in an object's state, entries are data, and come and go
         for leaf in leaves:
             (self.missing if self.options.may_miss(leaf.key) else self._absent).append(leaf.key)
@@ -138,9 +139,7 @@ class Match:
         return NOTHING
 
     def _may_be_replaced(self, held: Held, depth: int) -> bool:
-        return all(
-            isinstance(node, HeldValue | HeldBranch) or (depth > 1 and _is_loose(node)) for node in nodes_of(held)
-        )
+        return all(_is_plain(node) or (depth > 1 and _is_loose(node)) for node in nodes_of(held))
 
     def _replace(self, held: Held, node: Node) -> Result:
         # `None` in a sharded tensor's own place asks for the whole of it. Anything else would get it by accident.
@@ -149,7 +148,8 @@ class Match:
             if sharded is not None:
                 return self.problem(f"{sharded!r} was saved in shards, and the target has no tensor to load it into.")
         if isinstance(node, Branch) and _is_empty_sequence(held.obj) and self.options.extra != "restore":
-            return self._branch(HeldBranch(held.key, held.obj, node.type), node, 0)
+            self._branch(HeldBranch(held.key, held.obj, node.type), node, 0)  # its entries are extra
+            return KEEP
         return Supplied(self._create(held.key))
 
     def _create(self, key: str) -> Any:
@@ -164,14 +164,22 @@ class Match:
             self._ask_all(child)
 
     def _branch(self, held: HeldBranch, node: Branch, depth: int) -> Result:
-        below = depth + 1 if depth else 0
-        children = {
-            name: self.match(child, 1 if held.type == "module" and name.endswith("_extra_state") else below)
-            for name, child in held.children.items()
-        }
+        has_weights = held.type == "module" or is_module_state(held.obj)
+        below = depth + 1 if depth and not has_weights else 0
+        children = {}
+        for name, child in held.children.items():
+            if depth and held.type in SEQUENCES and self._was_popped(child, below):
+                children[name] = NOTHING
+            else:
+                children[name] = self.match(child, 1 if has_weights and name.endswith("_extra_state") else below)
         filled = Filled(node, children)
         self._branches.append((held, filled, depth > 0))
         return filled
+
+    def _was_popped(self, held: Held, depth: int) -> bool:
+        """Whether this is data at the end of an object's list, which was shorter when it was saved."""
+        is_absent = held.key not in self.saved.nodes and not self.options.may_miss(held.key)
+        return is_absent and self._may_be_replaced(held, depth)
 
     def _tensor(self, held: HeldTensor, node: Node, depth: int) -> Result:
         key = held.key
@@ -198,7 +206,7 @@ class Match:
         if held.numpy and not (held.obj.flags.writeable and np.shares_memory(held.obj, held.pieces[0].numpy())):
             return Supplied(self.builder.build(key))
         if not all(piece.is_contiguous() or _has_room(piece) for piece in held.pieces):
-            return self.problem(f"{key!r} is an expanded tensor, whose elements share memory. Clone it first.")
+            return self.problem(f"{key!r} is a tensor whose elements share memory, as after expand(). Clone it first.")
         origin = self.saved.origin(key)
         twin = self._ties.earlier(held)
         if twin is None:
@@ -210,48 +218,6 @@ class Match:
             requests.append(Wanted(origin, node, box, piece))
         return KEEP
 
-    def _choose_rank(self, key: str, node: RankLocal) -> Supplied | None:
-        """Put one rank's subtree in place of a per-rank entry, or else give what to use instead."""
-        source = self.saved.source
-        same_size = source.world_size == self._world_size
-        if same_size and node.holds(self._rank):
-            self.saved.take_from(key, self._rank)
-            return None
-        policy, first = self.options.policy(key, node.reason), node.ranks[0][0]
-        change = f"saved by {name_ranks(node.holders())} of {source.world_size}, loaded on {self._world_size}"
-        if policy == "first" or (policy == "error" and node.reason == "buffer"):
-            if policy == "error":
-                self.notice(f"These buffers differed by rank ({change}). All ranks take rank {first}'s: {{}}.", key)
-            self.saved.take_from(key, first)
-            return None
-        if policy == "keep":
-            self.missing.append(key)
-            return Supplied(NOTHING)
-        if policy == "error" and node.reason != "rng":
-            self.problem(
-                f"{key!r} differs by rank ({change}), so rank {self._rank} has no value of its own. Say what it gets: "
-                "per_rank='first', per_rank='keep', or a function of the list of saved values."
-            )
-            return Supplied(NOTHING)
-        self.loaded.append(key)
-        if callable(policy):
-            return Supplied(self._merge(key, node, policy))
-        self.notice(f"Random state cannot be resumed exactly ({change}). Each rank derives a new stream: {{}}.", key)
-        state = source.rank_tree(first)[self.saved.origin(key)]
-        seed = source.value(key, state) if isinstance(state, Value) else b""
-        return Supplied(rng.derive(seed, self._rank, self._world_size))
-
-    def _merge(self, key: str, node: RankLocal, merge: Callable[[list[Any]], Any]) -> Any:
-        builder = Builder(self.saved, self.capture.classes, self._build_rank_local)
-        values = builder.every_rank(key, node)
-        self._ask_all(key)
-        self.saved.nodes[key] = node
-        self._read(builder.wanted)
-        try:
-            return merge(values)
-        except Exception as error:
-            raise StateError(f"The per_rank function raised {type(error).__name__} for {key!r}: {error}") from error
-
     def _supplied(self, held: Held, chosen: Supplied) -> Result:
         value = chosen.value
         if value is NOTHING:
@@ -259,12 +225,6 @@ class Match:
         if isinstance(held, HeldTensor) and getattr(value, "shape", None) != held.cut.shape:
             return self.problem(f"The per_rank function must give a tensor of shape {held.cut.shape} for {held.key!r}.")
         return chosen
-
-    def _build_rank_local(self, key: str, node: RankLocal) -> Any:
-        if self.saved.source.world_size == self._world_size and not node.holds(self._rank):
-            return NOTHING
-        chosen = self._choose_rank(key, node)
-        return self.builder.build(key) if chosen is None else chosen.value
 
     def _sharded_in(self, key: str) -> Iterator[str]:
         for leaf in self.saved.leaves(key):
@@ -329,8 +289,18 @@ def _is_loose(held: Held) -> bool:
     return isinstance(held, HeldTensor) and held.rule == Rule.LOOSE and not held.distributed
 
 
+def _is_plain(held: Held) -> bool:
+    return isinstance(held, HeldValue | HeldBranch)
+
+
 def _has_room(piece: torch.Tensor) -> bool:
-    return all(step or size <= 1 for step, size in zip(piece.stride(), piece.shape, strict=True))
+    """Whether each element has memory of its own."""
+    reach = 0
+    for step, size in sorted(zip(piece.stride(), piece.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return False
+        reach += step * (size - 1)
+    return True
 
 
 def _is_empty_sequence(obj: object) -> bool:

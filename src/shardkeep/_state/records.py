@@ -73,7 +73,8 @@ class Classes:
             return Record(kind, name, dict(zip(obj._fields, obj, strict=True)))
         fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj) if hasattr(obj, field.name)}
         # Attributes that `__post_init__` or later code added are state too.
-        return Record(kind, name, fields | getattr(obj, "__dict__", {}))
+        added = {name: value for name, value in getattr(obj, "__dict__", {}).items() if not name.startswith("__")}
+        return Record(kind, name, fields | added)
 
     def build(self, record: Record) -> Any:
         cls = self._find(record)

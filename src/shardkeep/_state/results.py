@@ -6,7 +6,7 @@ import argparse
 import copy
 import dataclasses
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from shardkeep._plan import keys
 from shardkeep._plan.tree import SEQUENCES, Branch
 from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldPerRank, HeldTensor
-from shardkeep._state.markers import PerRank
+from shardkeep._state.markers import RNG, PerRank
 
 #: The node stays what it is. A tensor may have been filled in place.
 KEEP: Any = object()
@@ -60,8 +60,14 @@ class Restorer:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._updated: set[int] = set()
+        self._random: list[tuple[HeldObject, Any]] = []
 
-    def restore(self, held: Held, result: Result, in_place: bool = True) -> Any:
+    def restore(self, root: Held, result: Result) -> None:
+        self._node(root, result, True)
+        for held, state in self._random:  # last, since a `load_state_dict` may draw
+            _guarded(held.key, held.restore, state)
+
+    def _node(self, held: Held, result: Result, in_place: bool) -> Any:
         """The value that belongs in the node's place.
 
         Containers are updated in place, since the user may hold them by another name. Inside an object's state they
@@ -70,35 +76,38 @@ class Restorer:
         if result is NOTHING:
             return NOTHING
         if isinstance(held, HeldParts):
-            values = [self.restore(part, each, in_place) for part, each in zip(held.parts, result, strict=True)]
+            values = [self._node(part, each, in_place) for part, each in zip(held.parts, result, strict=True)]
             held.obj.parts[:] = [old if new is NOTHING else new for old, new in zip(held.obj, values, strict=True)]
         elif isinstance(held, HeldPerRank):
-            value = self.restore(held.inner, result, in_place)
+            value = self._node(held.inner, result, in_place)
             if isinstance(held.obj, PerRank):
                 held.obj.value = value
         elif result is KEEP:
             return held.obj
         elif isinstance(result, Installed):
-            _guarded(held.key, result.install, self.restore(result.state, result.result, False))
+            _guarded(held.key, result.install, self._node(result.state, result.result, False))
         elif isinstance(held, HeldOptimizer):
             if held.state is None:
                 raise StateError(f"{held.key!r} is an optimizer, which cannot take a per_rank function's result.")
-            self.restore(held.state, result, False)
+            self._node(held.state, result, False)
+        elif isinstance(held, HeldObject) and isinstance(held.obj, RNG):
+            self._random.append((held, self._node(held.state, result, False)))
         elif isinstance(held, HeldObject):
-            _guarded(held.key, held.restore, self.restore(held.state, result, False))
+            _guarded(held.key, held.restore, self._node(held.state, result, False))
         elif isinstance(result, Filled):
             assert isinstance(held, HeldBranch)
             return self._container(held, result, in_place)
         elif isinstance(held, HeldTensor):
             return _assign(held, result.value)
         else:
-            return self._update(held.obj, result.value) if in_place else result.value
+            new = _refill(held.obj, result.value) if _lost_its_class(held.obj, result.value) else result.value
+            return self._update(held.obj, new) if in_place else new
         return held.obj
 
     def _container(self, held: HeldBranch, filled: Filled, in_place: bool) -> Any:
         items = {}
         for component, child in held.children.items():
-            value = self.restore(child, filled.children[component], in_place)
+            value = self._node(child, filled.children[component], in_place)
             if value is not NOTHING:
                 items[held.names.get(component, component)] = value
         items |= filled.added
@@ -108,18 +117,15 @@ class Restorer:
             for name, value in items.items():
                 if name not in obj or obj[name] is not value:
                     obj[name] = value
-            if filled.node.type == "ordered_dict" and hasattr(obj, "move_to_end"):
+            if filled.node.type == "ordered_dict" and isinstance(obj, OrderedDict):
                 for name in self._saved_order(held, items):
                     obj.move_to_end(name)
             return obj
         if held.type not in (*SEQUENCES, "module"):
             items = {name: items[name] for name in self._saved_order(held, items)} | items
         if isinstance(obj, dict) and type(obj) is not dict and held.type != "dataclass":
-            fresh = copy.copy(obj)  # keeps the class, and a defaultdict's factory
-            fresh.clear()
-            fresh.update(items)
-            return fresh
-        node = filled.node if held.type in SEQUENCES and not in_place else Branch(held.type, held.detail)
+            return _refill(obj, items)
+        node = filled.node if held.type in SEQUENCES else Branch(held.type, held.detail)
         new = self._builder.container(held.key, node, items)
         return self._update(obj, new) if in_place else new
 
@@ -142,27 +148,41 @@ class Restorer:
         elif isinstance(old, deque) and old.maxlen == new.maxlen:
             old.clear()
             old.extend(new)
-        elif isinstance(old, argparse.Namespace | types.SimpleNamespace) or _is_mutable_dataclass(old):
+        elif isinstance(old, argparse.Namespace | types.SimpleNamespace):
             vars(old).clear()
             vars(old).update(vars(new))
+        elif dataclasses.is_dataclass(old) and not old.__dataclass_params__.frozen:  # type: ignore[union-attr]
+            getattr(old, "__dict__", {}).clear()
+            for name in (*(each.name for each in dataclasses.fields(old)), *getattr(new, "__dict__", ())):
+                if hasattr(new, name):
+                    object.__setattr__(old, name, getattr(new, name))
         else:
             return new
         self._updated.add(id(old))
         return old
 
 
-def _is_mutable_dataclass(obj: Any) -> bool:
-    if not dataclasses.is_dataclass(obj) or obj.__dataclass_params__.frozen:  # type: ignore[union-attr]
-        return False
-    return not any("__slots__" in vars(cls) and vars(cls)["__slots__"] for cls in type(obj).__mro__)
+def _lost_its_class(old: Any, new: Any) -> bool:
+    """Whether `old` has what checkpoints do not keep: a dict class of the user's, or a factory that is code."""
+    if isinstance(old, defaultdict) and type(new) is defaultdict:
+        return new.default_factory is None
+    return isinstance(old, dict) and type(new) is dict and type(old).__module__ not in ("builtins", "collections")
+
+
+def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    fresh = copy.copy(mapping)  # keeps the class, and a defaultdict's factory
+    fresh.clear()
+    fresh.update(items)
+    return fresh
 
 
 def _assign(held: HeldTensor, value: Any) -> Any:
     old = held.obj
     if getattr(value, "shape", None) != held.cut.shape or (isinstance(old, np.ndarray) and not old.flags.writeable):
         return value.to(old.device) if isinstance(value, torch.Tensor) and isinstance(old, torch.Tensor) else value
-    if isinstance(old, np.ndarray):
-        old[...] = value
+    if isinstance(old, np.ndarray) and held.pieces:
+        is_exotic = isinstance(value, torch.Tensor) and value.dtype != held.pieces[0].dtype  # NumPy has no bfloat16
+        old[...] = value.to(held.pieces[0].dtype) if is_exotic else value
     else:
         with torch.no_grad():
             for box, piece in zip(held.cut.boxes, held.pieces, strict=True):

@@ -36,4 +36,5 @@ def set_state(state: dict[str, Any]) -> None:
 
 def derive(saved: bytes, rank: int, world_size: int) -> dict[str, Any]:
     """A state for a rank that saved none: the same at every such load, and different for each rank."""
-    return {"seed": xxhash.xxh3_64_intdigest(b"%d/%d/" % (rank, world_size) + saved)}
+    # torch's CPU generator keeps 32 bits of a seed, so hashing the rank in could give two ranks one stream.
+    return {"seed": (xxhash.xxh3_64_intdigest(b"%d/" % world_size + saved) + rank) % 2**64}

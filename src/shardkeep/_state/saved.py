@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkeep._errors import CheckpointError, StateError
 from shardkeep._plan import keys
-from shardkeep._plan.tree import Branch, Node, SavedTree, Tree, Unsaved, children_of
+from shardkeep._plan.tree import Branch, Node, RankLocal, SavedTree, Tree, Unsaved, children_of
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
@@ -27,6 +27,7 @@ class Saved:
         else:
             for key, node in source.tree.items():
                 self._add(key, node)
+            self._drop_emptied()
 
     def origin(self, key: str) -> str:
         """The key under which an entry was saved."""
@@ -55,6 +56,20 @@ class Saved:
             below = pending.pop()
             self.own.add(self._add(below, tree[below]))
             pending += children.get(below, [])[::-1]
+
+    def put_back(self, key: str, node: RankLocal) -> None:
+        """Undo `take_from`."""
+        for child in self._children.pop(key, []):
+            self._forget(child)
+        self.nodes[key] = node
+
+    def _drop_emptied(self) -> None:
+        """A container whose entries were all renamed out of it is not an entry that was saved empty."""
+        had_entries = children_of(self.source.tree)
+        for key in reversed(list(self.nodes)):
+            if key and self.origin(key) in had_entries and not self.children(key):
+                del self.nodes[key]
+                self._children[keys.parent(key)].remove(key)
 
     def _forget(self, key: str) -> None:
         del self.nodes[key]

@@ -33,7 +33,8 @@ class NotPlain(Exception):
 
 
 def is_stateful(obj: object) -> bool:
-    methods = (getattr(obj, "state_dict", None), getattr(obj, "load_state_dict", None))
+    owner = type(obj) if isinstance(obj, dict) else obj  # a dict with attribute access may raise, or gain an entry
+    methods = (getattr(owner, "state_dict", None), getattr(owner, "load_state_dict", None))
     return not isinstance(obj, type) and all(map(callable, methods))
 
 

@@ -1,0 +1,75 @@
+"""What a rank gets of the state that was kept per rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shardkeep._errors import StateError, name_ranks
+from shardkeep._plan.tree import RankLocal, Value
+from shardkeep._state import rng
+from shardkeep._state.build import NOTHING, Builder, Wanted
+from shardkeep._state.results import Supplied
+
+if TYPE_CHECKING:
+    from shardkeep._state.match import Match
+
+
+class RankChooser:
+    def __init__(self, match: Match, rank: int, world_size: int, read: Callable[[list[Wanted]], None]) -> None:
+        self._match, self._saved = match, match.saved
+        self._rank, self._world_size, self._read = rank, world_size, read
+        self._same_size = match.saved.source.world_size == world_size
+
+    def choose(self, key: str, node: RankLocal) -> Supplied | None:
+        """Put one rank's subtree in place of a per-rank entry, or else give what to use instead."""
+        match, source = self._match, self._saved.source
+        if self._same_size and node.holds(self._rank):
+            self._saved.take_from(key, self._rank)
+            return None
+        policy, first = match.options.policy(key, node.reason), node.ranks[0][0]
+        change = f"saved by {name_ranks(node.holders())} of {source.world_size}, loaded on {self._world_size}"
+        if policy == "first" or (policy == "error" and node.reason == "buffer"):
+            if policy == "error":
+                match.notice(f"These buffers differed by rank ({change}). All ranks take rank {first}'s: {{}}.", key)
+            elif node.reason == "rng" and self._world_size > 1:
+                match.notice(
+                    "With per_rank='first', all ranks draw the same random numbers: {}. For distinct streams, give "
+                    "per_rank as a dict that names the other keys only.",
+                    key,
+                )
+            self._saved.take_from(key, first)
+            return None
+        if policy == "keep":
+            match.missing.append(key)
+            return Supplied(NOTHING)
+        if policy == "error" and node.reason != "rng":
+            match.problem(
+                f"{key!r} differs by rank ({change}), so rank {self._rank} has no value of its own. Say what it gets: "
+                "per_rank='first', per_rank='keep', or a function of the list of saved values."
+            )
+            return Supplied(NOTHING)
+        match.loaded.append(key)
+        if callable(policy):
+            return Supplied(self._merge(key, node, policy))
+        match.notice(f"Random state cannot be resumed exactly ({change}). Each rank derives a new stream: {{}}.", key)
+        state = source.rank_tree(first)[self._saved.origin(key)]
+        seed = source.value(key, state) if isinstance(state, Value) else b""
+        return Supplied(rng.derive(seed, self._rank, self._world_size))
+
+    def build(self, key: str, node: RankLocal) -> Any:
+        """The value for a per-rank entry that the target has no node for."""
+        if self._same_size and not node.holds(self._rank):
+            return NOTHING
+        chosen = self.choose(key, node)
+        return self._match.builder.build(key) if chosen is None else chosen.value
+
+    def _merge(self, key: str, node: RankLocal, merge: Callable[[list[Any]], Any]) -> Any:
+        builder = Builder(self._saved, self._match.capture.classes, self.build)
+        values = builder.every_rank(key, node)
+        self._saved.put_back(key, node)
+        self._read(builder.wanted)
+        try:
+            return merge(values)
+        except Exception as error:
+            raise StateError(f"The per_rank function raised {type(error).__name__} for {key!r}: {error}") from error
