@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardkeep._formats.manifest import Manifest
     from shardkeep._plan.tree import Layout
 
-_VALUE_WIDTH = 28
+_VALUE_WIDTH = 22
 
 Keys = Annotated[
     list[str] | None,
@@ -111,8 +111,7 @@ def _leaves(entries: dict[str, EntryInfo], manifest: Manifest | None) -> Iterato
         if entry.kind == "per_rank":
             yield key, Leaf(None, "per rank", counted(entry.shards, "rank"))
         elif isinstance(node, Value) and node.index is not None:
-            text = bytes(values[node.index]).decode(errors="replace")
-            yield key, Leaf(None, f"= {text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + '...'}", "")
+            yield key, Leaf(None, _preview(bytes(values[node.index])), "")
         elif entry.kind == "value":
             yield key, Leaf(None, "a value", "")
         else:
@@ -123,6 +122,14 @@ def _leaves(entries: dict[str, EntryInfo], manifest: Manifest | None) -> Iterato
                 yield key, Leaf(entry.bytes, kind, layout(node.layout))
             else:
                 yield key, Leaf(entry.bytes, kind, "whole" if entry.shards == 1 else f"{entry.shards:,} shards")
+
+
+def _preview(encoded: bytes) -> str:
+    """Numbers and strings are encoded as themselves; other types are tagged, and would read badly."""
+    text = encoded.decode(errors="replace")
+    if text.startswith("{") or (text.startswith("[") and "{" in text):
+        return "a value"
+    return f"= {text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + '...'}"
 
 
 def _describe(layout: Layout) -> str:

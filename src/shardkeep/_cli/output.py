@@ -12,6 +12,7 @@ import io
 import json
 import math
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
@@ -20,6 +21,7 @@ import msgspec
 from rich.cells import cell_len
 
 _WIDEST_COLUMN = 56  # a longer cell pushes its own row to the right, and not the others
+_NARROWEST_CUT = 18
 
 
 class Status(enum.IntEnum):
@@ -69,8 +71,11 @@ def complain(label: str, message: str) -> None:
     print(_render([Styled(f"{label}: ", Style.BAD), message], _has_colour(sys.stderr)), file=sys.stderr)
 
 
-def table(rows: Iterable[Sequence[Piece]], *, right: Sequence[int] = (), indent: str = "") -> None:
-    """Print aligned columns, those in `right` flush right. No cell is cut or wrapped, so keys can be copied."""
+def table(rows: Iterable[Sequence[Piece]], *, right: Sequence[int] = (), indent: str = "", fit: bool = False) -> None:
+    """Print aligned columns, those in `right` flush right.
+
+    With `fit`, the last column is cut at the edge of a terminal. Nothing else is cut, so keys can be copied.
+    """
     # rich's own table takes seconds for 20,000 rows.
     cells = [[_styled(piece) for piece in row] for row in rows]
     lengths = [[len(text) if text.isascii() else cell_len(text) for text, _ in row] for row in cells]
@@ -79,6 +84,13 @@ def table(rows: Iterable[Sequence[Piece]], *, right: Sequence[int] = (), indent:
         for column, length in enumerate(row_lengths):
             widths[column] = max(widths.get(column, 0), min(length, _WIDEST_COLUMN))
     colour = _has_colour(sys.stdout)
+    if fit and sys.stdout.isatty():
+        last = max(widths, default=0)
+        taken = len(indent) + sum(width + 2 for column, width in widths.items() if width and column < last)
+        room = max(_NARROWEST_CUT, shutil.get_terminal_size().columns - taken)
+        for row in cells:
+            if len(row) > last and len(row[last].text) > room:
+                row[last] = row[last]._replace(text=row[last].text[: room - 3] + "...")
     for row, row_lengths in zip(cells, lengths, strict=True):
         line = []
         for column, (cell, length) in enumerate(zip(row, row_lengths, strict=True)):

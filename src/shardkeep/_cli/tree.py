@@ -15,8 +15,8 @@ from typing import NamedTuple
 from shardkeep._cli import output
 from shardkeep._cli.output import Piece, Style, Styled, counted, size
 
-_ROWS = 80
-_SIBLINGS = 24
+_ROWS = 60
+_SIBLINGS = 20
 
 # A name keeps its separator, so "a.b" and "a/b" stay apart, and the names down a path join to give the key.
 _NAMES = re.compile(r"[^./]*[./]|[^./]+")
@@ -40,6 +40,7 @@ class _Node:
     bytes: int = 0
     form: int = 0  # equal for nodes with equal contents
     copies: int = 1
+    is_rest: bool = False  # stands for siblings that there is no room for
     shown: list[_Node] = field(default_factory=list)
 
 
@@ -55,8 +56,8 @@ def show_tree(leaves: Iterable[tuple[str, Leaf]]) -> bool:
         node.leaf = leaf
     _measure(root, {})
     whole = _open(root)
-    lines = ("├─ ", "└─ ", "│  ") if output.can_print("├─└│") else ("|- ", "`- ", "|  ")
-    output.table([row for top in root.shown for row in _rows(top, "", "", lines)], right=[1])
+    lines = ("├ ", "└ ", "│ ") if output.can_print("├└│") else ("+ ", "` ", "| ")
+    output.table([row for top in root.shown for row in _rows(top, "", "", lines)], right=[1], fit=True)
     return whole
 
 
@@ -76,27 +77,42 @@ def _measure(root: _Node, forms: dict[object, int]) -> None:
 
 
 def _open(root: _Node) -> bool:
-    whole, room, waiting = True, _ROWS, deque([root])
-    while waiting:
-        node = waiting.popleft()
-        children = _folded(node.children.values())
-        # A lone child shares its parent's row, unless it stands for several.
-        if node is not root and len(children) == 1 and children[0].copies == 1:
-            only = children[0]
-            node.name, node.leaf, node.children = node.name + only.name, only.leaf, only.children
-            waiting.appendleft(node)
-            continue
-        if len(children) > _SIBLINGS + 1:
-            whole, rest = False, children[_SIBLINGS:]
-            count, total = sum(n.count * n.copies for n in rest), sum(n.bytes * n.copies for n in rest)
-            children[_SIBLINGS:] = [_Node(f"and {sum(n.copies for n in rest):,} more", count=count, bytes=total)]
-        if len(children) > room:
+    """Each top-level entry opens a whole level at a time, so that like things are shown alike."""
+    root.shown = _capped(_folded(root.children.values()))
+    whole, room = not any(node.is_rest for node in root.shown), _ROWS - len(root.shown)
+    levels = deque([top] for top in root.shown)
+    while levels:
+        level = levels.popleft()
+        opened = [_capped(_below(node)) for node in level]
+        below = [child for children in opened for child in children]
+        if len(below) > room:
             whole = False
-            continue
-        room -= len(children)
-        node.shown = children
-        waiting += children
+        elif below:
+            whole, room = whole and not any(node.is_rest for node in below), room - len(below)
+            for node, children in zip(level, opened, strict=True):
+                node.shown = children
+            levels.append(below)
     return whole
+
+
+def _below(node: _Node) -> list[_Node]:
+    """The rows under a node. A lone child moves up into the node's own row."""
+    children = _folded(node.children.values())
+    while len(children) == 1 and 1 in (node.copies, children[0].copies):
+        only = children[0]
+        node.name, node.copies = node.name + only.name, node.copies * only.copies
+        node.leaf, node.count, node.bytes = only.leaf, only.count, only.bytes
+        children = _folded(only.children.values())
+    return children
+
+
+def _capped(siblings: list[_Node]) -> list[_Node]:
+    rest = siblings[_SIBLINGS:]
+    if len(rest) <= 1:
+        return siblings
+    count, total = sum(node.count * node.copies for node in rest), sum(node.bytes * node.copies for node in rest)
+    name = f"and {sum(node.copies for node in rest):,} more"
+    return [*siblings[:_SIBLINGS], _Node(name, count=count, bytes=total, is_rest=True)]
 
 
 def _folded(siblings: Iterable[_Node]) -> list[_Node]:
@@ -126,16 +142,16 @@ def _runs(numbers: Iterable[int]) -> str:
 
 
 def _rows(node: _Node, lead: str, indent: str, lines: tuple[str, str, str]) -> Iterator[list[Piece]]:
-    each = f"each of {node.copies:,}" if node.copies > 1 else ""
+    times = f"x{node.copies:,}" if node.copies > 1 else ""
     if node.leaf:
-        yield leaf_row(lead + node.name, node.leaf._replace(note=", ".join(filter(None, [node.leaf.note, each]))))
+        yield leaf_row(lead + node.name, node.leaf, times)
         return
     entries = Styled(counted(node.count, "entry", "entries"), Style.DIM)
-    yield [lead + node.name, size(node.bytes) if node.bytes else "", entries, Styled(each, Style.DIM)]
+    yield [lead + node.name, size(node.bytes) if node.bytes else "", times, entries]
     for child in node.shown:
         last = child is node.shown[-1]
-        yield from _rows(child, indent + lines[last], indent + ("   " if last else lines[2]), lines)
+        yield from _rows(child, indent + lines[last], indent + ("  " if last else lines[2]), lines)
 
 
-def leaf_row(name: str, leaf: Leaf) -> list[Piece]:
-    return [name, "" if leaf.bytes is None else size(leaf.bytes), leaf.type, Styled(leaf.note, Style.DIM)]
+def leaf_row(name: str, leaf: Leaf, times: str = "") -> list[Piece]:
+    return [name, "" if leaf.bytes is None else size(leaf.bytes), times, leaf.type, Styled(leaf.note, Style.DIM)]
