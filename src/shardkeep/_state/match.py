@@ -153,8 +153,11 @@ class Match:
         return Supplied(self._create(held.key))
 
     def _create(self, key: str) -> Any:
+        known = len(self.missing)
         value = self.builder.build(key)
-        self.loaded += self.saved.leaves(key)
+        left_out = set(self.missing[known:])
+        if value is not NOTHING:
+            self.loaded += (leaf for leaf in self.saved.leaves(key) if leaf not in left_out)
         self._ask_all(key)
         return value
 
@@ -194,12 +197,8 @@ class Match:
             return self.problem(
                 f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
             )
-        if node.dtype != held.dtype and not is_lossless(node.dtype, held.dtype):
-            both = f"{key!r} is {node.dtype} in the checkpoint and {held.dtype} in the target"
-            if not can_cast(node.dtype, held.dtype):
-                return self.problem(f"{both}, and one cannot be cast to the other.")
-            if not self.options.cast:
-                return self.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
+        if node.dtype != held.dtype and not self._may_cast(held, node.dtype, "in the checkpoint"):
+            return KEEP
         self.loaded.append(key)
         if not held.pieces:
             return KEEP
@@ -218,13 +217,29 @@ class Match:
             requests.append(Wanted(origin, node, box, piece))
         return KEEP
 
+    def _may_cast(self, held: HeldTensor, dtype: str, where: str) -> bool:
+        if is_lossless(dtype, held.dtype) or (self.options.cast and can_cast(dtype, held.dtype)):
+            return True
+        both = f"{held.key!r} is {dtype} {where} and {held.dtype} in the target"
+        if can_cast(dtype, held.dtype):
+            self.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
+        else:
+            self.problem(f"{both}, and one cannot be cast to the other.")
+        return False
+
     def _supplied(self, held: Held, chosen: Supplied) -> Result:
         value = chosen.value
         if value is NOTHING:
             return KEEP
-        if isinstance(held, HeldTensor) and getattr(value, "shape", None) != held.cut.shape:
-            return self.problem(f"The per_rank function must give a tensor of shape {held.cut.shape} for {held.key!r}.")
-        return chosen
+        if not isinstance(held, HeldTensor):
+            return chosen
+        if getattr(value, "shape", None) != held.cut.shape:
+            return self.problem(
+                f"The per_rank function must give a tensor of shape {list(held.cut.shape)} for {held.key!r}. "
+                "To take any shape, put None in the tensor's place."
+            )
+        dtype = str(value.dtype).removeprefix("torch.")
+        return chosen if self._may_cast(held, dtype, "from the per_rank function") else KEEP
 
     def _sharded_in(self, key: str) -> Iterator[str]:
         for leaf in self.saved.leaves(key):

@@ -26,6 +26,8 @@ class LoadOptions:
         self.may_miss = keys.matcher(allow_missing, "allow_missing")
         if extra not in ("restore", "ignore", "error"):
             raise CheckpointError(f"extra must be 'restore', 'ignore' or 'error', not {extra!r}.")
+        if cast not in (True, False):
+            raise CheckpointError(f"cast must be True or False, not {cast!r}.")
         self.extra, self.cast, self.rename = extra, cast, rename
         self._by_key = isinstance(per_rank, Mapping)
         policies = per_rank if isinstance(per_rank, Mapping) else {"*": per_rank}

@@ -18,6 +18,7 @@ class Saved:
         self.nodes: Tree = {}
         self._rename = rename
         self._origins: dict[str, str] = {}
+        self._optimizer_keys: dict[str, str] = {}  # the new key of each optimizer, and of all below it
         self._children: dict[str, list[str]] = {}
         self._rank_children: dict[int, dict[str, list[str]]] = {}
         #: Keys that came from a rank's own tree.
@@ -51,6 +52,7 @@ class Saved:
         for child in self._children.pop(key, []):
             self._forget(child)
         self.nodes[key] = tree[self.origin(key)]
+        self._renamed(self.origin(key), self.nodes[key])  # only now is it known to be an optimizer
         pending = children.get(self.origin(key), [])[::-1]
         while pending:
             below = pending.pop()
@@ -77,7 +79,7 @@ class Saved:
             self._forget(child)
 
     def _add(self, origin: str, node: Node) -> str:
-        key = self._rename(origin) if self._rename and origin else origin
+        key = self._renamed(origin, node)
         if key in self.nodes:
             if not (isinstance(node, Branch) and isinstance(self.nodes[key], Branch)):
                 raise StateError(f"rename gives both {self.origin(key)!r} and {origin!r} the key {key!r}.")
@@ -85,6 +87,16 @@ class Saved:
         self._link(key, node)
         if key != origin:
             self._origins[key] = origin
+        return key
+
+    def _renamed(self, origin: str, node: Node) -> str:
+        if not self._rename or not origin:
+            return origin
+        # An optimizer finds its entries by the names that their parameters were saved under, so these stay.
+        above = self._optimizer_keys.get(keys.parent(origin))
+        key = self._rename(origin) if above is None else keys.join(above, keys.last(origin))
+        if above is not None or (isinstance(node, Branch) and node.type == "optimizer"):
+            self._optimizer_keys[origin] = key
         return key
 
     def _link(self, key: str, node: Node) -> None:
@@ -106,7 +118,10 @@ def renamer(rename: Any, targets: Collection[str]) -> Callable[[str], str]:
     spellings = {keys.dotted(key): key for key in targets}
 
     def new_key(key: str) -> str:
-        new = rename(key)
+        try:
+            new = rename(key)
+        except Exception as error:
+            raise StateError(f"The rename function raised {type(error).__name__} for {key!r}: {error}") from error
         if new is None or new == key:
             return key
         if not isinstance(new, str) or not all(new.split("/")):
