@@ -8,14 +8,22 @@ import mmap
 
 from shardkeep._storage.base import align_up
 
+_HUGE_PAGE = 2 << 20
+_PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
 
 def allocate(size: int) -> memoryview:
     """Zeroed, page-aligned, private memory of at least `size` bytes, returned to the system with its last view."""
-    memory = mmap.mmap(-1, align_up(max(size, 1)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= 2 << 20:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # makes the first touch several times faster
-    return memoryview(memory)
+    size = align_up(max(size, 1))
+    if size < _HUGE_PAGE:
+        return memoryview(mmap.mmap(-1, size, flags=_PRIVATE))
+    # Huge pages make the first touch several times faster, and let a direct request reach the device in one piece.
+    # They need an aligned address. The slack is never touched, and so costs no memory.
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=_PRIVATE)
+    start = -address_of(memoryview(memory)) % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return memoryview(memory)[start : start + size]
 
 
 def address_of(buffer: memoryview) -> int:
