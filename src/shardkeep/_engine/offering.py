@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 import xxhash
 
+from shardkeep._engine import collector
 from shardkeep._engine.copying import Fence
 from shardkeep._engine.writing import Item, digests
 from shardkeep._formats import datafile
@@ -18,7 +18,7 @@ from shardkeep._formats.manifest import RankTree
 from shardkeep._plan import keys, offer, tree
 from shardkeep._plan.boxes import Box
 from shardkeep._plan.dtypes import ITEMSIZE
-from shardkeep._plan.offer import HASHED, Cut, Facts, Geometry, Orders, Outline, Rule, Seats
+from shardkeep._plan.offer import HASHED, Cut, Duty, Facts, Geometry, Orders, Outline, Rule, Seat, Seats
 from shardkeep._plan.planner import Plan, plan_save
 from shardkeep._plan.union import Cohort
 from shardkeep._state.capture import Capture
@@ -42,6 +42,7 @@ class Share:
 class Offer:
     """A state, taken apart on the calling thread. Python values are frozen at that moment; tensors are not."""
 
+    @collector.paused()
     def __init__(self, state: Any) -> None:
         self.capture = Capture(state, loading=False)
         self.flat = flatten(self.capture)
@@ -49,6 +50,7 @@ class Offer:
         self._heads = {key: hash_head(held) for key, held in self.flat.entries.items() if isinstance(held, HeldUnsaved)}
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
 
+    @collector.paused()
     def blobs(self, alone: bool, progress: Callable[[], None]) -> list[bytes]:
         """The outline, the geometry and the facts."""
         flat, ties = self.flat, Ties()
@@ -84,35 +86,41 @@ class Offer:
                 facts[fact] += digest
         return [_encode(outline), _encode([cut for _, cut in cuts.values()]), _encode(facts)]
 
+    @collector.paused()
     def share(self, encoded_orders: bytes, encoded_seats: bytes, rank: int) -> Share:
         orders = msgspec.msgpack.decode(encoded_orders, type=Orders)
         seats = msgspec.msgpack.decode(encoded_seats, type=Seats)
         share = Share()
-        names = _Names()
+        tasks: dict[tuple[int, int, int], list[_Task]] = {}  # most tensors have one of a few duties
         for key, held in self.flat.entries.items():
             duty = orders.duties.get(key)
             if duty is not None:
                 assert isinstance(held, HeldTensor)
-                for box, piece, seat in zip(held.cut.boxes, held.pieces, seats[duty.group], strict=True):
+                kind = duty.group, duty.turn, duty.split
+                if kind not in tasks:
+                    tasks[kind] = _tasks(held.cut.boxes, seats[duty.group], duty)
+                for number, seat, chunk, suffix, numel, index in tasks[kind]:
+                    piece = held.pieces[number]
                     if seat.compare and held.rule == Rule.STRICT:
                         share.compared.setdefault((duty.group, seat.box), {})[key] = piece
-                    chunk = tree.chunk_of(box, seat.seat, seat.holders, duty.turn, duty.split)
                     if chunk is not None:
-                        data = piece if chunk is box else piece.detach()[chunk.within(box)]
-                        share.items.append(names.item(held, chunk, data))
+                        data = piece if index is None else piece.detach()[index]
+                        size = numel * ITEMSIZE[held.dtype]
+                        share.items.append(Item(key + suffix, held.dtype, chunk.shape, size, data))
             elif isinstance(held, HeldValue) and orders.values.get(key) == rank:
                 share.items.append(Item.of_bytes(datafile.value_entry(key), held.encoded))
         if orders.rank_local:
-            self._add_rank_tree(share, set(orders.rank_local), rank, names)
+            self._add_rank_tree(share, set(orders.rank_local), rank)
         return share
 
-    def _add_rank_tree(self, share: Share, roots: set[str], rank: int, names: _Names) -> None:
+    def _add_rank_tree(self, share: Share, roots: set[str], rank: int) -> None:
         local = RankTree([], {})
         for key, held in self.flat.entries.items():
             if key in roots or (key and keys.parent(key) in local.tree):
                 local.tree[key] = self._rank_node(held, local, rank)
                 if isinstance(held, HeldTensor) and held.pieces:
-                    share.items.append(names.item(held, held.cut.boxes[0], held.pieces[0]))
+                    box, piece = held.cut.boxes[0], held.pieces[0]
+                    share.items.append(Item(f"{key}{box}", held.dtype, box.shape, piece.nbytes, piece))
         share.items.append(Item.of_bytes(datafile.RANK_TREE, msgspec.json.encode(local)))
 
     def _rank_node(self, held: Entry, local: RankTree, rank: int) -> tree.Node:
@@ -126,17 +134,30 @@ class Offer:
         return tree.Unsaved(self._heads[held.key])
 
 
-class _Names:
-    """Makes items. Most tensors share a few boxes, which are spelled and measured once."""
+class _Task(NamedTuple):
+    """What a duty means for one of a rank's boxes."""
 
-    def __init__(self) -> None:
-        self._boxes: dict[Box, tuple[str, int]] = {}
+    number: int
+    seat: Seat
+    chunk: Box | None = None  # the part to write
+    suffix: str = ""
+    numel: int = 0
+    within: tuple[slice, ...] | None = None  # unless it is the whole box
 
-    def item(self, held: HeldTensor, box: Box, data: torch.Tensor) -> Item:
-        suffix, numel = self._boxes.get(box) or self._boxes.setdefault(box, (str(box), prod(box.shape)))
-        return Item(held.key + suffix, held.dtype, box.shape, numel * ITEMSIZE[held.dtype], data)
+
+def _tasks(boxes: Sequence[Box], seats: Sequence[Seat], duty: Duty) -> list[_Task]:
+    tasks = []
+    for number, (box, seat) in enumerate(zip(boxes, seats, strict=True)):
+        chunk = tree.chunk_of(box, seat.seat, seat.holders, duty.turn, duty.split)
+        if chunk is None:
+            tasks.append(_Task(number, seat))
+        else:
+            within = None if chunk is box else chunk.within(box)
+            tasks.append(_Task(number, seat, chunk, str(chunk), chunk.numel, within))
+    return tasks
 
 
+@collector.paused()
 def plan_offers(offers: Sequence[Sequence[bytes]]) -> tuple[Plan, dict[str, bytes]]:
     """On the coordinator: the plan, and the parts of the reply. Ranks find theirs with `part_names`."""
     cohorts: dict[bytes, Cohort] = {}

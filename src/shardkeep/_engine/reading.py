@@ -37,9 +37,11 @@ class Reads:
                 raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
             for chunk in source.chunks(key, node, box):
                 if chunk.box == box and target.dtype is DTYPES[node.dtype] and is_flat(target):
-                    address = target.data_ptr()
-                    for start in range(0, chunk.size, REQUEST):
-                        pieces.append(Piece(key, chunk, start, min(chunk.size, start + REQUEST), address))
+                    address, start = target.data_ptr(), 0
+                    while chunk.size - start > REQUEST:
+                        pieces.append(Piece(key, chunk, start, start + REQUEST, address))
+                        start += REQUEST
+                    pieces.append(Piece(key, chunk, start, chunk.size, address))
                 else:
                     overlaps.setdefault((chunk.file, chunk.offset), (chunk, []))[1].append(want)
         for chunk, wants in overlaps.values():

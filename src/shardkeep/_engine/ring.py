@@ -14,14 +14,16 @@ J = TypeVar("J")
 
 #: Bytes in one request to storage. At 256 KiB a disk gives half its speed.
 REQUEST = 4 << 20
+#: Writes start at multiples of this where they can. At odd pages, a virtual disk takes them at 60% of its speed.
+STRIPE = 64 << 10
 THREADS = max(4, min(8, (os.cpu_count() or 1) // 8))
 
 
 class Slot:
-    """Room for one request, with a page to spare at each end."""
+    """Room for one request, with a stripe to spare before it and a page after."""
 
     def __init__(self) -> None:
-        self.view = buffers.allocate(REQUEST + 2 * ALIGN)
+        self.view = buffers.allocate(STRIPE + REQUEST + ALIGN)
         self.address = buffers.address_of(self.view)
         self.streams: dict[Any, Any] = {}  # by CUDA device; once it has one, the memory is pinned
 

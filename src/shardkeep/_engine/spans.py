@@ -53,7 +53,8 @@ def merge(pieces: Iterable[Piece], first_file: int = 0) -> list[Span]:
                 span, first = Span(file, align_down(start), stop, []), start
                 spans.append(span)
             span.pieces.append(piece)
-            span.stop = max(span.stop, stop)
+            if stop > span.stop:
+                span.stop = stop
     return spans
 
 

@@ -1,22 +1,23 @@
 """Write a rank's data files through the ring.
 
-A file is cut into jobs of whole blocks. A job copies its blocks to a slot, hashes them there, and writes the pages
-that it completes. Its last, partial page is handed to the next job, so that every write is aligned.
+A file is cut into jobs of whole blocks. A job copies its blocks to a slot, hashes them there, and writes the stripes
+that it completes. Its last, partial stripe is handed to the next job, so that every write is aligned.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
 import xxhash
 
+from shardkeep._engine import collector
 from shardkeep._engine.copying import Copier, Fence, is_flat
-from shardkeep._engine.ring import REQUEST, Slot, run_jobs
+from shardkeep._engine.ring import REQUEST, STRIPE, Slot, run_jobs
 from shardkeep._formats import datafile
 from shardkeep._formats.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
 from shardkeep._storage import buffers
@@ -47,16 +48,29 @@ class Item(NamedTuple):
 class _Job:
     offset: int
     first_block: int
-    lead: Future[bytes] | None  # the bytes before `offset` in its page
     size: int = 0
     ranges: list[tuple[Item, int, int]] = field(default_factory=list)
-    tail: Future[bytes] = field(default_factory=Future)
+
+
+@dataclass(slots=True)
+class _Seam:
+    """Where one write ends and the next starts. The bytes from there to the next job's own pass through `carried`."""
+
+    offset: int
+    carried: SimpleQueue[bytes | BaseException] = field(default_factory=SimpleQueue)
+
+    def receive(self) -> bytes:
+        data = self.carried.get()
+        if isinstance(data, BaseException):
+            raise data
+        return data
 
 
 def file_name(save_id: str, rank: int, number: int) -> str:
     return f"{save_id}/rank-{rank:05d}-{number}.safetensors"
 
 
+@collector.paused()
 def split_into_files(items: Sequence[Item]) -> list[list[Item]]:
     """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
     files: list[list[Item]] = []
@@ -75,17 +89,23 @@ def write_file(
     directory: Directory, name: str, rank: int, items: Sequence[Item], fence: Fence, progress: Progress
 ) -> DataFile:
     """Write and sync one file. The caller syncs its directory."""
-    header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
-    jobs, hashes = _plan(items, len(header))
-    end = len(header) + sum(item.size for item in items)
+    with collector.paused():
+        header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
+        jobs, hashes = _plan(items, len(header))
+    end = len(header) + sum(job.size for job in jobs)
     size = end + 8 * len(hashes)
+    seams = _seams(jobs, len(header), end)
+
+    def write_job(number: int, slot: Slot) -> None:
+        _write_job(jobs[number], seams[number], seams[number + 1], slot, writer, hashes, fence, progress)
+
     progress()
     writer = directory.create(name, size)
     try:
         write_bytes(writer, 0, header)
-        run_jobs(jobs, lambda job, slot: _write_job(job, slot, writer, hashes, fence, progress))
+        run_jobs(range(len(jobs)), write_job)
         table = hashes.tobytes()
-        write_bytes(writer, align_down(end), (jobs[-1].tail.result() if jobs else b"") + table)
+        write_bytes(writer, seams[-1].offset, seams[-1].receive() + table)
         progress()
         writer.finish()
     finally:
@@ -129,41 +149,63 @@ def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Progress) -
 
 def _plan(items: Sequence[Item], offset: int) -> tuple[list[_Job], array[int]]:
     jobs: list[_Job] = []
-    blocks = 0
-    for item, start, stop in _ranges(items):
-        if not jobs or jobs[-1].size + stop - start > REQUEST:
-            jobs.append(_Job(offset, blocks, jobs[-1].tail if jobs and offset % ALIGN else None))
-        jobs[-1].ranges.append((item, start, stop))
-        jobs[-1].size += stop - start
-        offset += stop - start
-        blocks += -(-(stop - start) // BLOCK_SIZE)
+    blocks = room = 0
+    for item in items:
+        start, left = 0, item.size
+        while left:
+            size = left if left < REQUEST else REQUEST
+            if size > room:
+                job, room = _Job(offset, blocks), REQUEST
+                jobs.append(job)
+            job.ranges.append((item, start, start + size))
+            job.size += size
+            start, left, room, offset = start + size, left - size, room - size, offset + size
+            blocks += -(-size // BLOCK_SIZE)
     return jobs, array("Q", bytes(8 * blocks))
 
 
-def _ranges(items: Sequence[Item]) -> Iterator[tuple[Item, int, int]]:
-    for item in items:
-        for start in range(0, item.size, REQUEST):
-            yield item, start, min(item.size, start + REQUEST)
+def _seams(jobs: Sequence[_Job], start: int, end: int) -> list[_Seam]:
+    """One before each job, and one after the last."""
+    seams = [_Seam(start)]
+    seams[0].carried.put(b"")
+    for job in jobs[1:]:
+        offset = job.offset if _in_place(job) else job.offset - job.offset % STRIPE
+        seams.append(_Seam(max(offset, seams[-1].offset)))
+    return [*seams, _Seam(align_down(end))] if jobs else seams
 
 
-def _write_job(job: _Job, slot: Slot, writer: Writer, hashes: array[int], fence: Fence, progress: Progress) -> None:
-    lead = job.offset % ALIGN
-    end = lead + job.size
+def _in_place(job: _Job) -> memoryview | None:
+    """The job's bytes, if they can be written from where they lie."""
+    view = _own_memory(*job.ranges[0]) if len(job.ranges) == 1 and not job.offset % ALIGN else None
+    return None if view is None or buffers.address_of(view) % ALIGN else view
+
+
+def _write_job(
+    job: _Job,
+    before: _Seam,
+    after: _Seam,
+    slot: Slot,
+    writer: Writer,
+    hashes: array[int],
+    fence: Fence,
+    progress: Progress,
+) -> None:
+    lead, size = job.offset - before.offset, after.offset - before.offset
     try:
         progress()
-        view = _own_memory(*job.ranges[0]) if len(job.ranges) == 1 and not lead else None
-        if view is None or buffers.address_of(view) % ALIGN:
+        view = None if lead else _in_place(job)
+        if view is None:
             view = slot.view
             _fill(job, slot, lead, fence)
-        if job.lead:
-            view[:lead] = job.lead.result()
-        job.tail.set_result(bytes(view[align_down(end) : end]))
+        if lead:
+            view[:lead] = before.receive()
+        after.carried.put(bytes(view[size : lead + job.size]))
     except BaseException as error:
-        job.tail.set_exception(error)
+        after.carried.put(error)
         raise
     _hash(job, view[lead:], hashes)
-    if align_down(end):
-        writer.write(job.offset - lead, view[: align_down(end)])
+    if size:
+        writer.write(before.offset, view[:size])
 
 
 def _own_memory(item: Item, start: int, stop: int) -> memoryview | None:
@@ -189,7 +231,8 @@ def _hash(job: _Job, view: memoryview, hashes: array[int]) -> None:
     number, at = job.first_block, 0
     for _, start, stop in job.ranges:
         end = at + stop - start
-        for block in range(at, end, BLOCK_SIZE):
-            hashes[number] = xxhash.xxh3_64_intdigest(view[block : min(end, block + BLOCK_SIZE)])
-            number += 1
-        at = end
+        while end - at > BLOCK_SIZE:
+            hashes[number] = xxhash.xxh3_64_intdigest(view[at : at + BLOCK_SIZE])
+            number, at = number + 1, at + BLOCK_SIZE
+        hashes[number] = xxhash.xxh3_64_intdigest(view[at:end])
+        number, at = number + 1, end

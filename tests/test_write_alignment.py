@@ -1,0 +1,79 @@
+"""Writes are cut at stripes, whatever the sizes of the entries, and the collector is only ever paused."""
+
+import gc
+import os
+import random
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from ranks import run_ranks
+
+import shardkeep
+from shardkeep._engine import collector
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.ring import REQUEST, STRIPE
+from shardkeep._engine.writing import Item, write_file
+from shardkeep._storage import buffers
+from shardkeep._storage.posix import Directory
+
+
+def write(tmp_path, tensors):
+    items = [Item(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
+    write_file(Directory(tmp_path), "file", 0, items, Fence(), lambda: None)
+    return safetensors.torch.load_file(tmp_path / "file")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_sizes_and_alignments_is_written_whole(tmp_path, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    tensors = {}
+    for number in range(rng.randint(1, 7)):
+        size = rng.choice([4096, STRIPE, REQUEST, REQUEST + 4096]) + rng.choice([0, 0, 0, -1, 1, -4095])
+        skip = rng.choice([0, 0, 64])  # page-aligned memory is written from where it lies
+        memory = torch.frombuffer(buffers.allocate(size + skip), dtype=torch.uint8)
+        tensors[str(number)] = memory[skip : skip + size].random_()
+    written = write(tmp_path, tensors)
+    assert all(torch.equal(written[name], tensor) for name, tensor in tensors.items())
+
+
+def test_writes_between_the_first_and_the_last_start_at_stripes(tmp_path, monkeypatch):
+    offsets, pwrite = set(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, at: offsets.add(at) or pwrite(descriptor, data, at))
+    write(tmp_path, {str(number): torch.ones(3_000_001, dtype=torch.uint8) for number in range(4)})
+    _header, _first, *inner, _table = sorted(offsets)
+    assert [offset % STRIPE for offset in inner] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_save_leaves_the_collector_as_it_found_it(tmp_path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        shardkeep.save({"a": torch.ones(3)}, tmp_path / "good")
+        with pytest.raises(shardkeep.CheckpointError):
+            shardkeep.save({"a": torch.ones(3, device="meta")}, tmp_path / "bad")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+def test_a_process_forked_during_another_threads_pause_collects():
+    def rank(_):
+        entered, forked = threading.Event(), threading.Event()
+
+        def plan():
+            with collector.paused():
+                entered.set()
+                forked.wait()
+
+        threading.Thread(target=plan).start()
+        entered.wait()
+        assert not gc.isenabled()
+        if not (child := os.fork()):
+            os._exit(int(not gc.isenabled()))
+        forked.set()
+        return os.waitpid(child, 0)[1]
+
+    assert run_ranks(1, rank) == [0]
