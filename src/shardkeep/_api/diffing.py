@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.opening import Paths, open_checkpoint
+from shardkeep._engine.opening import Opened, Paths, open_checkpoint
 from shardkeep._engine.reading import read_box
 from shardkeep._errors import StateError
+from shardkeep._formats.manifest import UserFile
 from shardkeep._formats.source import Source
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import slabs, whole
@@ -30,7 +31,7 @@ class Change:
     """How one entry differs.
 
     Attributes:
-        key: The entry. That of one rank's own state ends in "@" and the rank.
+        key: The entry. That of one rank's own state ends in "@" and the rank. A file is "files['name']".
         kind: "type", "shape", "dtype", "elements" or "value".
         a: The first checkpoint's side, in words.
         b: The second checkpoint's side.
@@ -50,7 +51,7 @@ class Change:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """How two checkpoints differ. `ok` says that they hold the same bits under the same keys."""
+    """How two checkpoints differ. `ok` says that they hold the same bits under the same keys, and equal files."""
 
     only_in_a: list[str]
     only_in_b: list[str]
@@ -65,29 +66,41 @@ class DiffReport:
 class _Leaf(NamedTuple):
     source: Source
     key: str
-    node: Node
+    node: Node | UserFile
+
+
+# Two entries can look alike in a report, as "x@0" and rank 0's "x" do. The number keeps them apart.
+_Name = tuple[str, int]
+_SHARED, _FILE = -1, -2
 
 
 def diff(a: Paths, b: Paths) -> DiffReport:
     """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts."""
 
     def work() -> DiffReport:
-        left, right = (_leaves(open_checkpoint(path, call.progress).whole()) for path in (a, b))
+        left, right = (_leaves(open_checkpoint(path, call.progress)) for path in (a, b))
         both = [key for key in left if key in right]
-        changes = [_compare(key, left[key], right[key], call.progress) for key in both]
-        only_in_a, only_in_b = ([key for key in x if key not in y] for x, y in ((left, right), (right, left)))
+        changes = [_compare(key[0], left[key], right[key], call.progress) for key in both]
+        only_in_a, only_in_b = ([key[0] for key in x if key not in y] for x, y in ((left, right), (right, left)))
         return DiffReport(only_in_a, only_in_b, [change for change in changes if change], len(both))
 
     with Call("diff", DEFAULT_TIMEOUT) as call:
         return call.run(work, f"comparing {a} with {b}")
 
 
-def _leaves(source: Source) -> dict[str, _Leaf]:
-    found = {key: _Leaf(source, key, node) for key, node in _tips(source.tree) if not isinstance(node, RankLocal)}
-    for rank in sorted(
-        {rank for node in source.tree.values() if isinstance(node, RankLocal) for rank in node.holders()}
-    ):
-        found |= {f"{key}@{rank}": _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
+def _leaves(opened: Opened) -> dict[_Name, _Leaf]:
+    source = opened.whole()
+    found: dict[_Name, _Leaf] = {}
+    ranks: set[int] = set()
+    for key, node in _tips(source.tree):
+        if isinstance(node, RankLocal):
+            ranks.update(node.holders())
+        else:
+            found[key, _SHARED] = _Leaf(source, key, node)
+    for rank in sorted(ranks):
+        found |= {(f"{key}@{rank}", rank): _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
+    for name, file in opened.manifest.user_files.items():
+        found[f"files[{name!r}]", _FILE] = _Leaf(source, name, file)
     return found
 
 
@@ -100,6 +113,8 @@ def _describe(leaf: _Leaf) -> str:
     node = leaf.node
     if isinstance(node, Tensor):
         return f"{node.dtype} {list(node.shape)}"
+    if isinstance(node, UserFile):
+        return f"{node.size:,} bytes with hash {node.hash}"
     if isinstance(node, Value):
         text = leaf.source.value(leaf.key, node)
         return text[:80].decode(errors="ignore") + "..." * (len(text) > 80)
@@ -113,7 +128,9 @@ def _compare(key: str, a: _Leaf, b: _Leaf, progress: Callable[[], None]) -> Chan
         return None if same else Change(key, "value", _describe(a), _describe(b))
     sides = _describe(a), _describe(b)
     if not (isinstance(a.node, Tensor) and isinstance(b.node, Tensor)):
-        return None if sides[0] == sides[1] else Change(key, "type", *sides)
+        return (
+            None if sides[0] == sides[1] else Change(key, "value" if isinstance(a.node, UserFile) else "type", *sides)
+        )
     if a.node.shape != b.node.shape:
         return Change(key, "shape", *sides)
     if not can_cast(a.node.dtype, b.node.dtype):
@@ -155,11 +172,17 @@ def _differences(left: torch.Tensor, right: torch.Tensor) -> tuple[np.ndarray, f
         where = np.flatnonzero((_bytes(left) != _bytes(right)).any(axis=1))
         if not len(where) or not can_cast(str(left.dtype).removeprefix("torch."), "float64"):
             return where, math.nan
-        if left.dtype in (torch.int64, torch.uint64):  # doubles would round the difference away
-            x, y = left.numpy()[where], right.numpy()[where]
-            return where, float((np.maximum(x, y) - np.minimum(x, y)).view(np.uint64).max())
-        a, b = left.to(wide), right.to(wide)
-    else:
-        a, b = left.to(wide), right.to(wide)
-        where = np.flatnonzero(((a != b) & ~(a.isnan() & b.isnan())).numpy())
-    return where, float((a[where] - b[where]).abs().max()) if len(where) else 0.0
+    a, b = left.to(wide), right.to(wide)
+    rest = _rounded_away(left) - _rounded_away(right)
+    if left.dtype != right.dtype:
+        where = np.flatnonzero((((a != b) | (rest != 0)) & ~(a.isnan() & b.isnan())).numpy())
+    return where, float((a[where] - b[where] + rest[where]).abs().max()) if len(where) else 0.0
+
+
+def _rounded_away(flat: torch.Tensor) -> torch.Tensor:
+    """What each element loses by becoming a double. Only 64-bit integers lose anything."""
+    if flat.dtype not in (torch.int64, torch.uint64):
+        return torch.zeros(len(flat), dtype=torch.float64, device="cpu")
+    exact = flat.numpy()
+    low = exact % 2048  # the rest has 53 bits at most
+    return torch.from_numpy((exact - low).astype(np.float64) - exact.astype(np.float64) + low)

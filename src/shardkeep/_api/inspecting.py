@@ -48,7 +48,7 @@ class CheckpointInfo:
     """What a checkpoint holds.
 
     Attributes:
-        bytes: The size of all its files.
+        bytes: The size of its data files and of those saved with `files=`.
         entries: The leaves, by key.
         files: The local path of each file saved with `files=`.
         parts: The directories that it was saved to.

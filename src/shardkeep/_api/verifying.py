@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from shardkeep._api.inspecting import PartInfo, parts_of
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.locate import lost_files
 from shardkeep._engine.opening import Opened, Paths, check_user_file, open_checkpoint
 from shardkeep._engine.ring import REQUEST
 from shardkeep._engine.spans import Piece, merge, read_spans
@@ -73,9 +72,14 @@ class _Verifier:
 
     def report(self) -> VerifyReport:
         opened, manifest = self._opened, self._opened.manifest
-        if opened.lost:
-            self._problems.append(str(lost_files(manifest, opened.source.location, opened.lost, opened.faults)))
-        self._problems += [text for name, text in opened.faults.items() if opened.copies[name]]
+        parts = parts_of(opened)
+        origins = {
+            name: f" It was saved on host {part.host}, to {part.path}." for part in parts for name in part.absent
+        }
+        for name in opened.lost:
+            if name not in opened.faults:
+                self._problems.append(f"{opened.directories[0].path(name)} is missing.{origins.get(name, '')}")
+        self._problems += opened.faults.values()
         if len(opened.directories) > 1:
             self._problems += filter(None, (discovery.look(each).sighting.damage for each in opened.directories))
         sound = 0
@@ -92,7 +96,7 @@ class _Verifier:
         if not self._problems:
             with self._noting():
                 _check_tree(opened.source)
-        return VerifyReport(self._problems, sound, parts_of(opened))
+        return VerifyReport(self._problems, sound, parts)
 
     def _copies(self, name: str, size: int) -> Iterator[StoredFile]:
         def only(directory: Directory) -> StoredFile:
@@ -108,7 +112,7 @@ class _Verifier:
             file.release()
         step = REQUEST // block_size * block_size
         pieces = []
-        for name, (offset, size, block) in index.entries.items():
+        for name, (offset, size, block, _) in index.entries.items():
             chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
             key = name.rpartition("[")[0] or name
             pieces += [Piece(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]

@@ -34,7 +34,10 @@ class UserFiles:
         self._paths: dict[str, str] = {}
         for name, path in (files or {}).items():
             if not isinstance(name, str) or not is_safe_name(name):
-                raise CheckpointError(f"files has the name {name!r}. A name is a relative path with no '..' in it.")
+                raise CheckpointError(
+                    f"files has the name {name!r}. A name is a relative path such as 'tokenizer/vocab.txt', with no "
+                    "backslash and no part that is empty, '.' or '..'."
+                )
             if not isinstance(path, str | os.PathLike):
                 raise CheckpointError(f"files[{name!r}] must be the path of a file, not a {type(path).__name__}.")
             self._paths[name] = os.path.abspath(os.path.expanduser(path))
@@ -44,9 +47,11 @@ class UserFiles:
         for name, path in self._paths.items():
             if os.path.isdir(path):
                 raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
-            if not os.path.isfile(path):
-                self._claims[name] = path
+            if not os.path.exists(path):
+                self._claims[name] = path.encode(errors="backslashreplace").decode()  # it need not be UTF-8
                 continue
+            if not os.path.isfile(path):
+                raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
             digest, size = xxhash.xxh3_64(), 0
             for piece in self._pieces(name):
                 progress()

@@ -38,6 +38,7 @@ class Entry(msgspec.Struct, gc=False):
 
 
 class _Span(msgspec.Struct, gc=False):
+    dtype: str = ""
     data_offsets: tuple[Count, Count] | None = None  # None in `__metadata__`
 
 
@@ -64,7 +65,7 @@ def build_header(entries: Sequence[tuple[str, str, Shape, int]], block_size: int
 class Index:
     """Where a file's entries lie, and the hashes of their blocks."""
 
-    entries: dict[str, tuple[int, int, int]]  # offset in the file, bytes, number of the first block
+    entries: dict[str, tuple[int, int, int, str]]  # offset in the file, bytes, number of the first block, dtype
     hashes: Sequence[int]
 
 
@@ -85,6 +86,8 @@ def read_index(reader: Reader, record: DataFile, block_size: int, where: str) ->
     header = read_exactly(reader, 0, record.header_size, where)
     if xxhash.xxh3_64_hexdigest(header) != record.header_hash:
         raise DamageError(f"{where} is damaged: its header does not match its hash.")
+    if struct.unpack_from("<Q", header)[0] != record.header_size - 8:
+        raise DamageError(f"{where} is damaged: its header gives the wrong length for itself.")
     try:
         spans = msgspec.json.decode(memoryview(header)[8:], type=dict[str, _Span])
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -94,10 +97,10 @@ def read_index(reader: Reader, record: DataFile, block_size: int, where: str) ->
     for (start, stop), name in sorted([(span.data_offsets, name) for name, span in spans.items() if span.data_offsets]):
         if start != position or stop < start:
             raise DamageError(f"{where} is damaged: its entries have a gap or an overlap at {name[:200]!r}.")
-        entries[name] = (record.header_size + start, stop - start, blocks)
+        entries[name] = (record.header_size + start, stop - start, blocks, sys.intern(spans[name].dtype))
         position = stop
         blocks += -(-(stop - start) // block_size)
-    offset, size, covered = entries.pop(TABLE, (0, -1, 0))
+    offset, size, covered, _ = entries.pop(TABLE, (0, -1, 0, ""))
     if size != 8 * covered or offset + size != record.size or record.header_size + position != record.size:
         raise DamageError(f"{where} is damaged: its header does not describe a file of its size.")
     table = read_exactly(reader, offset, size, where)

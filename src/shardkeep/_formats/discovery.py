@@ -45,7 +45,7 @@ def look(directory: Directory) -> Found:
                 raise DamageError(f"{directory.path(name)} is not a regular file.")
             manifest = manifests.decode(data, directory.path(name))
         except DamageError as error:
-            return Found(Sighting(generations[-1], damage=str(error)))
+            return Found(Sighting(generations[-1], damage=str(error).encode(errors="backslashreplace").decode()))
         sighting = Sighting(generations[-1], manifest.save_id, manifest.committed_at, tuple(manifest.supersedes))
         return Found(sighting, manifest, data)
     return Found(Sighting())
@@ -83,6 +83,8 @@ def not_found(directory: Directory) -> NotFoundError:
     """An error that says what is at the path instead, and points at a checkpoint nearby."""
     path = directory.location
     parent = Directory(os.path.dirname(path))
+    if os.path.islink(path) and not os.path.exists(path):
+        return NotFoundError(f"No checkpoint at {path}: it is a link to {os.readlink(path)}, which does not exist.")
     if not os.path.exists(path):
         nearby = _checkpoints_in(parent)
         hint = f" Checkpoints beside it: {some(nearby, 4)}." if nearby else ""
@@ -98,7 +100,7 @@ def not_found(directory: Directory) -> NotFoundError:
     elif _is_checkpoint(parent):
         hint = f" Did you mean {parent.location}?"
     elif any(manifests.SAVE_ID.match(name) for name in names):
-        hint = " A save began there and has not committed."
+        hint = " A save began there and has not committed, or its manifest was lost."
     else:
         hint = ""
     return NotFoundError(f"No checkpoint at {path}: {what}.{hint}")

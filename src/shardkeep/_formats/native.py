@@ -14,7 +14,7 @@ from shardkeep._formats.manifest import DataFile, Manifest, decode_rank_tree
 from shardkeep._formats.source import Chunk
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import Box, BoxIndex, cover_fault, intersect, whole
-from shardkeep._plan.dtypes import ITEMSIZE
+from shardkeep._plan.dtypes import ITEMSIZE, SAFETENSORS_NAME
 from shardkeep._plan.tree import Tensor, Tree, Value
 from shardkeep._storage.base import Files, Reader
 
@@ -66,11 +66,12 @@ class NativeSource:
             local = decode_rank_tree(self._bytes(chunk), rank, self.tree, f"{self.location}/{chunk.file.name}")
             base = len(self._values)
             self._values += local.values
-            tree = self._rank_trees[rank] = {}
+            tree: Tree = {}
             for key, node in local.tree.items():
                 tree[key] = Value(base + node.index) if isinstance(node, Value) and node.index is not None else node
                 if isinstance(node, Tensor) and node.nbytes:
                     self.chunks(key, node, whole(node.shape))  # so that no size is believed before it is checked
+            self._rank_trees[rank] = tree
         return self._rank_trees[rank]
 
     def value(self, key: str, node: Value) -> bytes:
@@ -93,7 +94,7 @@ class NativeSource:
             stored = self._stored[query] = self._touching(key, node, box)
         chunks = []
         for rank, part, suffix, numel in stored:
-            chunk = self._entry(rank, key + suffix, part)
+            chunk = self._entry(rank, key + suffix, part, SAFETENSORS_NAME.get(node.dtype, "U8"))
             if chunk.size != numel * ITEMSIZE[node.dtype]:
                 raise DamageError(f"{self.location}/{chunk.file.name} is damaged: {key + suffix!r} has the wrong size.")
             chunks.append(chunk)
@@ -119,12 +120,17 @@ class NativeSource:
             parts = [part for index in touched for part in layout.chunks(index, node.turn, node.split)]
         return [(rank, part, str(part), part.numel) for part, rank in parts if intersect(part, box)]
 
-    def _entry(self, rank: int, name: str, box: Box) -> Chunk:
+    def _entry(self, rank: int, name: str, box: Box, dtype: str = "U8") -> Chunk:
         for record in self._records.get(rank, ()):
             index = self._indexes.get(record.name) or self.index(record)
             found = index.entries.get(name)
             if found:
-                offset, size, block = found
+                offset, size, block, stored_as = found
+                if stored_as != dtype:
+                    raise DamageError(
+                        f"{self.location}/{record.name} is damaged: it has {name!r} as {stored_as[:40]!r}, and the "
+                        f"manifest as {dtype!r}."
+                    )
                 return Chunk(self._files[record.name], offset, size, box, index.hashes, block, self.manifest.block_size)
         files = ", ".join(record.name for record in self._records.get(rank, ())) or f"the files of rank {rank}"
         raise DamageError(f"{self.location} is damaged: the manifest lists {name!r}, but it is not in {files}.")
