@@ -410,3 +410,28 @@ def test_mutations(path, part):
         for file, data in pristine.items():
             file.write_bytes(data)
     assert outcomes == {"refused", "read"}
+
+
+def test_mutations_of_a_model_and_its_optimizer(tmp_path):
+    def new_state():
+        model = torch.nn.Linear(2, 2)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    state = new_state()
+    state["model"](torch.ones(2)).sum().backward()
+    state["optimizer"].step()
+    sk.save(state, tmp_path)
+    pristine, faults = manifest_of(tmp_path), {}
+    for seed in range(250):
+        manifest = copy.deepcopy(pristine)
+        mutate([manifest["tree"], manifest["values"]], random.Random(seed))
+        seal(tmp_path, manifest)
+        target = new_state()
+        try:
+            sk.load(target, tmp_path)
+        except sk.CheckpointError as error:
+            if not isinstance(error, sk.DamageError | sk.StateError):
+                faults[seed] = repr(error)
+        else:
+            assert torch.equal(target["model"].weight, state["model"].weight), seed
+    assert not faults
