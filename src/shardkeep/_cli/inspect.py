@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,6 +46,14 @@ def inspect(directories: Directories, keys: Keys = None, everything: All = False
 
     Exit status: 0 shown, 1 the manifest is damaged, 2 bad usage or no checkpoint.
     """
+    gc.disable()  # a large tree is many objects and no garbage, so the collector would only cost time
+    try:
+        return _inspect(directories, keys, everything, as_json)
+    finally:
+        gc.enable()
+
+
+def _inspect(directories: list[str], keys: list[str] | None, everything: bool, as_json: bool) -> Status:
     info = shardkeep.inspect(directories)
     chosen = _matching(info.entries, keys) if keys else info.entries
     if as_json:
