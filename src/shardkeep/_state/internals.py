@@ -37,10 +37,25 @@ def dtensor_parts(tensor: Any) -> tuple[torch.Tensor, Any, tuple[Any, ...], torc
     return tensor._local_tensor, spec.mesh, spec.placements, spec.tensor_meta.shape
 
 
-def mesh_order(tensor: Any) -> list[int]:
-    """The mesh dimensions in the order in which they cut the tensor."""
-    stated = [dim for entry in getattr(tensor._spec, "shard_order", None) or () for dim in entry.mesh_dims]
-    return stated + [dim for dim in range(len(tensor._spec.placements)) if dim not in stated]
+def stated_order(tensor: Any) -> tuple[Any, bool]:
+    """What, beside its placements, says how a DTensor is cut: an order, or that strided placements stand for one."""
+    spec = tensor._spec
+    return spec.shard_order, spec.use_strided_shard_as_shard_order
+
+
+def mesh_order(tensor: Any) -> list[tuple[int, int]]:
+    """The mesh dimensions in the order in which they cut the tensor, each with its stride.
+
+    FSDP2 cuts what tensor parallelism left, and records that order as a strided placement. Where sizes do not divide,
+    reading the stride literally gives other boxes than the ranks hold.
+    """
+    spec = tensor._spec
+    order, in_strides = stated_order(tensor)
+    strides = [stride_of(placement) or 1 for placement in spec.placements]
+    if in_strides and (order := spec._maybe_convert_StridedShard_to_shard_order(spec.placements, spec.mesh)):
+        strides = [1] * len(strides)
+    stated = [dim for entry in order or () for dim in entry.mesh_dims]
+    return [(dim, strides[dim]) for dim in stated + [dim for dim in range(len(strides)) if dim not in stated]]
 
 
 def stride_of(placement: Any) -> int | None:
@@ -95,10 +110,11 @@ def flat_parameters(root: nn.Module) -> Iterator[tuple[torch.Tensor, list[FlatMe
         if handle is None:
             continue
         flat = handle.flat_param
-        if handle.uses_sharded_strategy and not handle.is_sharded(flat):
-            # The root stays gathered after a forward with no backward, and would go on using that copy.
+        if handle.uses_sharded_strategy and hasattr(flat, "_full_param_padded") and not handle.needs_unshard():
+            # A forward with no backward leaves a gathered copy, which the next forward would use after a load.
             handle.reshard(True)
             handle.post_reshard()
+            handle._prefetched = False
         members = []
         for number, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
             tied = [

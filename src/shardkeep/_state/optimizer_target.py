@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardkeep._errors import some
 from shardkeep._plan import keys
 from shardkeep._plan.tree import Branch, Tensor
 from shardkeep._state import internals
 from shardkeep._state.build import allocate
 from shardkeep._state.held import HeldBranch, HeldOptimizer, HeldValue, Parameter
-from shardkeep._state.optimizers import GROUPS, NOT_OPTIONS, STATE, add_branch, add_extras, hold_slot, local_optimizer
+from shardkeep._state.optimizers import (
+    GROUPS,
+    NOT_OPTIONS,
+    STATE,
+    add_branch,
+    add_extras,
+    hold_slot,
+    is_stepped,
+    local_optimizer,
+)
 from shardkeep._state.optimizers import name_of as name_for_key
 from shardkeep._state.results import Filled, Installed, Result, Supplied
 from shardkeep._state.values import DTYPE_NAMES, DTYPES, Encoder
@@ -21,6 +31,7 @@ if TYPE_CHECKING:
 
 # These choose kernels for the machine at hand, and are no part of what was learned.
 _EXECUTION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+_SCHEDULER_OPTIONS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 
 
 class OptimizerTarget:
@@ -72,7 +83,7 @@ class OptimizerTarget:
 
     def _add_slots(self, state: HeldBranch, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter) -> None:
         name = self._name(parameter)
-        if keys.join(state.key, name) not in self._saved.nodes:
+        if keys.join(state.key, name) not in self._saved.nodes or not is_stepped(tensor, parameter):
             return
         branch = add_branch(state, name)
         for key in self._saved.children(branch.key):
@@ -127,14 +138,19 @@ class OptimizerTarget:
             return {}
         encoder = Encoder(match.capture.classes, arrays=True)
         by_position = {value["index"]: name for name, value in saved.items()}
-        first, *others = by_position.values()
+        # Not by position alone: each pipeline stage has a group 0 of its own.
+        by_options: dict[bytes, str] = {}
+        for name, value in saved.items():
+            given = value["options"]
+            learned = [(option, given[option]) for option in sorted(given, key=str) if option not in _EXECUTION_OPTIONS]
+            by_options.setdefault(encoder.encode(learned, held.key), name)
+        first, *others = by_options.values()
         options = dict(saved[first]["options"])
-        for other in others:
-            if encoder.encode(saved[other]["options"], held.key) != encoder.encode(options, held.key):
-                match.problem(
-                    f"{first!r} and {other!r} are in one group of {held.key!r}, but were saved in groups with "
-                    "different options. Group the parameters as before."
-                )
+        if others:
+            match.problem(
+                f"{first!r} and {others[0]!r} are in one group of {held.key!r}, but were saved in groups with "
+                "different options. Group the parameters as before."
+            )
         if held.scheduled and list(by_position) != [index]:
             position, name = next(item for item in by_position.items() if item[0] != index)
             match.problem(
@@ -142,7 +158,16 @@ class OptimizerTarget:
                 "holds its rates by position: put the groups in their saved order."
             )
         current = held.obj.param_groups[index]
-        for option in current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}:
+        absent = sorted(current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
+        foreign = sorted(options.keys() - current.keys() - {*_SCHEDULER_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
+        # Releases of one optimizer add an option, or rename one. More than that, both ways, is another algorithm.
+        if len(foreign) > 1 and len(absent) > 1 and not match.options.may_miss(keys.join(held.key, GROUPS)):
+            match.problem(
+                f"{held.key!r} seems to have been saved by another kind of optimizer, which had {some(foreign)} and "
+                f"not {some(absent)}. Leave it out of the target, or pass "
+                f"allow_missing={keys.join(held.key, GROUPS)!r} to load it all the same."
+            )
+        for option in absent:
             key = f"{keys.join(held.key, GROUPS)}/{first}/{option}"
             match.missing.append(key)
             match.notice("These optimizer options were not saved, and keep their present values: {}.", key)

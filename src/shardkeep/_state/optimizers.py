@@ -68,13 +68,18 @@ def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -
             for parameter in parameters:
                 name = name_of(parameter.key)
                 groups.children[name] = HeldValue(keys.join(groups.key, name), None, encoded)
-                if slots.get(id(tensor)):
+                if slots.get(id(tensor)) and is_stepped(tensor, parameter):
                     branch = add_branch(state, name)
                     for slot, value in slots[id(tensor)].items():
                         component = capture.component(branch.key, slot)
                         key = keys.join(branch.key, component)
                         branch.children[component] = hold_slot(capture, key, value, tensor, parameter)
     add_extras(capture, root, held)
+
+
+def is_stepped(tensor: torch.Tensor, parameter: Parameter) -> bool:
+    """FSDP1 gives no gradient to a parameter that lies wholly on other ranks, so its counters here would go stale."""
+    return bool(tensor.numel()) or 0 in parameter.shape
 
 
 def hold_slot(capture: Capture, key: str, value: Any, tensor: torch.Tensor, parameter: Parameter) -> Held:

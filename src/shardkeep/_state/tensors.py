@@ -118,7 +118,7 @@ class Lowering:
 
     def _dtensor(self, key: str, obj: torch.Tensor, described: torch.Tensor | None = None) -> HeldTensor:
         raw, mesh, placements, shape = internals.dtensor_parts(obj)
-        signature = (id(mesh), placements, shape)
+        signature = (id(mesh), placements, shape, internals.stated_order(obj))
         placed = self._placed.get(signature)
         if placed is None:
             placed = self._placed[signature] = self._place(key, obj)
@@ -150,14 +150,14 @@ class Lowering:
         if id(mesh) not in self._families:
             self._families[id(mesh)] = 1 + xxhash.xxh32_intdigest(str(sorted(mesh.mesh.flatten().tolist())).encode())
         splits = []
-        for dim in internals.mesh_order(obj):
-            placement, stride = placements[dim], internals.stride_of(placements[dim])
+        for dim, stride in internals.mesh_order(obj):
+            placement = placements[dim]
             if placement.is_partial():
                 raise _error(key, "is a Partial DTensor: its ranks hold terms that await reduction. Redistribute it.")
-            if stride is None and not placement.is_shard() and not placement.is_replicate():
+            if not (placement.is_shard() or placement.is_replicate() or internals.stride_of(placement)):
                 raise _error(key, f"has the unknown placement {placement!r}. Describe its boxes with Shard.")
             if coordinate is not None and not placement.is_replicate():
-                splits.append(Split(placement.dim % len(shape), mesh.size(dim), coordinate[dim], stride or 1))
+                splits.append(Split(placement.dim % len(shape), mesh.size(dim), coordinate[dim], stride))
         if coordinate is None:
             return Cut(shape, (), self._families[id(mesh)]), None, None
         expected, boxes = local_boxes(shape, splits)
