@@ -69,9 +69,19 @@ def test_state_reshards_under_fsdp2(resharded, name):
     root, loaded = resharded
     for step, seen in loaded.items():
         assert_equal(seen[name], read_snapshot(root / f"{name}-{step}"))
-    expected = models.plain(Net(0), SHARDABLE[name]).train(range(1 if name == "adafactor" else 3)).snapshot()
-    tolerance = 1e-3 if name == "muon" else 1e-8  # Muon orthogonalizes in bfloat16, where the order of sums shows
-    torch.testing.assert_close(read_snapshot(root / f"{name}-3"), expected, rtol=tolerance, atol=tolerance)
+    if name != "muon":  # it sums in bfloat16, in an order that depends on the layout: see the next test
+        expected = models.plain(Net(0), SHARDABLE[name]).train(range(1 if name == "adafactor" else 3)).snapshot()
+        models.assert_close(read_snapshot(root / f"{name}-3"), expected)
+
+
+def test_muon_under_fsdp2_goes_on_bit_for_bit(tmp_path):
+    def job(rank):
+        unbroken, run = models.fsdp2(Net(0), muon).train([0]), models.fsdp2(Net(1), muon)
+        sk.save(unbroken.state(), tmp_path)
+        sk.load(run.state(), tmp_path)
+        assert_equal(run.train([1]).snapshot(), unbroken.train([1]).snapshot())
+
+    run_ranks(2, job)
 
 
 def test_saving_a_new_optimizer_changes_nothing(tmp_path):
