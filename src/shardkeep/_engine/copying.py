@@ -39,7 +39,7 @@ def pin(address: int, size: int, device: torch.device) -> bool:
         if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
             return True
         with contextlib.suppress(RuntimeError):
-            torch.empty(1, device=device).zero_()  # the next launch reports the failure, and so clears it
+            torch.empty(1, device=device).fill_(1)  # the next launch reports the failure, and so clears it
     return False
 
 
@@ -99,7 +99,9 @@ class Copier:
             if bits is not None:
                 target, source = target.view(bits), source.view(bits)  # some dtypes have no copy kernel
             if target.is_cuda or source.is_cuda:
-                with torch.cuda.stream(self._stream(target.device if target.is_cuda else source.device)):
+                device = target.device if target.is_cuda else source.device
+                # Without the device, leaving the stream would open a context on device 0.
+                with torch.cuda.device(device), torch.cuda.stream(self._stream(device)):
                     # torch finishes a lazy conjugation on the host, which must not run ahead of the transfer.
                     target.copy_(source, non_blocking=not lazy)
             elif bits is not None and target.is_cpu and source.is_cpu:

@@ -124,7 +124,8 @@ def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
 
 def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Progress) -> list[bytes]:
     """A hash of each tensor's row-major bytes."""
-    items = [Item("", "", (), tensor.nbytes, tensor) for tensor in tensors]
+    order = sorted(range(len(tensors)), key=lambda number: -tensors[number].element_size())  # keeps each aligned
+    items = [Item("", "", (), tensors[number].nbytes, tensors[number]) for number in order]
     jobs, hashes = _plan(items, 0)
 
     def hash_job(job: _Job, slot: Slot) -> None:
@@ -144,7 +145,7 @@ def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Progress) -
         count = -(-item.size // BLOCK_SIZE)
         found.append(xxhash.xxh3_128_digest(hashes[first : first + count]))
         first += count
-    return found
+    return [digest for _, digest in sorted(zip(order, found, strict=True))]
 
 
 def _plan(items: Sequence[Item], offset: int) -> tuple[list[_Job], array[int]]:

@@ -18,7 +18,7 @@ from shardkeep._plan.offer import (
     UnsavedItem,
     ValueItem,
 )
-from shardkeep._plan.tree import Reason
+from shardkeep._plan.tree import SEQUENCES, Reason
 
 DIFFER_ADVICE = (
     "If these are parts of one tensor, wrap each in Shard; if every rank has its own, wrap it in PerRank; "
@@ -77,6 +77,11 @@ class Union:
             return "buffer" if isinstance(first, TensorItem) and first.rule == Rule.BUFFER else "value"
         if isinstance(first, RankLocalItem):
             return first.reason
+        siblings = self.holders[keys.parent(key)]
+        parent = siblings[0][1]
+        in_list = isinstance(parent, BranchItem) and parent.type in SEQUENCES
+        if in_list and len(holders) != len(siblings) and self._whole_object(key) != key:
+            return "value"  # an object's list is longer on some ranks
         if isinstance(first, TensorItem) and first.rule != Rule.STRICT and self._differs(holders):
             return "buffer" if first.rule == Rule.BUFFER else "value"
         if isinstance(first, ValueItem):
