@@ -34,6 +34,7 @@ def load(
     per_rank: Policy | Mapping[str, Policy] = "error",
     cast: bool = False,
     rename: Rename | None = None,
+    share_reads: bool | None = None,
     timeout: float = 300,
     group: dist.ProcessGroup | None = None,
     collective: bool = True,
@@ -49,6 +50,8 @@ def load(
             of a function of all saved values. A dict from glob patterns to these decides by key.
         cast: Accept casts that can lose information.
         rename: From saved keys, or their prefixes, to the target's: a dict or a function.
+        share_reads: Read once what several ranks need, and pass it between them. By default this is done on network
+            filesystems, and for eight or more readers.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         collective: If false, this rank loads by itself, even inside a job.
@@ -60,7 +63,7 @@ def load(
     with Load(call) as loading, call:
         check_timeout(timeout)
         options = LoadOptions(allow_missing, extra, per_rank, cast, rename)
-        return loading.run(state, locate(call, Directory(path)), options)
+        return loading.run(state, locate(call, Directory(path)), options, share_reads)
 
 
 def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, Any]:

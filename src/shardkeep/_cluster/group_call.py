@@ -62,7 +62,8 @@ class GroupCall(Call):
         return self.channel.link.run(operation, self.timeout, self._check_interruption)
 
     def discard_later(self, *keys: str) -> None:
-        self._used += keys
+        """Have keys that were used after the meeting deleted once all ranks are in the next call."""
+        self.channel.garbage += keys
 
     def global_rank(self, rank: int) -> int:
         return self.channel.global_ranks[rank]

@@ -7,11 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from shardkeep._cluster.call import Call, Reply
+from shardkeep._engine import sharing
 from shardkeep._engine.copying import Fence
+from shardkeep._engine.duplicating import fetch_user_file
+from shardkeep._engine.fetching import Fetcher
 from shardkeep._engine.locate import Located
 from shardkeep._engine.opening import check_user_file
 from shardkeep._engine.reading import Reads, check_equal
@@ -33,6 +37,7 @@ class LoadReport:
         missing: The entries of the target that keep their own values.
         skipped: The saved entries that no rank asked for.
         bytes: The bytes of tensors that were read.
+        peer_bytes: The bytes that came from other ranks, headers included.
         seconds: The time in each phase: "plan", "read" and "restore".
         files: The local path of each file that was saved with `files=`.
     """
@@ -41,6 +46,7 @@ class LoadReport:
     missing: list[str]
     skipped: list[str]
     bytes: int
+    peer_bytes: int
     seconds: dict[str, float]
     files: dict[str, str]
 
@@ -52,22 +58,22 @@ class Load:
         self.call = call
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
-        self._source: NativeSource | None = None
+        self._fetcher: Fetcher | None = None
 
     def __enter__(self) -> Load:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._source:
-            self._source.close()
+        if self._fetcher:
+            self._fetcher.close()
         if isinstance(error, CheckpointError):
             error.target_modified = self._touched()
 
-    def run(self, state: Any, located: Located, options: LoadOptions) -> LoadReport:
+    def run(self, state: Any, located: Located, options: LoadOptions, share_reads: bool | None = None) -> LoadReport:
         call, directory = self.call, located.directory
         doing = f"reading {directory.location}"
-        source = self._source = NativeSource(located.manifest, directory.location, lambda name: [directory])
-        source.on_progress = call.progress
+        fetcher = self._fetcher = Fetcher(call, located)
+        source = fetcher.source
         capture = Capture(state, loading=True)
 
         def read_now(wanted: list[Wanted]) -> None:
@@ -77,12 +83,14 @@ class Load:
         asked_by_any = self._pool_requests(match, source)
 
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
-            return match.add_extras(asked_by_any), Reads(source, match.wanted, call.rank), self._files(located, source)
+            return match.add_extras(asked_by_any), Reads(source, match.wanted, call.rank), self._files(located, fetcher)
 
         skipped, reads, files = call.run(prepare, doing)
         targets = [want.target for want in match.wanted]
         fence = Fence(targets)
-        call.exchange()  # every rank's target fits, and every file that it needs is there
+        # After this round, every rank's target fits, and every file that it needs is there.
+        if call.world_size > 1 and call.exchange([fetcher.needs(reads.spans, share_reads)], sharing.form_teams):
+            fetcher.share(reads.spans, msgspec.msgpack.decode(call.parts(str(call.rank))[0], type=sharing.Shared))
         planned = time.monotonic()
 
         def read() -> None:
@@ -103,7 +111,9 @@ class Load:
         self._warn(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
         loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
-        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, seconds, files)
+        return LoadReport(
+            loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, fetcher.peer_bytes, seconds, files
+        )
 
     def _pool_requests(self, match: Match, source: NativeSource) -> Callable[[str], bool]:
         """A test for the saved keys that any rank asks for."""
@@ -118,13 +128,17 @@ class Load:
             asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
         return asked.__contains__
 
-    def _files(self, located: Located, source: NativeSource) -> dict[str, str]:
+    def _files(self, located: Located, fetcher: Fetcher) -> dict[str, str]:
         paths = {}
         for name, record in located.manifest.user_files.items():
             stored = located.manifest.user_file_name(name)
-            paths[name] = located.directory.path(stored)
-            if located.is_first:
-                check_user_file(source.file(stored, record.size), record, self.call.progress)
+            path, file = located.directory.path(stored), fetcher.source.file(stored, record.size)
+            if located.holdings is None and not located.is_first:
+                paths[name] = path  # another rank checks this very file
+            elif fetcher.is_here(stored) and check_user_file(file, record, self.call.progress) == path:
+                paths[name] = path
+            else:
+                paths[name] = fetch_user_file(file, record, located.directory, self.call.progress)
         return paths
 
     def _warn(self, match: Match) -> None:

@@ -31,8 +31,9 @@ class _Choice(msgspec.Struct, array_like=True):
 
 
 class Holding(msgspec.Struct, array_like=True):
-    """Ranks that see the same files, numbered as in `Manifest.sizes`."""
+    """Ranks of one host that share a directory, and its files, numbered as in `Manifest.sizes`."""
 
+    path: str
     ranks: Ranges
     files: Ranges
 
@@ -108,18 +109,23 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
                 except DamageError as error:
                     faults[name] = str(error)
                     del present[number]
-        return [_encode(as_ranges(list(present))), _encode(faults)]
+        return [
+            _encode(as_ranges(list(present))),
+            _encode(faults),
+            _encode((directory.location, call.host, directory.identity())),
+        ]
 
     def gather(blobs: list[Sequence[bytes]]) -> Reply:
-        ranks: dict[bytes, list[int]] = {}
-        for rank, (files, _) in enumerate(blobs):
-            ranks.setdefault(files, []).append(rank)
+        ranks: dict[tuple[bytes, bytes], list[int]] = {}
+        for rank, (files, _, where) in enumerate(blobs):
+            ranks.setdefault((files, where), []).append(rank)
         holdings = [
-            Holding(as_ranges(each), msgspec.msgpack.decode(files, type=Ranges)) for files, each in ranks.items()
+            Holding(msgspec.msgpack.decode(where)[0], as_ranges(each), msgspec.msgpack.decode(files, type=Ranges))
+            for (files, where), each in ranks.items()
         ]
         seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
         if lost := [name for number, name in enumerate(sizes) if number not in seen]:
-            faults = {name: text for _, blob in blobs for name, text in msgspec.msgpack.decode(blob).items()}
+            faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
             raise lost_files(manifest, directory.location, lost, faults)
         return Reply(_encode(holdings if len(holdings) > 1 else None))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardkeep._storage import buffers
@@ -67,6 +68,15 @@ def run_jobs(jobs: Sequence[J], do: Callable[[J, Slot], None], threads: int = TH
             raise errors[0]
         finally:
             errors.clear()
+
+
+@contextlib.contextmanager
+def borrowed_slot() -> Iterator[Slot]:
+    slot = _borrow()
+    try:
+        yield slot
+    finally:
+        _idle.append(slot)
 
 
 def _borrow() -> Slot:

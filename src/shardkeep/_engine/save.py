@@ -14,7 +14,7 @@ from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine import replicas, user_files, writing
 from shardkeep._engine.offering import Offer, Share, part_names, plan_offers
 from shardkeep._engine.site import Site
-from shardkeep._errors import ERROR_TYPES, CheckpointError, log, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
 from shardkeep._formats.manifest import DataFile, Manifest, Place, UserFile
@@ -213,45 +213,53 @@ class Save:
         return Reply(_encode(verdict), {"manifest": data})
 
     def _publish(self, site: Site, verdict: _Verdict) -> None:
+        """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
         call, generation = self.call, verdict.generation
         manifest = call.parts("manifest")[0] if site.leads else b""
-        follows = site.leads and call.rank != verdict.arbiter
         doing = f"committing {site.directory.location}"
-        if verdict.places > 1:
-            self._before_commit(lambda: site.prepare(manifest), follows, doing)
-        self._before_commit(lambda: site.publish(manifest, generation), call.rank == verdict.arbiter, doing)
 
-        def confirm() -> None:
-            if follows:
-                site.publish(manifest, generation)
-            site.confirm(generation)
+        def prepare() -> CheckpointError | None:
+            return _failure_of(site.prepare, manifest)
+
+        def publish() -> CheckpointError | None:
+            if failure := _failure_of(site.publish, manifest, generation):
+                return failure
+            site.directory.sync()
+            try:
+                site.confirm(generation)
+            except ExistsError as overtaken:
+                return overtaken
+            return None
 
         def clear() -> None:
             site.remove_superseded(generation, verdict.supersedes, call.progress)
 
-        if site.leads:
-            call.run(confirm, doing)
         if verdict.places > 1:
-            call.exchange()  # the old save stays whole everywhere until the new one is durable everywhere
+            self._give_up_on(call.run(prepare, doing) if site.leads else None)
+        self._give_up_on(call.run(publish, doing) if call.rank == verdict.arbiter else None)
+        self._published = True
+        if verdict.places > 1:
+            if site.leads and call.rank != verdict.arbiter and (failure := call.run(publish, doing)):
+                raise failure
+            call.exchange()
         if site.leads:
-            self._published = True
             call.run(clear, f"removing the checkpoint that {site.directory.location} held before")
         call.exchange()
 
-    def _before_commit(self, step: Callable[[], None], mine: bool, doing: str) -> None:
-        """A step whose failure means that no manifest exists. All ranks learn that, and may remove their data."""
+    def _give_up_on(self, error: CheckpointError | None) -> None:
+        """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
         call = self.call
-
-        def attempt() -> list[bytes]:
-            try:
-                step()
-            except CheckpointError as error:
-                return [_encode((type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank))]
-            return []
-
-        failures = call.run(attempt, doing) if mine else []
-        failure = call.exchange(failures, lambda blobs: Reply(next((each[0] for each in blobs if each), b"")))
+        own = [_encode((type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank))]
+        failure = call.exchange(own if error else [], lambda blobs: Reply(next((b[0] for b in blobs if b), b"")))
         if failure:
             self._lost = True
             kind, message, rank = msgspec.msgpack.decode(failure)
-            raise ERROR_TYPES[kind](message, ranks=[rank])
+            raise error if error and call.world_size == 1 else ERROR_TYPES[kind](message, ranks=[rank])
+
+
+def _failure_of(step: Callable[..., None], *args: object) -> CheckpointError | None:
+    try:
+        step(*args)
+    except CheckpointError as error:
+        return error
+    return None

@@ -6,13 +6,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 
+from shardkeep._engine import liveness
 from shardkeep._errors import CheckpointError, ExistsError, log
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
 from shardkeep._storage.posix import Directory
 
-#: In a save's folder while it is written. The rank that creates it leads the directory; the others read who that is.
+#: In a save's folder while it is written. It names the rank and process that created it, and so leads the directory.
 MARKER = ".writing"
 #: In a save's folder from the moment that another directory may commit it, until this one does. It is the manifest.
 PREPARED = ".prepared"
@@ -32,15 +33,20 @@ class Site:
     def leads(self) -> bool:
         return self.leader == self.rank
 
-    def join(self, overwrite: bool) -> None:
-        """Find who else writes here. Host names and paths do not tell; a file that only one can create does."""
+    def claim(self) -> None:
+        """Create the save's folder, and find who else writes here. Host names and paths do not tell."""
         directory, marker = self.directory, f"{self.save_id}/{MARKER}"
         self._grown = directory.make(self.save_id)
         seen = directory.read(marker, 4096)
-        if seen is None and not directory.publish(marker, b"%d\n" % self.rank, scratch=self.save_id, durable=False):
+        own = f"{self.rank} {liveness.own_signature()}\n".encode()
+        if seen is None and not directory.publish(marker, own, scratch=self.save_id, durable=False):
             seen = directory.read(marker, 4096)
         # If caching hides the marker, this directory gets two leaders, who then publish the same bytes.
         self.leader = int(seen.split()[0]) if seen else self.rank
+
+    def join(self, overwrite: bool) -> None:
+        self.claim()
+        directory = self.directory
         if self.leads:
             self.found = discovery.look(directory).sighting
             if self.found.generation and not overwrite:
@@ -67,8 +73,7 @@ class Site:
             raise self._overtaken()
 
     def confirm(self, generation: int) -> None:
-        """A free name may be that of a generation which another job has committed and already replaced."""
-        self.directory.sync()
+        """Withdraw a manifest that came too late: a free name may be one that another job has used and replaced."""
         if max(manifests.generations(self.directory.names()), default=0) > generation:
             self.directory.remove(manifests.file_name(generation))
             raise self._overtaken()

@@ -10,8 +10,9 @@ import xxhash
 
 from shardkeep._engine.ring import REQUEST, Slot, run_jobs
 from shardkeep._errors import DamageError
-from shardkeep._formats.datafile import StoredFile
+from shardkeep._formats.datafile import Index, StoredFile
 from shardkeep._formats.source import Chunk
+from shardkeep._plan.boxes import whole
 from shardkeep._storage.base import Reader, align_down, align_up
 
 _LARGEST_GAP = 64 << 10  # reading through a gap this small is quicker than a second request
@@ -58,6 +59,17 @@ def merge(pieces: Iterable[Piece], first_file: int = 0) -> list[Span]:
     return spans
 
 
+def whole_file(file: StoredFile, index: Index, block_size: int) -> list[Span]:
+    """Requests for all that lies between a data file's header and its table, in order."""
+    step = REQUEST // block_size * block_size
+    pieces = []
+    for name, (offset, size, block, _) in index.entries.items():
+        chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
+        key = name.rpartition("[")[0] or name
+        pieces += [Piece(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
+    return merge(pieces)
+
+
 def read_spans(spans: Sequence[Span], use: Callable[[Span, Slot], None], progress: Callable[[], None]) -> None:
     """Call `use` for each span once it is in a slot and verified. A file is closed after its last span."""
     left: dict[StoredFile, list[None]] = {}
@@ -66,7 +78,7 @@ def read_spans(spans: Sequence[Span], use: Callable[[Span, Slot], None], progres
 
     def read(span: Span, slot: Slot) -> None:
         progress()
-        span.file.attempt(lambda reader, where: _fetch(span, slot, reader, where))
+        fetch(span, slot)
         left[span.file].pop()
         if not left[span.file]:
             span.file.release()
@@ -78,6 +90,11 @@ def read_spans(spans: Sequence[Span], use: Callable[[Span, Slot], None], progres
     finally:
         for file in left:
             file.release()
+
+
+def fetch(span: Span, slot: Slot) -> None:
+    """Read a span from the first copy of its file that matches the hashes."""
+    span.file.attempt(lambda reader, where: _fetch(span, slot, reader, where))
 
 
 def _fetch(span: Span, slot: Slot, reader: Reader, where: str) -> None:

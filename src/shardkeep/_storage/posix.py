@@ -20,6 +20,7 @@ _ADVICE = {
     errno.EROFS: " Choose a writable place.",
 }
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+_NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.", "9p")
 TEMPORARY_PREFIX = ".shardkeep-tmp-"
 
 
@@ -75,6 +76,34 @@ class Directory:
             except (FileNotFoundError, NotADirectoryError):
                 return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def usage(self, name: str) -> tuple[int, float]:
+        """The bytes under a subdirectory, and when anything there last changed."""
+        size, changed = 0, 0.0
+        for folder, _, files in os.walk(self.path(name)):
+            for entry in ("", *files):
+                with contextlib.suppress(OSError):
+                    status = os.lstat(os.path.join(folder, entry))
+                    size, changed = size + status.st_size * bool(entry), max(changed, status.st_mtime)
+        return size, changed
+
+    def identity(self) -> str:
+        """Equal for ranks of one host that see the same directory."""
+        try:
+            status = os.stat(self.location)
+        except OSError:
+            return ""
+        return f"{status.st_dev}:{status.st_ino}:{status.st_ctime_ns}"
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each read crosses a network."""
+        with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+            device = os.stat(self.location).st_dev
+            for line in mounts:
+                if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                    return line.partition(" - ")[2].startswith(_NETWORK_FILESYSTEMS)
+        return False
 
     def read(self, name: str, limit: int) -> bytes | None:
         """A small file's contents, or None if there is no such file."""
@@ -147,6 +176,10 @@ class Directory:
             finally:
                 with contextlib.suppress(OSError):
                     os.unlink(temporary)
+
+    def rename(self, name: str, new_name: str) -> None:
+        with reporting("write", self.path(new_name)):
+            os.replace(self.path(name), self.path(new_name))
 
     def remove(self, name: str) -> None:
         """Remove a file or a whole subdirectory, if it is there. Other processes may be removing it too."""

@@ -1,0 +1,105 @@
+"""A private, disposable Gloo group of two ranks. It shares nothing with the job's own groups but their Store."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.link import peek
+
+_CONNECT_TIMEOUT = 30.0
+_UNUSED_TAG = 1 << 20
+FOREVER = 7 * 86400.0
+
+
+class _Meeting(dist.Store):
+    """The Store that Gloo trades addresses through. Its waits poll, so that they end when `check` raises."""
+
+    def __init__(self, call: GroupCall, name: str, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._call, self._name, self._check = call, name, check
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        full = self._call.key(f"{self._name}/{key}")
+        self._call.discard_later(full)
+        self._values[key] = bytes(value)
+        self._call.channel.link.run(lambda store: store.set(full, bytes(value)), self._call.timeout, self._check)
+
+    def get(self, key: str) -> bytes:
+        call, started = self._call, time.monotonic()
+        full = call.key(f"{self._name}/{key}")
+        while key not in self._values:
+            self._check()
+            value = call.channel.link.run(lambda store: peek(store, full), call.timeout, self._check)
+            if value is None:
+                time.sleep(min(0.2, max(2e-4, (time.monotonic() - started) / 8)))
+            else:
+                self._values[key] = value
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+class Wire:
+    """Both ranks make one with the same name, and sides 0 and 1. Gloo's failures are `RuntimeError`s."""
+
+    def __init__(self, call: GroupCall, name: str, side: int, check: Callable[[], None]) -> None:
+        self._other = 1 - side
+        self._meeting = _Meeting(call, name, check)  # Gloo does not keep it alive
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [_device(call.channel.store_address)]
+        options._threads = 1
+        options._timeout = timedelta(seconds=min(call.timeout, _CONNECT_TIMEOUT))
+        self._group = gloo(self._meeting, side, 2, options)
+
+    def send(self, data: memoryview, tag: int) -> Any:
+        return self._group.send([torch.frombuffer(data, dtype=torch.uint8)], self._other, tag)
+
+    def receive(self, buffer: memoryview, tag: int) -> Any:
+        """Post a receive of at most the buffer's size."""
+        return self._group.recv([torch.frombuffer(buffer, dtype=torch.uint8)], self._other, tag)
+
+    def cut(self) -> None:
+        """End every wait on both sides. A receive cannot be cancelled, but one that expires closes the connection."""
+        with contextlib.suppress(RuntimeError):
+            wait(self.receive(memoryview(bytearray(1)), _UNUSED_TAG), 0.001)
+
+
+def wait(work: Any, seconds: float) -> None:
+    work.wait(timedelta(seconds=seconds))
+
+
+def _device(store_address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)
+    return gloo.create_device(hostname=_own_address(store_address), lazy_init=False)
+
+
+def _own_address(store_address: str) -> str:
+    """The address by which this host reaches the Store. Its name, which Gloo would use, often means loopback."""
+    host, _, port = store_address.rpartition(":")
+    with contextlib.suppress(OSError, ValueError):
+        family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # sends nothing; only looks up the route
+            own: str = probe.getsockname()[0]
+        if not ipaddress.ip_address(own).is_loopback:
+            return own
+    with contextlib.suppress(OSError):
+        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+    return "127.0.0.1"

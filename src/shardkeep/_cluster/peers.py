@@ -1,0 +1,242 @@
+"""Bulk bytes between ranks: a rank asks, and its peer answers straight into the asker's buffer.
+
+A rank that wants a connection rings its peer through the Store, and the two make a `Wire`. Each wire has a few lanes,
+each with one request under way. Only ranks that trade are connected, and only a bounded number at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from shardkeep._cluster import gloo
+from shardkeep._cluster.call import Stopped
+from shardkeep._cluster.gloo import Wire
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.link import StoreLost
+from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error
+
+Request = tuple[int, ...]
+
+#: Answers a rank's request with bytes, which are sent before the context ends.
+Serve = Callable[[int, Request], contextlib.AbstractContextManager[memoryview]]
+
+_LANES = 4
+_MOST_SERVED = 64  # wires to this rank; more wait their turn
+_MOST_OPEN = 24  # wires from this rank
+_LINGER = 0.5  # seconds that an idle wire keeps its turn
+_MESSAGE = 2048
+_GRACE = 1.2  # lets the heartbeats name a frozen rank first: a silent peer may only be waiting for it
+
+
+def _pack(message: object) -> memoryview:
+    body = msgspec.msgpack.encode(message)
+    return memoryview(bytearray(struct.pack("<I", len(body)) + body))
+
+
+def _unpack(buffer: memoryview) -> Any:
+    return msgspec.msgpack.decode(buffer[4 : 4 + struct.unpack_from("<I", buffer)[0]])
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self.wire: Wire | None = None
+        self.connecting = threading.Lock()
+        self.room = threading.Semaphore(_LANES)
+        self.lanes = list(range(_LANES))
+        self.users = 0
+        self.used = time.monotonic()
+
+
+class Peers:
+    """Lives within one call, which all ranks must have met for. Close it after the call has ended.
+
+    In that order, a failure's verdict is in the Store before any wire breaks, so a broken wire blames no bystander.
+    """
+
+    def __init__(self, call: GroupCall, serve: Serve) -> None:
+        self._call, self._serve = call, serve
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._connections: dict[int, _Connection] = {}
+        self._lost: dict[int, CheckpointError] = {}
+        self._served: set[Wire] = set()
+        self._turns = threading.Semaphore(_MOST_SERVED)
+        self._threads: list[threading.Thread] = []
+        self._start(self._listen)
+        self._start(self._hang_up_idle)
+
+    def request(self, peer: int, request: Request, buffer: memoryview) -> int:
+        """Fill `buffer` with a peer's answer, and give its size. An error in the peer is raised here."""
+        with self._lock:
+            connection = self._connections.pop(peer, None) or _Connection()
+            self._connections[peer] = connection
+            connection.users += 1
+        try:
+            with self._call.excused(), connection.room:
+                lane = connection.lanes.pop()
+                try:
+                    count, kind, message = self._ask(peer, connection, lane, request, buffer)
+                finally:
+                    connection.lanes.append(lane)
+        finally:
+            with self._lock:
+                connection.users -= 1
+                connection.used = time.monotonic()
+        if kind:
+            raise ERROR_TYPES.get(kind, CheckpointError)(message, ranks=[peer])
+        return int(count)
+
+    def _ask(self, peer: int, connection: _Connection, lane: int, request: Request, buffer: memoryview) -> Any:
+        patience = self._call.timeout + _GRACE
+        started = time.monotonic()
+        try:
+            with connection.connecting:
+                if peer in self._lost:
+                    raise CheckpointError(str(self._lost[peer]), ranks=[peer])
+                try:
+                    wire = connection.wire = connection.wire or self._connect(peer)
+                except RuntimeError as error:
+                    raise self._lose(peer, "Cannot connect to", error) from error
+            status = memoryview(bytearray(_MESSAGE))
+            answers = [wire.receive(status, 3 * lane + 1), wire.receive(buffer, 3 * lane + 2)]
+            for work in [wire.send(_pack(request), 3 * lane), *answers]:
+                gloo.wait(work, patience)
+        except RuntimeError as error:
+            silent = time.monotonic() - started > self._call.timeout
+            raise self._lose(peer, "Got no answer from" if silent else "Lost the connection to", error) from error
+        return _unpack(status)
+
+    def _lose(self, peer: int, what: str, error: Exception) -> CheckpointError:
+        self._check()
+        call = self._call
+        who = call.store(lambda store: call.channel.describe(store, [peer]))
+        advice = "It is dead, frozen or cut off, or its storage is stalled."
+        if what.startswith("Cannot"):
+            advice = "Ranks trade bytes over Gloo: set GLOO_SOCKET_IFNAME to a network interface that all nodes share."
+        cause = str(error).partition("\n")[0][:300]
+        return self._lost.setdefault(peer, CheckpointError(f"{what} {who}. {advice} ({cause})", ranks=[peer]))
+
+    def _check(self) -> None:
+        if self._closed.is_set() or self._call.stopped:
+            raise Stopped
+
+    def _connect(self, peer: int) -> Wire:
+        self._hang_up(lambda connection: len(self._connections) > _MOST_OPEN)
+        call = self._call
+        number = call.store(lambda store: self._ring(store, peer, str(call.rank)))
+        queue = self._bell(peer, "taken")
+        taken, since = 0, time.monotonic()
+
+        def check() -> None:
+            nonlocal taken, since
+            self._check()
+            if time.monotonic() - since > call.timeout + _GRACE:
+                before, taken, since = taken, call.store(lambda store: store.add(queue, 0)), time.monotonic()
+                if taken == before:
+                    raise RuntimeError("it does not take the call")
+
+        return Wire(call, f"wire/{peer}/{number}", 1, check)
+
+    def _bell(self, rank: int, name: object) -> str:
+        return self._call.key(f"bell/{rank}/{name}")
+
+    def _ring(self, store: Any, rank: int, caller: str) -> int:
+        number: int = store.add(self._bell(rank, "rung"), 1)
+        self._call.discard_later(self._bell(rank, number))
+        store.set(self._bell(rank, number), caller)
+        return number
+
+    def _hang_up(self, should: Callable[[_Connection], bool]) -> None:
+        """Close idle connections, the least recently used first."""
+        with self._lock:
+            idle = [
+                self._connections.pop(peer)
+                for peer, connection in list(self._connections.items())
+                if not connection.users and should(connection)
+            ]
+        for connection in idle:
+            if connection.wire:
+                connection.wire.cut()
+
+    def _hang_up_idle(self) -> None:
+        while not self._closed.wait(_LINGER):
+            self._hang_up(lambda connection: time.monotonic() - connection.used > _LINGER)
+
+    def _start(self, target: Callable[..., None], *args: object) -> threading.Thread:
+        thread = threading.Thread(target=target, args=args, name="shardkeep-peers", daemon=True)
+        with self._lock:
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return thread
+
+    def _listen(self) -> None:
+        call = self._call
+        call.discard_later(self._bell(call.rank, "rung"), self._bell(call.rank, "taken"))
+        with contextlib.suppress(RuntimeError):  # the call notices a lost Store by itself
+            store = call.channel.store.clone()  # a wait would stall every other user of a shared client
+            number = 0
+            while not self._closed.is_set():
+                number += 1
+                store.wait([self._bell(call.rank, number)], timedelta(seconds=gloo.FOREVER))
+                caller = store.get(self._bell(call.rank, number))
+                self._turns.acquire()
+                if not self._closed.is_set():
+                    store.add(self._bell(call.rank, "taken"), 1)
+                    self._start(self._answer, int(caller), number)
+
+    def _answer(self, caller: int, number: int) -> None:
+        try:
+            with contextlib.suppress(RuntimeError, Stopped, StoreLost):  # the caller reports a failure to connect
+                wire = Wire(self._call, f"wire/{self._call.rank}/{number}", 0, self._check)
+                with self._lock:
+                    self._check()
+                    self._served.add(wire)
+                lanes = [self._start(self._serve_lane, wire, caller, lane) for lane in range(1, _LANES)]
+                self._serve_lane(wire, caller, 0)
+                for lane in lanes:
+                    lane.join()
+                self._served.discard(wire)
+        finally:
+            self._turns.release()
+
+    def _serve_lane(self, wire: Wire, caller: int, lane: int) -> None:
+        inbox = memoryview(bytearray(_MESSAGE))
+        with contextlib.suppress(RuntimeError, Stopped):  # the wire was cut
+            while True:
+                gloo.wait(wire.receive(inbox, 3 * lane), gloo.FOREVER)
+                with contextlib.ExitStack() as stack:
+                    try:
+                        data = stack.enter_context(self._serve(caller, tuple(_unpack(inbox))))
+                        status = (len(data), "", "")
+                    except Stopped:
+                        raise
+                    except Exception as cause:
+                        error, data = as_checkpoint_error(cause), inbox[:0]
+                        text = f"On rank {self._call.rank} (host {self._call.host}): {error}"
+                        status = (0, type(error).__name__, text.encode(errors="replace")[:2000].decode(errors="ignore"))
+                    # Gloo cannot send nothing.
+                    for work in [wire.send(_pack(status), 3 * lane + 1), wire.send(data or inbox[:1], 3 * lane + 2)]:
+                        gloo.wait(work, gloo.FOREVER)
+
+    def close(self) -> None:
+        """End the threads: one that woke inside torch while Python exits would abort the process."""
+        with self._lock:
+            self._closed.set()
+            wires = [*self._served, *(connection.wire for connection in self._connections.values())]
+            self._connections.clear()
+        self._turns.release()
+        deadline = time.monotonic() + 0.5
+        with contextlib.suppress(StoreLost):
+            self._call.channel.link.run(lambda store: self._ring(store, self._call.rank, ""), 0.4)
+        for wire in filter(None, wires):
+            wire.cut()
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,162 @@
+"""Copy a whole checkpoint to one directory, byte for byte. What is written has been verified; the manifest is last."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+import tempfile
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import msgspec
+import xxhash
+
+from shardkeep._engine.opening import check_user_file
+from shardkeep._engine.ring import REQUEST, Slot, run_jobs
+from shardkeep._engine.site import Site
+from shardkeep._engine.spans import Span, fetch, read_spans, whole_file
+from shardkeep._engine.writing import write_bytes
+from shardkeep._errors import CheckpointError, DamageError, ExistsError
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.datafile import StoredFile, read_exactly, read_index
+from shardkeep._formats.manifest import DataFile, Place, UserFile
+from shardkeep._formats.native import NativeSource
+from shardkeep._plan import keys
+from shardkeep._storage.base import ALIGN, Reader, Writer, align_down
+from shardkeep._storage.posix import TEMPORARY_PREFIX, Directory
+
+Progress = Callable[[], None]
+
+
+def duplicate(source: NativeSource, target: Directory, progress: Progress) -> int:
+    """Give the bytes copied. Files that are there and sound stay, so this completes a part or resumes a copy."""
+    manifest = source.manifest
+    there = discovery.look(target).sighting
+    if there.generation and there.save_id != manifest.save_id:
+        raise ExistsError(f"{target.location} already holds another checkpoint. Choose a new directory.")
+    site = Site(target, manifest.save_id, 0)
+    site.claim()
+    copied = 0
+    for record in manifest.data_files:
+        if not _is_sound(target, record.name, record, manifest.block_size, progress):
+            target.remove(record.name)
+            _copy_data_file(source, record, target, progress)
+            copied += record.size
+    for name, user_file in manifest.user_files.items():
+        stored = manifest.user_file_name(name)
+        if not _is_sound(target, stored, user_file, manifest.block_size, progress):
+            target.remove(stored)
+            copy_user_file(source.file(stored, user_file.size), user_file, target, stored, progress)
+            copied += user_file.size
+    for folder in {folder for name in manifest.sizes() for folder in keys.lineage(keys.parent(name))}:
+        target.sync(folder)
+    site.sync()
+    if not there.generation:
+        place = Place(socket.gethostname(), target.location, ((0, manifest.world_size),))
+        site.publish(manifests.encode(msgspec.structs.replace(manifest, places=[place])), manifest.generation)
+        target.sync()
+    site.remove_superseded(manifest.generation, [], progress)
+    return copied
+
+
+def _is_sound(
+    directory: Directory, name: str, record: DataFile | UserFile, block_size: int, progress: Progress
+) -> bool:
+    if directory.size(name) != record.size:
+        return False
+    file = StoredFile(name, record.size, lambda: [directory])
+    try:
+        if isinstance(record, UserFile):
+            check_user_file(file, record, progress)
+        else:
+            index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
+            read_spans(whole_file(file, index, block_size), lambda span, slot: None, progress)
+    except DamageError:
+        return False
+    finally:
+        file.release()
+    return True
+
+
+def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, progress: Progress) -> None:
+    index, file = source.index(record), source.file(record.name, record.size)
+    spans = whole_file(file, index, source.manifest.block_size)
+    table = array("Q", index.hashes).tobytes()
+
+    def read_header(reader: Reader, where: str) -> bytes:
+        header = read_exactly(reader, 0, record.header_size, where)
+        if xxhash.xxh3_64_hexdigest(header) != record.header_hash:
+            raise DamageError(f"{where} is damaged: its header does not match its hash.")
+        return header
+
+    # A span's first page starts with the end of the span before, which only that one has verified.
+    tails: list[Future[bytes]] = [Future() for _ in range(len(spans) + 1)]
+
+    def copy(job: tuple[int, Span], slot: Slot) -> None:
+        number, span = job
+        pages = align_down(span.stop - span.base)
+        try:
+            progress()
+            fetch(span, slot)
+            lead = tails[number].result()
+            slot.view[: len(lead)] = lead
+            tails[number + 1].set_result(bytes(slot.view[pages : span.stop - span.base]))
+        except BaseException as error:
+            tails[number + 1].set_exception(error)
+            raise
+        if pages:
+            writer.write(span.base, slot.view[:pages])
+
+    writer = target.create(record.name, record.size)
+    try:
+        header = file.attempt(read_header)
+        write_bytes(writer, 0, header[: align_down(len(header))])
+        tails[0].set_result(header[len(header) - len(header) % ALIGN :])
+        run_jobs(list(enumerate(spans)), copy)
+        write_bytes(writer, align_down(record.size - len(table)), tails[-1].result() + table)
+        writer.finish()
+    finally:
+        writer.close()
+        file.release()
+
+
+def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, progress: Progress) -> str:
+    """Give a node that lacks a saved file its own copy: where it belongs if that can be written, or else in /tmp."""
+    scratch = f"{keys.parent(file.name)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"  # ranks of one node race to do this
+    try:
+        directory.make(keys.parent(scratch))
+        directory.create(scratch, 0).close()
+    except CheckpointError:
+        directory = Directory(tempfile.mkdtemp(prefix="shardkeep-"))
+    try:
+        copy_user_file(file, record, directory, scratch, progress)
+        directory.rename(scratch, file.name)
+    finally:
+        directory.remove(scratch)
+    return directory.path(file.name)
+
+
+def copy_user_file(file: StoredFile, record: UserFile, target: Directory, name: str, progress: Progress) -> None:
+    def copy(reader: Reader, where: str) -> None:
+        target.remove(name)
+        writer: Writer = target.create(name, record.size)
+        try:
+            digest = xxhash.xxh3_64()
+            for offset in range(0, record.size, REQUEST):
+                progress()
+                piece = read_exactly(reader, offset, min(REQUEST, record.size - offset), where)
+                digest.update(piece)
+                write_bytes(writer, offset, piece)
+            if digest.hexdigest() != record.hash:
+                raise DamageError(f"{where} is damaged: it does not match its hash.")
+            writer.finish()
+        finally:
+            writer.close()
+
+    target.make(keys.parent(name))
+    try:
+        file.attempt(copy)
+    finally:
+        file.release()

@@ -1,0 +1,189 @@
+"""Reach a checkpoint's files wherever they are: in this rank's directory, or through a rank that sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from shardkeep._cluster.call import Call
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.peers import Peers, Request
+from shardkeep._engine import sharing
+from shardkeep._engine.locate import Located, Ranges
+from shardkeep._engine.ring import THREADS, borrowed_slot
+from shardkeep._engine.sharing import STRIPE, Shared, Stripes
+from shardkeep._engine.spans import Span
+from shardkeep._formats.datafile import StoredFile
+from shardkeep._formats.native import NativeSource
+from shardkeep._storage.base import Files, Reader
+
+_MOST_COPIES = 4  # that are tried for one read
+_MOST_OPEN = 32  # files kept open for peers
+
+
+def _contains(ranges: Ranges, number: int) -> bool:
+    return any(start <= number < stop for start, stop in ranges)
+
+
+class Fetcher:
+    """Gives a `source` that reads from the nearest place, and serves this rank's files to the others."""
+
+    def __init__(self, call: Call, located: Located) -> None:
+        self._call, self._located = call, located
+        self._files = list(located.manifest.sizes().items())
+        self._numbers = {name: number for number, (name, _) in enumerate(self._files)}
+        self._places: dict[str, list[Files]] = {}
+        self._open: dict[int, StoredFile] = {}
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(THREADS)
+        self._stripes = Stripes(self._read_here, lambda: call.stopped)
+        self._own = next((each for each in located.holdings or () if _contains(each.ranks, call.rank)), None)
+        self.peer_bytes = 0
+        self.source = NativeSource(located.manifest, located.directory.location, self.places)
+        self.source.on_progress = call.progress
+        self._peers: Peers | None = None
+        if located.holdings:
+            self._start_peers()
+
+    def _start_peers(self) -> None:
+        assert isinstance(self._call, GroupCall)
+        self._peers = self._peers or Peers(self._call, self._serve)
+
+    def close(self) -> None:
+        if self._peers:
+            self._peers.close()
+        self.source.close()
+        for file in list(self._open.values()):
+            file.release()
+        self._stripes.clear()
+
+    def is_here(self, name: str) -> bool:
+        return self._own is None or _contains(self._own.files, self._numbers[name])
+
+    def places(self, name: str) -> list[Files]:
+        if name not in self._places:
+            number, rank = self._numbers[name], self._call.rank
+            others = [h for h in self._located.holdings or () if h is not self._own and _contains(h.files, number)]
+            places: list[Files] = [self._located.directory] * self.is_here(name)
+            # Readers of one file spread over its copies, and over the ranks that see each.
+            for step in range(min(len(others), _MOST_COPIES)):
+                ranks = [
+                    each for start, stop in others[(rank + step) % len(others)].ranks for each in range(start, stop)
+                ]
+                peer = ranks[rank % len(ranks)]
+                places.append(_PeerFiles(self, peer, others[(rank + step) % len(others)].path, number))
+            self._places[name] = places
+        return self._places[name]
+
+    def ask(self, peer: int, request: Request, buffer: memoryview) -> int:
+        assert self._peers is not None
+        count = self._peers.request(peer, request, buffer)
+        with self._lock:
+            self.peer_bytes += count
+        return count
+
+    def needs(self, spans: list[Span], forced: bool | None) -> bytes:
+        """This rank's message in the round that decides which reads are shared."""
+        remote = self._located.directory.is_remote
+        here = {self._numbers[span.file.name] for span in spans if self.is_here(span.file.name)}
+        return sharing.needs(self._requests(spans), [size for _, size in self._files], here, remote, forced)
+
+    def _requests(self, spans: list[Span]) -> list[tuple[int, int, int]]:
+        return [(self._numbers[span.file.name], span.base, span.stop) for span in spans]
+
+    def share(self, spans: list[Span], plan: Shared) -> None:
+        """Route reads through the owners of their stripes. All ranks take shared spans first, and in one order."""
+        routes = sharing.routes(self._requests(spans), plan)
+        self._stripes.expect(plan, self._call.rank)
+        self._start_peers()
+        for number in {number for number, _ in routes}:
+            name = self._files[number][0]
+            self._places[name] = [_SharedFiles(self, number, routes, self.places(name)[0]), *self.places(name)]
+
+        def order(span: Span) -> tuple[int, int]:
+            number = self._numbers[span.file.name]
+            shared = any((number, at // STRIPE) in routes for at in (span.base, span.stop - 1))
+            return (number, span.base) if shared else (len(self._files), 0)
+
+        spans.sort(key=order)
+
+    def read_stripe(self, owner: int, request: Request, buffer: memoryview) -> int:
+        if owner != self._call.rank:
+            return self.ask(owner, request, buffer)
+        with self._call.excused(), self._serve(owner, request) as data:
+            buffer[: len(data)] = data
+            return len(data)
+
+    @contextlib.contextmanager
+    def _serve(self, caller: int, request: Request) -> Iterator[memoryview]:
+        number, offset, size, visits = request
+        if visits:
+            with self._stripes.visit((number, offset // STRIPE), caller, visits) as stripe:
+                yield stripe[offset % STRIPE :][:size]
+        else:
+            with self._slots, borrowed_slot() as slot:
+                yield slot.view[: self._read_here(number, offset, slot.view[:size])]
+
+    def _read_here(self, number: int, offset: int, buffer: memoryview) -> int:
+        with self._lock:
+            name, size = self._files[number]
+            file = self._open.pop(number, None) or StoredFile(name, size, lambda: [self._located.directory])
+            self._open[number] = file
+            if len(self._open) > _MOST_OPEN:
+                self._open.pop(next(iter(self._open))).release()
+        try:
+            return file.attempt(lambda reader, where: reader.read_into(offset, buffer))
+        finally:
+            if self._open.get(number) is not file or self._call.stopped:
+                file.release()
+
+
+class _PeerFiles:
+    """One file in a peer's directory: both the place and its reader."""
+
+    def __init__(self, fetcher: Fetcher, peer: int, path: str, number: int) -> None:
+        self.location = f"rank {peer}'s {path}"
+        self._fetcher, self._peer, self._number = fetcher, peer, number
+
+    def open(self, name: str, size: int) -> Reader:
+        return self
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return self._fetcher.ask(self._peer, (self._number, offset, len(buffer), 0), buffer)
+
+    def close(self) -> None:
+        pass
+
+
+class _SharedFiles:
+    """A file of which some stripes come from their owners, and the rest from `direct`."""
+
+    def __init__(self, fetcher: Fetcher, number: int, routes: sharing.Routes, direct: Files) -> None:
+        self.location = f"{direct.location}/."  # a place of its own, for the same file
+        self._fetcher, self._number, self._routes, self._direct = fetcher, number, routes, direct
+        self._reader: Reader | None = None
+
+    def open(self, name: str, size: int) -> Reader:
+        self._reader = self._direct.open(name, size)
+        return self
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        assert self._reader is not None
+        done = 0
+        while done < len(buffer):
+            at = offset + done
+            part = buffer[done:][: STRIPE - at % STRIPE]
+            owner, visits = self._routes.get((self._number, at // STRIPE), (0, 0))
+            if visits:
+                count = self._fetcher.read_stripe(owner, (self._number, at, len(part), visits), part)
+            else:
+                count = self._reader.read_into(at, part)
+            done += count
+            if count < len(part):
+                break
+        return done
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()

@@ -1,0 +1,118 @@
+"""Find what crashed saves left in a checkpoint's directories, and remove what is certain to be of no use."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardkeep._engine import liveness
+from shardkeep._engine.site import MARKER, PREPARED
+from shardkeep._errors import DamageError
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.discovery import Sighting
+from shardkeep._storage.posix import TEMPORARY_PREFIX, Directory
+
+_OURS = re.compile(rf"(rank-\d+-\d+\.safetensors|files|{re.escape(MARKER)}|{re.escape(PREPARED)})\Z|{TEMPORARY_PREFIX}")
+_JUST_MADE = 60.0  # seconds in which a folder may still be about to get its marker
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A folder or manifest that is no part of the checkpoint. `reason` says why it can go, or why it must stay."""
+
+    directory: Directory
+    name: str
+    bytes: int
+    removable: bool
+    reason: str
+
+
+def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list[Leftover]:
+    """`directories` are those of one checkpoint on some of its nodes.
+
+    A save whose writer cannot be looked up, because it ran on another machine, counts as dead once nothing in its
+    folder has changed for `stale_after` seconds.
+    """
+    folders = [
+        (directory, name, _writer_state(directory, name, stale_after))
+        for directory in directories
+        for name in directory.names()
+        if _is_save_folder(directory, name)
+    ]
+    # Only now: a writer that was found gone may have committed just before it went.
+    newest = {directory.location: discovery.look(directory).sighting for directory in directories}
+    committed = {sighting.save_id for sighting in newest.values()}
+    superseded = {save_id for sighting in newest.values() for save_id in sighting.supersedes}
+    found = []
+    for directory in directories:
+        here = newest[directory.location]
+        for generation in manifests.generations(directory.names()) if here.save_id else ():
+            if generation < here.generation:
+                name = manifests.file_name(generation)
+                found.append(Leftover(directory, name, directory.size(name) or 0, True, "a newer save replaced it"))
+    for directory, name, state in folders:
+        here = newest[directory.location]
+        if name != here.save_id and (name in here.supersedes or name not in committed - superseded):
+            copies = sum(other == name for _, other, _ in folders)
+            removable, reason = _judge(directory, name, state, here, copies)
+            found.append(Leftover(directory, name, directory.usage(name)[0], removable, reason))
+    return found
+
+
+def _is_save_folder(directory: Directory, name: str) -> bool:
+    is_folder = bool(manifests.SAVE_ID.match(name)) and directory.size(name) is None
+    return is_folder and all(map(_OURS.match, directory.names(name)))
+
+
+def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
+    marker = directory.read(f"{name}/{MARKER}", 4096)
+    if marker is None:
+        return "unmarked"
+    alive = liveness.is_alive(marker.partition(b" ")[2].strip().decode(errors="replace"))
+    if alive is None:
+        return "dead" if time.time() - directory.usage(name)[1] >= stale_after else "unknown"
+    return "alive" if alive else "dead"
+
+
+def _judge(directory: Directory, name: str, state: str, here: Sighting, copies: int) -> tuple[bool, str]:
+    if here.damage:
+        return False, "the manifest beside it is damaged, and may be its own"
+    if name in here.supersedes:
+        return True, "a newer save replaced it"
+    if state == "alive":
+        return False, "a save is in progress"
+    if state == "unknown":
+        return False, "a save on another machine may be in progress"
+    changed = directory.usage(name)[1]
+    if state == "unmarked":
+        if all(entry.startswith(TEMPORARY_PREFIX) for entry in directory.names(name)):
+            is_old = time.time() - changed > _JUST_MADE
+            return is_old, "it is empty" if is_old else "a save may be starting"
+        if here.committed_at > changed:
+            return True, "a later save was committed here"
+        return False, "it may be part of a checkpoint whose manifest is on another node"
+    prepared = directory.read(f"{name}/{PREPARED}", manifests.MAX_BYTES)
+    if prepared is not None:
+        try:
+            manifest = manifests.decode(prepared, directory.path(f"{name}/{PREPARED}"))
+            settled = copies >= len(manifest.places) or here.committed_at > manifest.committed_at
+        except DamageError:
+            settled = False
+        if not settled:
+            return False, "another node may have committed it; give the directories of all nodes"
+    return True, "its save died before it committed"
+
+
+def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
+    """Manifests come first in the list, so a crash here leaves nothing that looks whole and is not."""
+    for leftover in leftovers:
+        if leftover.removable:
+            directory, name = leftover.directory, leftover.name
+            # The marker goes last, so that the next run can tell what the rest is.
+            for entry in sorted(directory.names(name), key=lambda entry: entry == MARKER):
+                directory.remove(f"{name}/{entry}")
+            directory.remove(name)
+            directory.sync()
