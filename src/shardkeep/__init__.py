@@ -11,16 +11,18 @@ if TYPE_CHECKING:
     from shardkeep._api.diffing import diff
     from shardkeep._api.inspecting import inspect
     from shardkeep._api.loading import load, read
-    from shardkeep._api.saving import save
+    from shardkeep._api.saving import save, save_async, warm_staging
     from shardkeep._api.verifying import verify
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
+    from shardkeep._training.checkpointer import Checkpointer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "RNG",
     "CheckpointError",
+    "Checkpointer",
     "DamageError",
     "ExistsError",
     "NotFoundError",
@@ -35,7 +37,9 @@ __all__ = [
     "read",
     "register",
     "save",
+    "save_async",
     "verify",
+    "warm_staging",
 ]
 
 # Names load on first use, so that the command starts without importing torch.
@@ -43,10 +47,11 @@ _HOMES = {
     "_api.diffing": ["diff"],
     "_api.inspecting": ["inspect"],
     "_api.loading": ["load", "read"],
-    "_api.saving": ["save"],
+    "_api.saving": ["save", "save_async", "warm_staging"],
     "_api.verifying": ["verify"],
     "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
     "_state.records": ["Record", "register"],
+    "_training.checkpointer": ["Checkpointer"],
 }
 
 

@@ -13,6 +13,7 @@ from shardkeep._engine.copying import Fence
 from shardkeep._engine.load import Load, LoadReport
 from shardkeep._engine.locate import locate
 from shardkeep._engine.opening import Path, Paths, check_user_file, open_checkpoint
+from shardkeep._engine.pending import wait_for_pending
 from shardkeep._engine.reading import Reads
 from shardkeep._errors import StateError, log, some
 from shardkeep._formats.source import Source
@@ -59,11 +60,26 @@ def load(
     Raises:
         CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
     """
-    call = open_call("load", path, timeout, resolve_group(group, collective))
+    options = {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
+    return load_step(state, path, None, timeout, resolve_group(group, collective), share_reads=share_reads, **options)
+
+
+def load_step(
+    state: Any,
+    path: Path,
+    step: int | None,
+    timeout: float,
+    group: dist.ProcessGroup | None,
+    /,
+    share_reads: bool | None = None,
+    **options: Any,
+) -> LoadReport:
+    wait_for_pending()
+    call = open_call("load", path, timeout, group, step)
     with Load(call) as loading, call:
         check_timeout(timeout)
-        options = LoadOptions(allow_missing, extra, per_rank, cast, rename)
-        return loading.run(state, locate(call, Directory(path)), options, share_reads)
+        matching = LoadOptions(**options)
+        return loading.run(state, locate(call, Directory(path)), matching, share_reads)
 
 
 def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, Any]:

@@ -1,15 +1,19 @@
-"""`save`."""
+"""`save` and `save_async`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
+from shardkeep._cluster.call import Reply
 from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
-from shardkeep._engine.offering import Offer
+from shardkeep._engine.arena import ARENA
+from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.opening import Path
+from shardkeep._engine.pending import PendingSave, wait_for_pending
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError
@@ -44,11 +48,86 @@ def save(
     Raises:
         CheckpointError: On every rank. The path then holds what it held before, unless the message says otherwise.
     """
+    wait_for_pending()
     call = open_call("save", path, timeout, resolve_group(group, collective))
     with Save(call) as saving, call:
         check_timeout(timeout)
         options = save_options(path, overwrite, files, replicas, check_replicas)
         return saving.run(Offer(state), options)
+
+
+def save_async(
+    state: Any,
+    path: Path,
+    *,
+    overwrite: bool = False,
+    files: Mapping[str, Path] | None = None,
+    replicas: int = 1,
+    check_replicas: bool = True,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+    overlap: bool = False,
+    staging_bytes: int | None = None,
+) -> PendingSave:
+    """Copy the state as it is now, and save it in the background. The other arguments are those of `save`.
+
+    A process runs one save at a time, so this first waits for any that is pending. Every error, of the arguments too,
+    is raised by the result's `wait`, and logged if nobody is waiting.
+
+    Args:
+        overlap: Do not wait for the copy of the parameters and state of the optimizers in `state`. Their `step` waits
+            for it instead. Until then nothing else may change those tensors.
+        staging_bytes: A cap on the host memory that is copied into. What does not fit is written before this returns.
+    """
+    since = time.monotonic()
+    wait_for_pending()
+    pending = PendingSave(open_call("save", path, timeout, resolve_group(group, collective)), path)
+
+    def options() -> SaveOptions:
+        check_timeout(timeout)
+        check_staging_bytes(staging_bytes)
+        return save_options(path, overwrite, files, replicas, check_replicas)
+
+    return start_async(pending, state, options, overlap, staging_bytes, since)
+
+
+def start_async(
+    pending: PendingSave, state: Any, options: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
+) -> PendingSave:
+    pending._start(state, options, overlap, cap, since)
+    return pending
+
+
+def warm_staging(
+    state: Any,
+    *,
+    staging_bytes: int | None = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+) -> None:
+    """Allocate and pin the memory that an async save of `state` will copy into. Every rank calls this.
+
+    A fresh optimizer has no state yet, so call it after the first step or after a load.
+    """
+    wait_for_pending()
+    with open_call("warm_staging", "", timeout, resolve_group(group, collective)) as call:
+        check_timeout(timeout)
+        check_staging_bytes(staging_bytes)
+        offer = Offer(state)
+        blobs = call.run(lambda: offer.blobs(call.world_size == 1, call.progress), "describing the state")
+        call.exchange(blobs, lambda offers: Reply(parts=plan_offers(offers)[1]), memo="offer")
+        orders, seats = call.parts(*part_names(blobs, call.rank))
+        items = offer.share(orders, seats, call.rank).items
+        with call.excused():
+            call.run(lambda: ARENA.warm([item.data for item in items], staging_bytes), "allocating memory")
+        call.exchange()
+
+
+def check_staging_bytes(cap: object) -> None:
+    if cap is not None and (not isinstance(cap, int) or isinstance(cap, bool) or cap < 0):
+        raise CheckpointError(f"staging_bytes must be None or an int from 0 up, not {cap!r}.")
 
 
 def save_options(path: Path, overwrite: bool, files: object, replicas: int, check_replicas: bool) -> SaveOptions:

@@ -51,6 +51,8 @@ class Call:
         #: Rounds known to have succeeded. After a failure this is final if `settled`, and a lower bound if not.
         self.rounds = 0
         self.settled = True
+        #: What `rounds` is once the vote has passed. None until this rank votes.
+        self.commit_round: int | None = None
         self.stopped = False
         self._interruption: CheckpointError | None = None
         self._wake = threading.Event()
@@ -80,6 +82,12 @@ class Call:
         self._parts = reply.parts
         self.rounds += 1
         return reply.common
+
+    def vote(self, blobs: Sequence[bytes], decide: Decide) -> bytes:
+        """The round that decides a commit. An interruption either makes it fail on all ranks, or comes too late."""
+        self._check_interruption()
+        self.commit_round = self.rounds + 1
+        return self.exchange(blobs, decide)
 
     def parts(self, *names: str) -> list[bytes]:
         """Parts of the last round's reply."""
@@ -137,7 +145,9 @@ class Call:
         self._wake.set()
 
     def _check_interruption(self) -> None:
-        if self._interruption is not None:
+        if self.commit_round is not None:
+            self._wake.clear()
+        elif self._interruption is not None:
             error, self._interruption = self._interruption, None
             self._wake.clear()
             raise error

@@ -23,6 +23,7 @@ class Channel:
         self.global_ranks = global_ranks or range(world_size)
         self.link = Link(store)
         self.calls = 0
+        self.side_channels = 0
         #: Whether all ranks have been seen alive in this era. Until then it may be a dead job's.
         self.confirmed = False
         self.hosts_store = False

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 from typing import TypeVar
 
@@ -131,6 +132,9 @@ class GroupCall(Call):
                 cursor = len(frames)
                 if len(inbox) == self.world_size:
                     raw = self._coordinate([inbox[rank] for rank in range(self.world_size)], decide, memo)
+                elif self._interruption and self.commit_round == self.rounds + 1:
+                    veto = self._verdict_for(self._interruption)
+                    raw = self.store(partial(self._decree, verdict=veto))
                 elif self._watch.due():
                     raw = self._keep_watch(list(inbox), time.monotonic() - started, beat=True)
             if raw is not None:

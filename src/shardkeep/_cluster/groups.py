@@ -47,15 +47,28 @@ def open_call(
     timeout = timeout if is_timeout(timeout) else DEFAULT_TIMEOUT
     if group is None:
         return Call(operation, timeout)
-    if group not in _channels:
-        _channels[group] = _open_channel(group)
     name = xxhash.xxh32_intdigest(os.path.basename(str(path).rstrip("/")).encode(errors="replace"))
-    return GroupCall(_channels[group], Identity(operation, step, name, _collectives_run(group)), timeout)
+    return GroupCall(_channel_of(group), Identity(operation, step, name, _collectives_run(group)), timeout)
 
 
-def _open_channel(group: dist.ProcessGroup) -> Channel:
+def side_channel(group: dist.ProcessGroup | None) -> Channel | None:
+    """A new channel, for calls that run beside the group's others. All ranks open theirs in the same order."""
+    if group is None:
+        return None
+    main = _channel_of(group)
+    main.side_channels += 1
+    return _open_channel(group, f"side{main.side_channels}")
+
+
+def _channel_of(group: dist.ProcessGroup) -> Channel:
+    if group not in _channels:
+        _channels[group] = _open_channel(group, "main")
+    return _channels[group]
+
+
+def _open_channel(group: dist.ProcessGroup, name: str) -> Channel:
     store = group.get_group_store()
-    channel = Channel(store, group.rank(), group.size(), global_ranks=dist.get_process_group_ranks(group))
+    channel = Channel(store, group.rank(), group.size(), name=name, global_ranks=dist.get_process_group_ranks(group))
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from shardkeep._engine import liveness
@@ -116,3 +116,26 @@ def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
                 directory.remove(f"{name}/{entry}")
             directory.remove(name)
             directory.sync()
+
+
+def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str], progress: Callable[[], None]) -> None:
+    """For the owner of a checkpoint, who has asked all nodes: remove every save but `save_id`, which may be empty.
+
+    A save is spared if a manifest here names it, or if its writer is seen to run and is not known to have `failed`.
+    """
+    others = [name for name in directory.names() if name != save_id and _is_save_folder(directory, name)]
+    dead = [name for name in others if name in failed or _writer_state(directory, name, 0.0) != "alive"]
+    here = discovery.look(directory).sighting if dead else Sighting()
+    if here.damage:
+        return
+    for generation in manifests.generations(directory.names()) if dead else ():
+        if generation < here.generation:
+            directory.remove(manifests.file_name(generation))
+    for name in dead:
+        if name != here.save_id:
+            for entry in directory.names(name):
+                directory.remove(f"{name}/{entry}")
+                progress()
+            directory.remove(name)
+    if not save_id:
+        directory.remove_if_empty()

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 import msgspec
+import torch
 import xxhash
 
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine.copying import Fence
-from shardkeep._engine.offering import Share
 from shardkeep._engine.writing import digests
 from shardkeep._errors import StateError, name_ranks, some
 from shardkeep._plan.union import DIFFER_ADVICE
 
 Spot = tuple[int, int]  # a group of tensors that are cut alike, and one of its boxes
+Compared = dict[Spot, dict[str, torch.Tensor]]
 Digests = dict[Spot, dict[str, bytes]]
 Summary = list[tuple[Spot, bytes]]
 
@@ -28,9 +29,9 @@ class Dispute(NamedTuple):
     ranks: list[int]
 
 
-def hash_replicas(share: Share, fence: Fence, progress: Callable[[], None]) -> Digests:
-    found = iter(digests([piece for held in share.compared.values() for piece in held.values()], fence, progress))
-    return {spot: {key: next(found) for key in held} for spot, held in share.compared.items()}
+def hash_replicas(compared: Compared, fence: Fence, progress: Callable[[], None]) -> Digests:
+    found = iter(digests([piece for held in compared.values() for piece in held.values()], fence, progress))
+    return {spot: {key: next(found) for key in held} for spot, held in compared.items()}
 
 
 def summarise(found: Digests) -> Summary:

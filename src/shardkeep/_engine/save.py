@@ -12,7 +12,8 @@ import msgspec
 
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine import replicas, user_files, writing
-from shardkeep._engine.offering import Offer, Share, part_names, plan_offers
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.site import Site
 from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
 from shardkeep._formats import manifest as manifests
@@ -34,7 +35,8 @@ class SaveReport:
     Attributes:
         path: This rank's directory.
         bytes: The size of the checkpoint's files, over all ranks.
-        seconds: This rank's time in each phase: "plan", "write" and "commit".
+        seconds: This rank's time in each phase: "plan", "write" and "commit". An async save adds "stage", and the
+            "pause" for which its caller waited.
         slowest_rank: The rank that took longest to write.
     """
 
@@ -51,6 +53,7 @@ class SaveOptions:
     overwrite: bool = False
     check_replicas: bool = True
     notes: dict[str, Any] = field(default_factory=dict)
+    not_before: float = 0.0  # the commit time must be later
 
 
 class _Vote(msgspec.Struct, array_like=True):
@@ -63,7 +66,7 @@ class _Vote(msgspec.Struct, array_like=True):
     replicas: replicas.Summary
 
 
-class _Verdict(msgspec.Struct, array_like=True):
+class Verdict(msgspec.Struct, array_like=True):
     dispute: replicas.Dispute | None = None
     generation: int = 0
     supersedes: list[str] = []
@@ -71,6 +74,8 @@ class _Verdict(msgspec.Struct, array_like=True):
     places: int = 1
     size: int = 0
     slowest: int = 0
+    committed_at: float = 0.0
+    notes: dict[str, Any] = {}
 
 
 class Save:
@@ -79,23 +84,35 @@ class Save:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.seconds: dict[str, float] = {}
+        self.save_id = ""
+        self.verdict = Verdict()
+        #: Whether the save has failed and is known never to commit.
+        self.abandoned = False
         self._clock = time.monotonic()
         self._site: Site | None = None
-        self._vote_round: int | None = None
         self._lost = False  # the vote passed, and yet nothing was published
         self._published = False
         self._plan = Plan()
         self._user_files: dict[str, UserFile] = {}
+        self._files: list[DataFile] = []
+
+    @property
+    def site(self) -> Site:
+        assert self._site is not None
+        return self._site
 
     def __enter__(self) -> Save:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or self._site is None:
-            return
         call = self.call
-        if self._vote_round is None or self._lost or (call.settled and call.rounds < self._vote_round):
-            self._site.abandon()
+        self._plan = Plan()
+        if error is None:
+            return
+        if call.commit_round is None or self._lost or (call.settled and call.rounds < call.commit_round):
+            self.abandoned = True
+            if self._site:
+                self._site.abandon()
         elif isinstance(error, CheckpointError):
             outcome = (
                 "The new checkpoint is committed all the same."
@@ -110,24 +127,23 @@ class Save:
         self._clock = now
 
     def run(self, offer: Offer, options: SaveOptions) -> SaveReport:
-        share = self.plan(offer, options)
-        found = self.hash_replicas(offer, share, options)
-        return self.write_and_commit(offer, share, found, options)
-
-    def plan(self, offer: Offer, options: SaveOptions) -> Share:
         call = self.call
+        blobs = call.run(lambda: offer.blobs(call.world_size == 1, call.progress), "describing the state")
+        share = offer.share(*self.plan(blobs, options), call.rank)
+        found = self.hash_replicas(share.compared, offer.fence, options)
+        self.write(share.items, offer.fence, options)
+        return self.commit(found, options)
 
-        def describe() -> list[bytes]:
-            return [*offer.blobs(call.world_size == 1, call.progress), _encode(options.files.claims(call.progress))]
-
-        blobs = call.run(describe, "describing the state")
-        reply = call.exchange(blobs, self._decide_plan, memo="offer")
-        save_id, self._user_files = msgspec.msgpack.decode(reply, type=tuple[str, dict[str, UserFile]])
-        self._site = Site(options.directory, save_id, call.rank)
+    def plan(self, blobs: list[bytes], options: SaveOptions) -> tuple[bytes, bytes]:
+        """Meet the other ranks, and give this rank's orders and seats."""
+        call = self.call
+        claims = call.run(lambda: options.files.claims(call.progress), "reading files=") if options.files else {}
+        reply = call.exchange([*blobs, _encode(claims)], self._decide_plan, memo="offer")
+        self.save_id, self._user_files = msgspec.msgpack.decode(reply, type=tuple[str, dict[str, UserFile]])
+        self._site = Site(options.directory, self.save_id, call.rank)
         orders, seats = call.parts(*part_names(blobs, call.rank))
-        share = offer.share(orders, seats, call.rank)
         self.lap("plan")
-        return share
+        return orders, seats
 
     def _decide_plan(self, offers: list[Sequence[bytes]]) -> Reply:
         claims = {blobs[-1]: msgspec.msgpack.decode(blobs[-1], type=user_files.Claims) for blobs in offers}
@@ -135,35 +151,36 @@ class Save:
         self._plan, parts = plan_offers(offers)
         return Reply(_encode((secrets.token_hex(8), agreed)), parts)
 
-    def hash_replicas(self, offer: Offer, share: Share, options: SaveOptions) -> replicas.Digests:
-        if not (options.check_replicas and share.compared):
+    def hash_replicas(self, compared: replicas.Compared, fence: Fence, options: SaveOptions) -> replicas.Digests:
+        if not (options.check_replicas and compared):
             return {}
-        return self.call.run(lambda: replicas.hash_replicas(share, offer.fence, self.call.progress), "hashing replicas")
+        return self.call.run(lambda: replicas.hash_replicas(compared, fence, self.call.progress), "hashing replicas")
 
-    def write_and_commit(self, offer: Offer, share: Share, found: replicas.Digests, options: SaveOptions) -> SaveReport:
-        call, site = self.call, self._site
-        assert site is not None
-        location = site.directory.location
+    def write(self, items: Sequence[writing.Item], fence: Fence, options: SaveOptions) -> None:
+        """Write some of this rank's share, durably, to files of its own. Every rank calls this at least once."""
+        call, site = self.call, self.site
 
-        def write() -> list[DataFile]:
-            site.join(options.overwrite)
-            files = []
-            for number, items in enumerate(writing.split_into_files(share.items)):
-                name = writing.file_name(site.save_id, call.rank, number)
+        def write() -> None:
+            if site.leader < 0:
+                site.join(options.overwrite)
+            for group in writing.split_into_files(items):
+                name = writing.file_name(site.save_id, call.rank, len(site.own_files))
                 site.own_files.append(name)
-                files.append(writing.write_file(site.directory, name, call.rank, items, offer.fence, call.progress))
+                self._files.append(writing.write_file(site.directory, name, call.rank, group, fence, call.progress))
             site.sync()
-            return files
 
-        files = call.run(write, f"writing to {location}")
+        call.run(write, f"writing to {site.directory.location}")
+        self.lap("write")
+
+    def commit(self, found: replicas.Digests, options: SaveOptions) -> SaveReport:
+        call, site = self.call, self.site
+        location = site.directory.location
         if self._user_files:
             options.files.copy(call, site.directory, f"{site.save_id}/files", self._user_files, site.leader)
-        self.lap("write")
         summary = replicas.summarise(found)
-        vote = _Vote(call.host, location, site.leader, site.found, files, self.seconds["write"], summary)
-        self._vote_round = call.rounds + 1
-        reply = call.exchange([_encode(vote)], lambda votes: self._decide_commit(votes, site.save_id, options))
-        verdict = msgspec.msgpack.decode(reply, type=_Verdict)
+        vote = _Vote(call.host, location, site.leader, site.found, self._files, self.seconds["write"], summary)
+        reply = call.vote([_encode(vote)], lambda votes: self._decide_commit(votes, site.save_id, options))
+        verdict = self.verdict = msgspec.msgpack.decode(reply, type=Verdict)
         if verdict.dispute:
             self._lost = True
             replicas.raise_dispute(call, verdict.dispute, found)
@@ -175,7 +192,7 @@ class Save:
         decode = msgspec.msgpack.Decoder(_Vote).decode
         votes = [decode(blob) for (blob,) in blobs]
         if dispute := replicas.find_dispute([vote.replicas for vote in votes]):
-            return Reply(_encode(_Verdict(dispute)))
+            return Reply(_encode(Verdict(dispute)))
         members: dict[int, list[int]] = {}
         hosts: dict[str, list[int]] = {}
         for rank, vote in enumerate(votes):
@@ -189,7 +206,7 @@ class Save:
         manifest = Manifest(
             save_id=save_id,
             generation=found[0].generation + 1,
-            committed_at=max(time.time(), *(each.committed_at + 1e-3 for each in found)),
+            committed_at=max(time.time(), options.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
             supersedes=list(dict.fromkeys(older + ancestors)),
             world_size=len(votes),
             hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},
@@ -202,17 +219,19 @@ class Save:
             tree=self._plan.tree,
         )
         data = manifests.encode(manifest)
-        verdict = _Verdict(
+        verdict = Verdict(
             generation=manifest.generation,
             supersedes=manifest.supersedes,
             arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
             places=len(members),
             size=len(data) + sum(manifest.sizes().values()),
+            committed_at=manifest.committed_at,
+            notes=manifest.notes,
             slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
         )
         return Reply(_encode(verdict), {"manifest": data})
 
-    def _publish(self, site: Site, verdict: _Verdict) -> None:
+    def _publish(self, site: Site, verdict: Verdict) -> None:
         """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
         call, generation = self.call, verdict.generation
         manifest = call.parts("manifest")[0] if site.leads else b""

@@ -19,6 +19,8 @@ from shardkeep._plan import keys
 from shardkeep._storage.base import Writer
 from shardkeep._storage.posix import Directory, reporting
 
+_MOST_FROZEN = 32 << 20
+
 Progress = Callable[[], None]
 
 #: For each name that a rank gives: the file's record, or its path if the rank has no such file.
@@ -42,15 +44,27 @@ class UserFiles:
                 raise CheckpointError(f"files[{name!r}] must be the path of a file, not a {type(path).__name__}.")
             self._paths[name] = os.path.abspath(os.path.expanduser(path))
         self._claims: Claims = {}
+        self._frozen: dict[str, list[bytes]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._paths)
+
+    def freeze(self) -> None:
+        """For an async save: read small files now, so that the caller may change or remove them."""
+        room = _MOST_FROZEN
+        for name, path in self._paths.items():
+            if os.path.isfile(path) and (size := os.path.getsize(path)) <= room:
+                self._frozen[name] = list(self._pieces(name))
+                room -= size
 
     def claims(self, progress: Progress) -> Claims:
         for name, path in self._paths.items():
             if os.path.isdir(path):
                 raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
-            if not os.path.exists(path):
+            if name not in self._frozen and not os.path.exists(path):
                 self._claims[name] = path.encode(errors="backslashreplace").decode()  # it need not be UTF-8
                 continue
-            if not os.path.isfile(path):
+            if name not in self._frozen and not os.path.isfile(path):
                 raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
             digest, size = xxhash.xxh3_64(), 0
             for piece in self._pieces(name):
@@ -61,6 +75,9 @@ class UserFiles:
         return self._claims
 
     def _pieces(self, name: str) -> Iterator[bytes]:
+        if name in self._frozen:
+            yield from self._frozen[name]
+            return
         with reporting("read", self._paths[name]), open(self._paths[name], "rb") as file:
             while piece := file.read(REQUEST):
                 yield piece

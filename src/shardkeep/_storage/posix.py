@@ -77,6 +77,14 @@ class Directory:
                 return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
+    def modified(self, name: str) -> float:
+        """When a file was last written, or 0 if it is gone."""
+        with reporting("examine", self.path(name)):
+            try:
+                return os.stat(self.path(name)).st_mtime
+            except FileNotFoundError:
+                return 0.0
+
     def usage(self, name: str) -> tuple[int, float]:
         """The bytes under a subdirectory, and when anything there last changed."""
         size, changed = 0, 0.0

@@ -1,0 +1,135 @@
+"""Agree on one step at which all ranks save, with no wait in the steps at which none wants to.
+
+A thread on each rank watches the Store. When any rank asks, each thread tells the last step that its loop has passed,
+and holds the loop at its next one until the answer comes: all save at the first step after the highest. The thread
+answers for a loop that is inside a collective, so holding another rank's loop cannot deadlock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._cluster.channel import Channel
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.link import StoreLost
+from shardkeep._cluster.messages import Identity
+from shardkeep._errors import CheckpointError
+
+
+class Wish(msgspec.Struct, array_like=True):
+    """What a rank wants, or all together: to save after step `passed`, and perhaps to stop."""
+
+    passed: int = -1
+    save: bool = False
+    stop: bool = False
+    closing: bool = False
+
+
+class Agreement:
+    """`channel` is for this alone, or None in a process that acts alone."""
+
+    def __init__(self, channel: Channel | None, timeout: float, every_seconds: float | None) -> None:
+        self._channel, self._timeout, self._every = channel, timeout, every_seconds
+        self.signalled = False  # a plain flag: a signal handler must take no lock
+        self._stop_agreed = False
+        self._saved_at = time.monotonic()
+        self._changed = threading.Condition()
+        self._passed = -1
+        self._deciding = False
+        self._agreed: list[Wish] = []
+        self._error: CheckpointError | None = None
+        self._closing = threading.Event()
+        self._call: Call | None = None
+        self._thread = threading.Thread(target=self._watch, name="shardkeep-agreement", daemon=True)
+        if channel:
+            self._thread.start()
+
+    def note_save(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def at_step(self, step: int) -> Wish:
+        """What all ranks do at this step."""
+        with self._changed:
+            if self._channel is None:
+                self._adopt(self._wish())
+            self._changed.wait_for(lambda: not self._deciding)
+            if self._error:
+                raise self._error
+            self._passed = step
+            due = [wish for wish in self._agreed if self._channel is None or step > wish.passed]
+            self._agreed = [wish for wish in self._agreed if wish not in due]
+            if due:
+                self.note_save()
+        return Wish(step, bool(due), any(wish.stop for wish in due))
+
+    def _wish(self) -> Wish:
+        keeps_time = self._every is not None and not self._agreed and (not self._channel or self._channel.rank == 0)
+        overdue = keeps_time and time.monotonic() - self._saved_at >= (self._every or 0)
+        stop = self.signalled and not self._stop_agreed
+        return Wish(self._passed, overdue or stop, stop, self._closing.is_set())
+
+    def _adopt(self, wish: Wish) -> None:
+        if wish.save and not wish.closing:
+            self._agreed.append(wish)
+            self._stop_agreed |= wish.stop
+
+    def _watch(self) -> None:
+        channel = self._channel
+        assert channel is not None
+        try:
+            self._meet("start of a Checkpointer", Wish())  # which gives the keys below a fresh era
+            while not self._agree_when_asked(channel):
+                pass
+        except (CheckpointError, StoreLost) as error:
+            text = f"The ranks can no longer agree on a step to save at: {error}"
+            self._error = CheckpointError(text, ranks=getattr(error, "ranks", ()))
+        finally:
+            with self._changed:
+                self._deciding = False
+                self._changed.notify_all()
+
+    def _agree_when_asked(self, channel: Channel) -> bool:
+        """Wait until any rank asks, and agree. Gives whether a rank is closing, after which there is nothing to agree."""
+        bell = channel.key(f"bell/{channel.calls}")
+        while not channel.link.run(lambda store: store.check([bell]), self._timeout):
+            wish = self._wish()
+            if wish.save or wish.closing:
+                channel.link.run(lambda store: store.set(bell, "1"), self._timeout)
+            else:
+                self._closing.wait(max(0.05, channel.world_size / 4096))
+        with self._changed:
+            self._deciding = True
+            wish = self._wish()
+        agreed = self._meet("choice of a step", wish)
+        if channel.rank == 0:
+            channel.garbage.append(bell)
+        with self._changed:
+            self._adopt(agreed)
+            self._deciding = False
+            self._changed.notify_all()
+        return agreed.closing
+
+    def _meet(self, operation: str, wish: Wish) -> Wish:
+        assert self._channel is not None
+        self._call = call = GroupCall(self._channel, Identity(operation), self._timeout)
+        with call:
+            return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(wish)], _combine), type=Wish)
+
+    def close(self) -> None:
+        self._closing.set()
+        with contextlib.suppress(RuntimeError):  # it was never started
+            self._thread.join(1.0 + (self._channel.world_size / 2048 if self._channel else 0))
+            if self._thread.is_alive() and self._call:
+                self._call.interrupt(CheckpointError("Its Checkpointer was closed."))
+                self._thread.join(1.0)
+
+
+def _combine(blobs: list[Sequence[bytes]]) -> Reply:
+    wishes = [msgspec.structs.astuple(msgspec.msgpack.decode(blob, type=Wish)) for blob in {b[0] for b in blobs}]
+    return Reply(msgspec.msgpack.encode(Wish(*map(max, zip(*wishes, strict=True)))))

@@ -1,0 +1,126 @@
+"""The steps under a Checkpointer's root, over all the nodes of a job."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._errors import CheckpointError
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._storage.posix import Directory
+
+_FOLDER = re.compile(r"step-([0-9]{8,20})\Z")
+
+
+class Step(msgspec.Struct, array_like=True, frozen=True):
+    """A committed step. If its manifest is damaged, `damage` says how, and the time is the file's."""
+
+    step: int
+    committed_at: float
+    save_id: str = ""
+    metric: float | None = None
+    bytes: int = 0
+    world_size: int = 0
+    damage: str = ""
+
+
+#: A step with the generation of its manifest, and when that file was written.
+_Stamp = tuple[int, int, float]
+
+
+def folder_of(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def folders_in(root: Directory) -> list[int]:
+    """The steps that have a folder, committed or not. An absent root has none; an unreadable one raises."""
+    names = root.names()
+    if manifests.generations(names):
+        raise CheckpointError(f"{root.location} is a checkpoint. A Checkpointer's root is the directory above them.")
+    if not names:
+        _check_is_directory(root.location)
+    steps = (int(match[1]) for name in names if (match := _FOLDER.match(name)))
+    return sorted(step for step in set(steps) if folder_of(step) in names)
+
+
+def _check_is_directory(path: str) -> None:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if not os.path.isdir(path):
+        raise CheckpointError(f"{path} is not a directory: it is a file, or a link to nothing.")
+
+
+class Catalog:
+    """Remembers what it has read, so that each manifest is parsed once."""
+
+    def __init__(self, root: Directory) -> None:
+        self.root = root
+        self._known: dict[_Stamp, Step] = {}
+
+    def here(self, progress: Callable[[], None] = lambda: None) -> list[Step]:
+        """The steps in this rank's directory, oldest commit first."""
+        return merge([self._read(self._stamps(progress), progress)])
+
+    def everywhere(self, call: Call) -> list[Step]:
+        """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
+        root = self.root
+        doing = f"listing {root.location}"
+        where = call.run(lambda: msgspec.msgpack.encode((call.host, root.location, root.identity())), doing)
+        stamps = call.run(lambda: self._stamps(call.progress), doing) if _is_first_with(call, where) else []
+        is_reader = _is_first_with(call, msgspec.msgpack.encode(stamps))
+        steps = call.run(lambda: self._read(stamps, call.progress), doing) if is_reader and stamps else []
+
+        def pool(blobs: list[Sequence[bytes]]) -> Reply:
+            lists = [msgspec.msgpack.decode(blob, type=list[Step]) for blob in {each[0] for each in blobs}]
+            return Reply(msgspec.msgpack.encode(merge(lists)))
+
+        return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(steps)], pool), type=list[Step])
+
+    def _stamps(self, progress: Callable[[], None]) -> list[_Stamp]:
+        stamps = []
+        for step in folders_in(self.root):
+            progress()
+            folder = self.root.child(folder_of(step))
+            if generations := manifests.generations(folder.names()):
+                stamps.append((step, generations[-1], folder.modified(manifests.file_name(generations[-1]))))
+        return stamps
+
+    def _read(self, stamps: list[_Stamp], progress: Callable[[], None]) -> list[Step]:
+        known = {}
+        for stamp in stamps:
+            progress()
+            if step := self._known.get(stamp) or self._read_one(stamp):
+                known[stamp] = step
+        self._known = known
+        return list(known.values())
+
+    def _read_one(self, stamp: _Stamp) -> Step | None:
+        number, _, modified = stamp
+        found = discovery.look(self.root.child(folder_of(number)))
+        if found.manifest is None:
+            return Step(number, modified, damage=found.sighting.damage) if found.sighting.damage else None
+        manifest, metric = found.manifest, found.manifest.notes.get("metric")
+        metric = float(metric) if isinstance(metric, int | float) else None
+        size = sum(manifest.sizes().values())
+        return Step(number, manifest.committed_at, manifest.save_id, metric, size, manifest.world_size)
+
+
+def merge(lists: Sequence[list[Step]]) -> list[Step]:
+    """One record a step, oldest commit first. A sound manifest speaks for a step before a damaged one."""
+    ranked = sorted((step for each in lists for step in each), key=lambda step: (not step.damage, step.committed_at))
+    return sorted({step.step: step for step in ranked}.values(), key=lambda step: (step.committed_at, step.step))
+
+
+def _is_first_with(call: Call, blob: bytes) -> bool:
+    """One round: whether no lower rank gives the same bytes."""
+
+    def choose(blobs: list[Sequence[bytes]]) -> Reply:
+        firsts = {each[0]: rank for rank, each in reversed(list(enumerate(blobs)))}
+        return Reply(msgspec.msgpack.encode(list(firsts.values())))
+
+    return call.rank in msgspec.msgpack.decode(call.exchange([blob], choose))

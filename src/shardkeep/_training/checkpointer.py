@@ -1,0 +1,329 @@
+"""Numbered checkpoints under one root, for a training loop."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import operator
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from shardkeep._api.loading import load_step
+from shardkeep._api.saving import check_staging_bytes, save_options, start_async, warm_staging
+from shardkeep._cluster.groups import check_timeout, is_timeout, open_call, resolve_group, side_channel
+from shardkeep._engine.opening import Path
+from shardkeep._engine.pending import Extras, PendingSave, wait_for_pending
+from shardkeep._engine.save import Save, SaveOptions, SaveReport
+from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
+from shardkeep._storage.posix import Directory
+from shardkeep._training.agreement import Agreement
+from shardkeep._training.catalog import Catalog, Step, folder_of, merge
+from shardkeep._training.retention import Retention, prune
+from shardkeep._training.signals import Signals
+
+
+@dataclass(frozen=True)
+class SaveMetrics:
+    """The figures of one save, as this rank saw it.
+
+    Attributes:
+        bytes: The size of the checkpoint, over all ranks.
+        pause: The seconds that training waited.
+        seconds: The seconds from the call until the checkpoint was durable.
+    """
+
+    step: int
+    path: str
+    bytes: int
+    pause: float
+    seconds: float
+    bytes_per_second: float
+
+
+class Checkpointer:
+    """Saves steps in the background, prunes old ones, and restores the latest. Every rank makes the same calls.
+
+    Args:
+        root: The directory for the steps. It belongs to one job at a time.
+        keep_last: Keep this many of the latest steps. With no `keep_` option, all are kept.
+        keep_every: Also keep the steps that are multiples of this.
+        keep_best: Also keep this many steps with the best `metric`.
+        best: Whether the "min" or the "max" metric is best.
+        files: Local files, by name, that commit with every step.
+        replicas: How many nodes keep each byte.
+        overlap: Copy parameters and optimizer state beside the next forward and backward. See `save_async`.
+        staging_bytes: A cap on the host memory that a save copies into.
+        check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
+        preemption: On SIGTERM or SIGUSR1 to any rank, `after_step` saves and tells the loop to stop.
+        save_every_seconds: `after_step` saves when this long has passed since the last save.
+        continue_on_failure: A failed save is logged, and the next `save` does not raise it.
+        on_save: Called on every rank, on the save's thread, with the figures of each committed save.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part.
+        collective: If false, this rank acts by itself, even inside a job.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best: Literal["min", "max"] = "min",
+        files: Mapping[str, Path] | None = None,
+        replicas: int = 1,
+        overlap: bool = False,
+        staging_bytes: int | None = None,
+        check_replicas: bool = True,
+        preemption: bool = False,
+        save_every_seconds: float | None = None,
+        continue_on_failure: bool = False,
+        on_save: Callable[[SaveMetrics], object] | None = None,
+        timeout: float = 300,
+        group: dist.ProcessGroup | None = None,
+        collective: bool = True,
+    ) -> None:
+        check_timeout(timeout)
+        check_staging_bytes(staging_bytes)
+        save_options(root, True, files, replicas, check_replicas)
+        if save_every_seconds is not None and not is_timeout(save_every_seconds):
+            raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
+        self._history = _History(Catalog(Directory(root)), Retention(keep_last, keep_every, keep_best, best))
+        self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
+        self._overlap, self._staging_bytes = overlap, staging_bytes
+        self._continue, self._on_save, self._timeout = continue_on_failure, on_save, timeout
+        self._group_option, self._collective = group, collective
+        self._pending: PendingSave | None = None
+        self._pending_step: int | None = None
+        self._closed = self._stopping = False
+        self._signals = Signals(self._notice_signal) if preemption else None
+        self._agreement: Agreement | None = None
+        if preemption or save_every_seconds:
+            self._agreement = Agreement(side_channel(self._group), timeout, save_every_seconds)
+            atexit.register(self._stop_watching)
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return resolve_group(self._group_option, self._collective)
+
+    def _notice_signal(self) -> None:
+        if agreement := getattr(self, "_agreement", None):
+            agreement.signalled = True
+
+    def save(self, step: int, state: Any, *, metric: float | None = None) -> PendingSave:
+        """Start to save a step, after waiting for the save before and raising its error, if any.
+
+        A step that exists is replaced. `metric` ranks the step for `keep_best`; rank 0's counts.
+        """
+        since = time.monotonic()
+        self._check_open()
+        self._finish_pending(raising=not self._continue)
+        number = _as_step(step)
+        folder = self._history.root.child(folder_of(number or 0))
+        extras = _StepExtras(self._history, number or 0, since, self._on_save)
+
+        def options() -> SaveOptions:
+            if number is None:
+                raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
+            chosen = save_options(folder.location, True, self._files, self._replicas, self._check_replicas)
+            chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
+            return chosen
+
+        call = open_call("save", folder.location, self._timeout, self._group, number)
+        self._pending, self._pending_step = PendingSave(call, folder.location, extras), number
+        if self._agreement:
+            self._agreement.note_save()
+        return start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
+
+    def after_step(self, step: int, state: Any) -> bool:
+        """Call this on every rank after every step, for `preemption` and `save_every_seconds`. It rarely waits.
+
+        Gives True, on all ranks at the same step, when that step is durable and the loop should stop.
+        """
+        self._check_open()
+        if self._agreement is None or self._stopping:
+            return self._stopping
+        wish = self._agreement.at_step(operator.index(step))
+        if wish.stop:
+            # An earlier failure must not cost the last chance to save.
+            if not self._finish_pending(raising=False) or self._pending_step != step:
+                self.save(step, state).wait()
+            self._stopping = True
+        elif wish.save and self._pending_step != step:
+            self.save(step, state)
+        return self._stopping
+
+    def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
+        """Load the step that was committed last, or `step`, and give its number. `options` are those of `load`.
+
+        Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if no step has
+        been committed; with `required` that is an error.
+        """
+        self._check_open()
+        self._finish_pending(raising=not self._continue)
+        root = self._history.root
+        with open_call("restore", root.location, self._timeout, self._group, _as_step(step)) as call:
+            if step is not None and _as_step(step) is None:
+                raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
+            steps = self._history.catalog.everywhere(call)
+        chosen = [each for each in steps if step is None or each.step == step]
+        if not chosen and (required or step is not None):
+            others = f"It has steps {some(sorted(each.step for each in steps), 12)}." if steps else "It has none."
+            raise NotFoundError(f"{root.location} has no {'checkpoint' if step is None else f'step {step}'}. {others}")
+        failures: list[CheckpointError] = []
+        for each in reversed(chosen):
+            try:
+                folder = root.child(folder_of(each.step))
+                load_step(state, folder.location, each.step, self._timeout, self._group, **options)
+                self._pending_step = None
+                return each.step
+            except CheckpointError as error:
+                error.target_modified |= any(failure.target_modified for failure in failures)
+                if step is not None or not isinstance(error, DamageError | NotFoundError):
+                    raise
+                failures.append(error)
+                self._history.unusable.add(each.save_id)
+                if call.rank == 0:
+                    log.warning("Step %d cannot be restored, so an older one is tried. %s", each.step, error)
+        if failures:
+            raise DamageError(
+                f"Every checkpoint in {root.location} is damaged. {some(failures, 3, ' ')}",
+                ranks=failures[0].ranks,
+                target_modified=failures[-1].target_modified,
+            )
+        return None
+
+    def warm(self, state: Any) -> None:
+        """Allocate and pin the memory that saving `state` needs, so that the first save pauses no longer than others."""
+        self._check_open()
+        warm_staging(
+            state,
+            staging_bytes=self._staging_bytes,
+            timeout=self._timeout,
+            group=self._group_option,
+            collective=self._collective,
+        )
+
+    def steps(self) -> list[int]:
+        """The committed steps in this rank's directory, ascending. Any rank may call this alone."""
+        return sorted(step.step for step in Catalog(self._history.root).here())
+
+    def path(self, step: int) -> str:
+        """A step's directory, for `load`, `read`, `inspect` and the rest."""
+        return self._history.root.path(folder_of(operator.index(step)))
+
+    def wait(self) -> None:
+        """Wait until the last save is durable, or raise its error."""
+        self._finish_pending(raising=True)
+
+    def close(self, abort: bool = False) -> None:
+        """Finish the last save, or with `abort` stop it on all ranks. Raises an error that nobody has seen yet."""
+        self._closed = True
+        try:
+            if abort and self._pending and not self._pending.done():
+                self._pending.abort()
+            self._finish_pending(raising=True)
+        finally:
+            atexit.unregister(self._stop_watching)
+            self._stop_watching()
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            self.close()
+        except CheckpointError as failure:
+            if error is None:
+                raise
+            log.error("The last save failed too: %s", failure)  # the loop's own error is the one to see
+
+    def _stop_watching(self) -> None:
+        if self._signals:
+            self._signals.close()
+        if self._agreement:
+            self._agreement.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CheckpointError("This Checkpointer is closed.")
+
+    def _finish_pending(self, *, raising: bool) -> bool:
+        """Whether the last save, if any, succeeded."""
+        wait_for_pending()
+        if self._pending is None or not self._pending._error:
+            return True
+        self._pending_step = None
+        if raising and not self._pending._seen:
+            self._pending.wait()
+        return False
+
+
+class _History:
+    """What a Checkpointer knows about its root."""
+
+    def __init__(self, catalog: Catalog, retention: Retention) -> None:
+        self.catalog, self.retention, self.root = catalog, retention, catalog.root
+        self.unusable: set[str] = set()  # saves that a restore found damaged
+        self.failed: set[str] = set()  # saves of this job that did not end well
+
+
+class _StepExtras(Extras):
+    def __init__(
+        self, history: _History, step: int, since: float, on_save: Callable[[SaveMetrics], object] | None
+    ) -> None:
+        self._history, self._step, self._since, self._on_save = history, step, since, on_save
+        self._steps: list[Step] = []
+        self._seconds = 0.0
+
+    def before_commit(self, saving: Save, options: SaveOptions) -> None:
+        self._steps = self._history.catalog.everywhere(saving.call)
+        # Commit order must hold even if the clock has been set back.
+        options.not_before = max((step.committed_at for step in self._steps), default=0.0)
+
+    def after_commit(self, saving: Save) -> None:
+        self._seconds = time.monotonic() - self._since
+        history, verdict = self._history, saving.verdict
+        new = Step(self._step, verdict.committed_at, saving.site.save_id, verdict.notes.get("metric"))
+        steps = merge([self._steps, [new]])
+        doomed = history.retention.doomed(steps, history.unusable)
+        prune(saving.call, history.root, saving.site.leads, steps, doomed, history.failed)
+
+    def ended(self, saving: Save, report: SaveReport | None) -> None:
+        if report is None:
+            self._history.failed.add(saving.save_id)
+            return
+        pause, seconds = report.seconds["pause"], self._seconds
+        metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)
+        if saving.call.rank == 0:
+            log.info(
+                "Saved step %d to %s: %.3g GB, paused %.3f s, durable after %.2f s, %.3g GB/s.",
+                *(self._step, report.path, report.bytes / 1e9, pause, seconds, metrics.bytes_per_second / 1e9),
+            )
+        try:
+            if self._on_save:
+                self._on_save(metrics)
+        except Exception:
+            log.exception("on_save raised. The checkpoint of step %d is whole.", self._step)
+
+
+def _as_step(step: Any) -> int | None:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        return None
+    return number if 0 <= number < 2**63 and not isinstance(step, bool) else None
+
+
+def _as_metric(metric: Any) -> float | None:
+    try:
+        score = None if metric is None else float(metric)
+    except (TypeError, ValueError, RuntimeError):
+        raise CheckpointError(f"metric must be a number, not {metric!r}.") from None
+    return score if score is not None and math.isfinite(score) else None

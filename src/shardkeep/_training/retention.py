@@ -1,0 +1,86 @@
+"""Which steps stay, and how the others go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._engine.leftovers import clear_unfinished
+from shardkeep._errors import CheckpointError, log
+from shardkeep._formats import manifest as manifests
+from shardkeep._storage.posix import Directory
+from shardkeep._training.catalog import Step, folder_of, folders_in
+
+
+@dataclass(frozen=True)
+class Retention:
+    """A step stays if any rule keeps it. With no rule, all stay. The latest always does."""
+
+    last: int | None = None
+    every: int | None = None
+    best: int | None = None
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        for name, count in (("keep_last", self.last), ("keep_every", self.every), ("keep_best", self.best)):
+            if count is not None and (type(count) is not int or count < 1):
+                raise CheckpointError(f"{name} must be None or an int of at least 1, not {count!r}.")
+        if self.mode not in ("min", "max"):
+            raise CheckpointError(f"best must be 'min' or 'max', not {self.mode!r}.")
+
+    def doomed(self, steps: Sequence[Step], unusable: Collection[str] = ()) -> list[int]:
+        """`steps` are in commit order. Saves that are known to be damaged take no sound one's place."""
+        if self.last is None and self.every is None and self.best is None:
+            return []
+        sound = [step for step in steps if not step.damage and step.save_id not in unusable]
+        kept = [*steps[-(self.last or 1) :], *sound[-(self.last or 1) :]]
+        kept += [step for step in steps if self.every and step.step % self.every == 0]
+        sign = 1 if self.mode == "min" else -1
+        scored = [(sign * step.metric, -step.committed_at, step) for step in sound if step.metric is not None]
+        kept += [step for _, _, step in sorted(scored, key=lambda score: score[:2])[: self.best or 0]]
+        return sorted({step.step for step in steps} - {step.step for step in kept})
+
+
+def prune(
+    call: Call, root: Directory, leads: bool, steps: Sequence[Step], doomed: Sequence[int], failed: Collection[str]
+) -> None:
+    """Remove the doomed steps, and what unfinished saves left. Ranks that lead a directory do the work.
+
+    A step's manifests go on every node before any of its data does, so a crash leaves nothing that only looks whole.
+    """
+
+    def remove_manifests() -> None:
+        for folder in (root.child(folder_of(step)) for step in doomed):
+            generations = manifests.generations(folder.names())
+            for generation in generations:
+                folder.remove(manifests.file_name(generation))
+            if generations:
+                folder.sync()
+            call.progress()
+
+    def remove_data() -> None:
+        committed = {step.step: step for step in steps if step.step not in gone}
+        for number in folders_in(root):
+            step = committed.get(number)
+            if step is None or not step.damage:
+                clear_unfinished(root.child(folder_of(number)), step.save_id if step else "", failed, call.progress)
+
+    def attempt(action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except CheckpointError as error:
+            log.warning("Old checkpoints could not be removed. %s", error)
+            return False
+        return True
+
+    doing = f"removing old checkpoints from {root.location}"
+    gone: Collection[int] = ()
+    if doomed:
+        done = call.run(lambda: attempt(remove_manifests), doing) if leads else True
+        if call.exchange([b"1" * done], lambda blobs: Reply(b"1" * all(each[0] for each in blobs))):
+            gone = set(doomed)
+    if leads:
+        call.run(lambda: attempt(remove_data), doing)
+    call.exchange()
