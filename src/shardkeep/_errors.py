@@ -50,6 +50,11 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
     return wrapped
 
 
+def printable(text: str) -> str:
+    """`text` without the lone surrogates that stand for the bytes of a path that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def some(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
     """Join the first few items for a message, and count the rest."""
     items = list(items)

@@ -22,7 +22,7 @@ from shardkeep._cluster.link import Store, StoreLost, peek
 from shardkeep._cluster.messages import Abort, Arrival, Go, Identity
 from shardkeep._cluster.rejoin import Latecomer, predates_this_process
 from shardkeep._cluster.watch import Watch
-from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error, log, name_ranks, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error, log, name_ranks, printable, some
 
 T = TypeVar("T")
 
@@ -211,7 +211,7 @@ class GroupCall(Call):
             blobs = self._resolve(arrivals, memo)
             reply = self._decide(decide, blobs) if decide else Reply()
         except CheckpointError as error:
-            verdict = Abort(type(error).__name__, str(error), error.ranks, time.time())
+            verdict = Abort(type(error).__name__, printable(str(error)), error.ranks, time.time())
             return self.store(lambda store: self._decree(store, verdict))
         store_rank = next((arrival.rank for arrival in arrivals if arrival.hosts_store), None)
         go = Go(reply.common, reply.parts, store_rank=store_rank)
@@ -323,7 +323,7 @@ class GroupCall(Call):
 
     def _verdict_for(self, error: CheckpointError) -> Abort:
         message = str(error) if error.ranks else f"On rank {self.rank} (host {self.host}): {error}"
-        return Abort(type(error).__name__, message[:8192], error.ranks or [self.rank], time.time())
+        return Abort(type(error).__name__, printable(message[:8192]), error.ranks or [self.rank], time.time())
 
     def _abort(self, error: BaseException) -> Abort:
         """Tell the other ranks, and give the abort that stands: another rank may have been first."""

@@ -17,7 +17,7 @@ from shardkeep._engine.ring import REQUEST, Slot, run_jobs
 from shardkeep._engine.site import Site
 from shardkeep._engine.spans import Span, fetch, read_spans, whole_file
 from shardkeep._engine.writing import write_bytes
-from shardkeep._errors import CheckpointError, DamageError, ExistsError
+from shardkeep._errors import CheckpointError, DamageError, ExistsError, printable
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.datafile import StoredFile, read_exactly, read_index
@@ -54,7 +54,7 @@ def duplicate(source: NativeSource, target: Directory, progress: Progress) -> in
         target.sync(folder)
     site.sync()
     if not there.generation:
-        place = Place(socket.gethostname(), target.location, ((0, manifest.world_size),))
+        place = Place(socket.gethostname(), printable(target.location), ((0, manifest.world_size),))
         site.publish(manifests.encode(msgspec.structs.replace(manifest, places=[place])), manifest.generation)
         target.sync()
     site.remove_superseded(manifest.generation, [], progress)

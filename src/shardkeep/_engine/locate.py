@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from shardkeep._cluster.call import Call, Reply
-from shardkeep._errors import DamageError, log, name_ranks, some
+from shardkeep._errors import DamageError, log, name_ranks, printable, some
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
@@ -107,12 +107,12 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
                 try:
                     directory.check(name, sizes[name])
                 except DamageError as error:
-                    faults[name] = str(error)
+                    faults[name] = printable(str(error))
                     del present[number]
         return [
             _encode(as_ranges(list(present))),
             _encode(faults),
-            _encode((directory.location, call.host, directory.identity())),
+            _encode((printable(directory.location), call.host, directory.identity())),
         ]
 
     def gather(blobs: list[Sequence[bytes]]) -> Reply:

@@ -15,7 +15,7 @@ from shardkeep._engine import replicas, user_files, writing
 from shardkeep._engine.copying import Fence
 from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.site import Site
-from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
 from shardkeep._formats.manifest import DataFile, Manifest, Place, UserFile
@@ -178,7 +178,9 @@ class Save:
         if self._user_files:
             options.files.copy(call, site.directory, f"{site.save_id}/files", self._user_files, site.leader)
         summary = replicas.summarise(found)
-        vote = _Vote(call.host, location, site.leader, site.found, self._files, self.seconds["write"], summary)
+        vote = _Vote(
+            call.host, printable(location), site.leader, site.found, self._files, self.seconds["write"], summary
+        )
         reply = call.vote([_encode(vote)], lambda votes: self._decide_commit(votes, site.save_id, options))
         verdict = self.verdict = msgspec.msgpack.decode(reply, type=Verdict)
         if verdict.dispute:
@@ -268,7 +270,11 @@ class Save:
     def _give_up_on(self, error: CheckpointError | None) -> None:
         """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
         call = self.call
-        own = [_encode((type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank))]
+        own = [
+            _encode(
+                (type(error).__name__, f"On rank {call.rank} (host {call.host}): {printable(str(error))}", call.rank)
+            )
+        ]
         failure = call.exchange(own if error else [], lambda blobs: Reply(next((b[0] for b in blobs if b), b"")))
         if failure:
             self._lost = True

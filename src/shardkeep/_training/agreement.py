@@ -95,7 +95,7 @@ class Agreement:
                 self._changed.notify_all()
 
     def _agree_when_asked(self, channel: Channel) -> bool:
-        """Wait until any rank asks, and agree. Gives whether a rank is closing, after which there is nothing to agree."""
+        """Wait until any rank asks, and agree. Gives whether a rank is closing, which ends all agreement."""
         bell = channel.key(f"bell/{channel.calls}")
         while not channel.link.run(lambda store: store.check([bell]), self._timeout):
             wish = self._wish()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from shardkeep._cluster.call import Call, Reply
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import CheckpointError, printable
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._storage.posix import Directory
@@ -70,7 +70,7 @@ class Catalog:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
         root = self.root
         doing = f"listing {root.location}"
-        where = call.run(lambda: msgspec.msgpack.encode((call.host, root.location, root.identity())), doing)
+        where = call.run(lambda: msgspec.msgpack.encode((call.host, printable(root.location), root.identity())), doing)
         stamps = call.run(lambda: self._stamps(call.progress), doing) if _is_first_with(call, where) else []
         is_reader = _is_first_with(call, msgspec.msgpack.encode(stamps))
         steps = call.run(lambda: self._read(stamps, call.progress), doing) if is_reader and stamps else []

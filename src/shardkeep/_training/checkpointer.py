@@ -200,7 +200,7 @@ class Checkpointer:
         return None
 
     def warm(self, state: Any) -> None:
-        """Allocate and pin the memory that saving `state` needs, so that the first save pauses no longer than others."""
+        """Allocate and pin the memory that saving `state` needs, so that the first save is as quick as the rest."""
         self._check_open()
         warm_staging(
             state,
