@@ -120,7 +120,7 @@ def cover_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
     if not prod(shape):
         return None
     marks = {(0,) * len(shape): -1}
-    budget = _MAX_CORNERS
+    budget = min(_MAX_CORNERS, (1 << 16) + 64 * len(boxes))
     for box in boxes:
         axes = zip(box.offset, box.shape, shape, strict=True)
         edges = [(at,) if at + n == size else (at, at + n) for at, n, size in axes]

@@ -136,6 +136,10 @@ class OptimizerTarget:
         saved = {name: result.value for name in names if isinstance(result := groups.children[name], Supplied)}
         if not saved:
             return {}
+        for name, value in saved.items():
+            if not (type(value) is dict and type(value.get("index")) is int and type(value.get("options")) is dict):
+                match.problem(f"The saved group of {name!r} in {held.key!r} is malformed.")
+                return {}
         encoder = Encoder(match.capture.classes, arrays=True)
         by_position = {value["index"]: name for name, value in saved.items()}
         # Not by position alone: each pipeline stage has a group 0 of its own.

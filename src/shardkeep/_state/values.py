@@ -188,6 +188,8 @@ class _Decoder:
         if type(data) is not dict:
             return data
         ((tag, body),) = data.items()
+        if tag in _FORMS:
+            msgspec.convert(body, _FORMS[tag])
         if tag in ("enum", "dataclass", "namedtuple"):
             return self._classes.build(Record(tag, str(body[0]), dict(self.any(body[1]))))
         return _BUILDERS[tag](self.any(body))
@@ -220,6 +222,16 @@ def _dtype(name: str) -> torch.dtype:
     return {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}[f"torch.{name}"]
 
 
+# Bodies that are iterated or multiplied. A range or a string in their place could ask for any amount of memory.
+_Pairs = list[tuple[Any, Any]]
+_FORMS: dict[str, Any] = {
+    **dict.fromkeys(["tuple", "set", "frozenset", "size", "complex", "range", "slice"], list),
+    **dict.fromkeys(["dict", "ordered_dict", "counter", "namespace", "simple_namespace"], _Pairs),
+    **dict.fromkeys(["defaultdict", "enum", "dataclass", "namedtuple"], tuple[Any, _Pairs]),
+    **dict.fromkeys(["tensor", "numpy", "numpy_scalar"], tuple[Any, list[int], str]),
+    "deque": tuple[Any, list[Any]],
+    "numpy_objects": tuple[list[int], list[Any]],
+}
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda body: int(body, 16),
     "float": lambda body: struct.unpack(">d", bytes.fromhex(body))[0],
