@@ -1,0 +1,85 @@
+"""`shardkeep ls`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+import typer
+
+from shardkeep._cli import output
+from shardkeep._cli.options import Json
+from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, size
+from shardkeep._errors import NotFoundError, some
+from shardkeep._formats import discovery
+from shardkeep._storage.posix import Directory
+from shardkeep._training.catalog import Catalog, Step, folder_of, folders_in, merge
+
+Roots = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="ROOT", help="A Checkpointer's root, or its directories from several nodes.", show_default=False
+    ),
+]
+
+
+def ls(locations: Roots, as_json: Json = False) -> Status:
+    """List the steps under a Checkpointer's root, in the order of their commits.
+
+    A resume starts from the one marked "latest". This reads the manifests and checks that each file is there at its
+    full size; `shardkeep verify` checks the bytes. Given only some nodes' roots, it counts the rest as missing.
+
+    \b
+    Examples:
+      shardkeep ls run
+      shardkeep ls /mnt/node0/run /mnt/node1/run
+
+    Exit status: 0 all steps whole, 1 some damaged or incomplete, 2 bad usage or no such root.
+    """
+    roots = [Directory(location) for location in locations]
+    for root in roots:
+        if not os.path.lexists(root.location):
+            raise NotFoundError(f"{root.location} does not exist.")
+    with output.working("Listing"):
+        steps = merge([Catalog(root).here() for root in roots])
+        missing = {step.step: _count_missing(step, roots) for step in steps}
+        unfinished = sorted({number for root in roots for number in folders_in(root)} - set(missing))
+    whole = [step.step for step in steps if not step.damage and not missing[step.step]]
+    latest = whole[-1] if whole else None
+    if as_json:
+        records = [msgspec.structs.asdict(step) | {"missing_files": missing[step.step]} for step in steps]
+        output.print_json({"steps": records}, latest=latest, unfinished=unfinished)
+    else:
+        if steps:
+            titles = ["step", "committed", "size", "ranks", "metric" * any(s.metric is not None for s in steps), ""]
+            rows = [_row(step, missing[step.step], step.step == latest) for step in steps]
+            output.table([[Styled(title, Style.DIM) for title in titles], *rows], right=(0, 2, 3, 4))
+        else:
+            say(f"No committed steps in {some([root.location for root in roots], 4)}.")
+        if unfinished:
+            say(Styled(f"Being saved, or left by a crash: {some(unfinished, 12)}.", Style.NOTE))
+    return Status.FINE if len(whole) == len(steps) else Status.FOUND
+
+
+def _count_missing(step: Step, roots: Sequence[Directory]) -> int:
+    folders = [root.child(folder_of(step.step)) for root in roots]
+    for folder in folders:
+        manifest = discovery.look(folder).manifest
+        if manifest and manifest.save_id == step.save_id:
+            files = manifest.sizes().items()
+            return sum(all(each.size(name) != length for each in folders) for name, length in files)
+    return 0
+
+
+def _row(step: Step, missing: int, is_latest: bool) -> list[Piece]:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(step.committed_at))
+    if step.damage:
+        return [str(step.step), when, "", "", "", Styled(f"damaged: {step.damage}", Style.BAD)]
+    note = Styled("latest" * is_latest, Style.GOOD)
+    if missing:
+        note = Styled(f"incomplete: {counted(missing, 'file')} missing or cut", Style.BAD)
+    metric = "" if step.metric is None else f"{step.metric:.6g}"
+    return [str(step.step), when, size(step.bytes), str(step.world_size), metric, note]
