@@ -74,7 +74,7 @@ def nodes(tmp_path_factory):
     return root / "node0", root / "node1"
 
 
-@pytest.mark.parametrize("name", ["", "inspect", "verify", "diff", "demo"])
+@pytest.mark.parametrize("name", ["", "inspect", "verify", "diff", "ls", "gather", "gc", "demo"])
 def test_help_has_an_example_and_the_exit_status(in_process, name):
     done = in_process(*name.split(), "--help")
     assert done.returncode == 0

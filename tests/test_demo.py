@@ -21,8 +21,9 @@ import shardkeep
 from shardkeep._cli.main import main
 
 def load(state, path, real=shardkeep.load):
-    real(state, path)
+    report = real(state, path)
     next(iter(state["optimizer"].state.values()))["exp_avg"].zero_()
+    return report
 
 shardkeep.load = load
 main()
@@ -60,6 +61,7 @@ def test_the_demo_passes(tmp_path):
     assert (process.returncode, err) == (0, "")
     report = json.loads(out)
     assert (report["ok"], report["saved_on"], report["resumed_on"]) == (True, 2, 3)
+    assert all(report["peer_bytes"]) and max(report["peer_bytes"]) == report["peer_bytes"][1]
     assert [check["name"] for check in report["checks"]] == ["weights", "optimizer state", "loss"]
     assert all(loss["resumed"] == pytest.approx(loss["unbroken"], abs=1e-4) for loss in report["losses"])
     assert report["losses"][-1]["resumed"] < math.log(128) / 2
@@ -99,6 +101,6 @@ def test_ctrl_c_ends_the_demo(tmp_path):
 )
 def test_each_check_can_fail(change, failed):
     unbroken = Unbroken(1, {"weights": {"w": "hash"}}, {2: 1.0, 3: 0.5}, 2.0, 100)
-    same = Resumed(1, unbroken.hashes, unbroken.losses)
+    same = Resumed(1, unbroken.hashes, unbroken.losses, 0)
     report = judge(unbroken, [replace(same, **change), same], 2)
     assert [check.name for check in report.checks if not check.ok] == failed

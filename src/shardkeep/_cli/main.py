@@ -18,12 +18,15 @@ from shardkeep import __version__
 from shardkeep._cli import output
 from shardkeep._cli.demo.command import demo
 from shardkeep._cli.diff import diff
+from shardkeep._cli.gather import gather
+from shardkeep._cli.gc import gc
 from shardkeep._cli.inspect import inspect
+from shardkeep._cli.ls import ls
 from shardkeep._cli.output import Status
 from shardkeep._cli.verify import verify
 from shardkeep._errors import DamageError, as_checkpoint_error, log
 
-_COMMANDS: list[Callable[..., Status]] = [inspect, verify, diff, demo]
+_COMMANDS: list[Callable[..., Status]] = [ls, inspect, verify, diff, gather, gc, demo]
 
 
 def main() -> None:
@@ -55,7 +58,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Look into, check and compare shardkeep checkpoints.
+    """Look into, check, compare and maintain shardkeep checkpoints.
 
     \b
     Examples:

@@ -33,6 +33,7 @@ class Resumed:
     step: int
     hashes: Hashes
     losses: dict[int, float]
+    peer_bytes: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Report:
     resumed_on: int
     checks: list[Check]
     losses: list[Loss]
+    peer_bytes: list[int]
 
     @property
     def ok(self) -> bool:
@@ -66,7 +68,8 @@ def judge(unbroken: Unbroken, resumed: Sequence[Resumed], saved_on: int) -> Repo
         _same_bits(part, saved, [rank.hashes[part] for rank in resumed]) for part, saved in unbroken.hashes.items()
     ]
     losses = [Loss(step, loss, resumed[0].losses.get(step, math.nan)) for step, loss in unbroken.losses.items()]
-    return Report(saved_on, len(resumed), [*checks, _same_course(losses, unbroken.step, resumed)], losses)
+    checks.append(_same_course(losses, unbroken.step, resumed))
+    return Report(saved_on, len(resumed), checks, losses, [rank.peer_bytes for rank in resumed])
 
 
 def _same_bits(part: str, saved: dict[str, str], loaded: list[dict[str, str]]) -> Check:

@@ -19,9 +19,10 @@ from shardkeep._cli.output import Status, Style, Styled, say, size
 def demo(as_json: Json = False) -> Status:
     """Train on 2 ranks, resume on 3, and check the result.
 
-    Trains a small transformer with FSDP2 on the CPU and saves half way. A new job resumes from that checkpoint. Its
-    weights and optimizer state must be bit-equal, and its loss must go on as in the unbroken run. It downloads
-    nothing, uses only loopback, and leaves nothing behind.
+    Trains a small transformer with FSDP2 on the CPU and saves half way, each rank to a private directory. A new job
+    resumes with the directories in another order, and one rank that has none. Its weights and optimizer state must be
+    bit-equal, and its loss must go on as in the unbroken run. It downloads nothing, uses only loopback, and leaves
+    nothing behind.
 
     \b
     Example:
@@ -35,8 +36,8 @@ def demo(as_json: Json = False) -> Status:
     with tempfile.TemporaryDirectory(prefix="shardkeep-demo-") as scratch:
         # Importing torch's optimizers makes a cache directory that would stay.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, "torch")
-        path = os.path.join(scratch, "checkpoint")
-        report = run([path] * 2, [path] * 3, (lambda line: None) if as_json else say)
+        a, b, new = (os.path.join(scratch, node, "checkpoint") for node in ("node-a", "node-b", "node-c"))
+        report = run([a, b], [b, new, a], (lambda line: None) if as_json else say)
     if as_json:
         output.print_json(report, ok=report.ok)
     else:
@@ -52,9 +53,11 @@ def run(save_paths: Sequence[str], resume_paths: Sequence[str], tell: Callable[[
     unbroken: list[Unbroken] = run_job(training.train_and_save, save_paths)
     first = unbroken[0]
     tell(f"  Loss {first.first_loss:.3f} at step 1. Saved {size(first.bytes)} at step {first.step}, and trained on.")
+    tell(f"  The checkpoint lies in {len(set(save_paths))} private directories, as on disks that no other node sees.")
     tell(f"Starting {len(resume_paths)} new ranks with other random weights, and loading the checkpoint...")
     resumed: list[Resumed] = run_job(training.load_and_train, resume_paths)
-    tell(f"  Resumed after step {resumed[0].step}.")
+    fetched = sum(rank.peer_bytes for rank in resumed)
+    tell(f"  Resumed after step {resumed[0].step}. The ranks fetched {size(fetched)} from each other.")
     return judge(first, resumed, len(save_paths))
 
 

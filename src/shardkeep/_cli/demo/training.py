@@ -34,8 +34,8 @@ def train_and_save(path: str) -> Unbroken:
 
 def load_and_train(path: str) -> Resumed:
     state = _new_state(seed=2)
-    load(state, path)
-    return Resumed(state["step"], _hashes(state), _train(state, _STEPS))
+    report = load(state, path)
+    return Resumed(state["step"], _hashes(state), _train(state, _STEPS), report.peer_bytes)
 
 
 class _Transformer(nn.Module):
