@@ -15,7 +15,7 @@ from shardkeep._engine.locate import locate
 from shardkeep._engine.opening import Path, Paths, check_user_file, open_checkpoint
 from shardkeep._engine.pending import wait_for_pending
 from shardkeep._engine.reading import Reads
-from shardkeep._errors import StateError, log, some
+from shardkeep._errors import CheckpointError, StateError, log, some
 from shardkeep._formats.source import Source
 from shardkeep._plan import keys as keypaths
 from shardkeep._plan.tree import RankLocal, Tree
@@ -78,6 +78,8 @@ def load_step(
     call = open_call("load", path, timeout, group, step)
     with Load(call) as loading, call:
         check_timeout(timeout)
+        if share_reads is not None and not isinstance(share_reads, bool):
+            raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
         matching = LoadOptions(**options)
         return loading.run(state, locate(call, Directory(path)), matching, share_reads)
 

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from shardkeep._api.inspecting import PartInfo, parts_of
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._engine.opening import Opened, Paths, check_user_file, open_checkpoint
-from shardkeep._engine.ring import REQUEST
-from shardkeep._engine.spans import Piece, merge, read_spans
+from shardkeep._engine.spans import read_spans, whole_file
 from shardkeep._errors import DamageError
 from shardkeep._formats import discovery
 from shardkeep._formats.datafile import StoredFile, read_index
 from shardkeep._formats.manifest import DataFile
 from shardkeep._formats.native import NativeSource
-from shardkeep._formats.source import Chunk
 from shardkeep._plan.boxes import whole
 from shardkeep._plan.tree import RankLocal, Tensor, Value
 from shardkeep._storage.posix import Directory
@@ -110,13 +108,7 @@ class _Verifier:
             index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
         finally:
             file.release()
-        step = REQUEST // block_size * block_size
-        pieces = []
-        for name, (offset, size, block, _) in index.entries.items():
-            chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
-            key = name.rpartition("[")[0] or name
-            pieces += [Piece(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
-        read_spans(merge(pieces), lambda span, slot: None, self._progress)
+        read_spans(whole_file(file, index, block_size), lambda span, slot: None, self._progress)
 
 
 def _check_tree(source: NativeSource) -> None:

@@ -15,11 +15,14 @@ import torch
 import torch.distributed as dist
 
 from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.link import peek
+from shardkeep._cluster.link import Store, peek
+from shardkeep._errors import CheckpointError
 
 _CONNECT_TIMEOUT = 30.0
 _UNUSED_TAG = 1 << 20
+_FAILED = "failed"
 FOREVER = 7 * 86400.0
+ADVICE = "Ranks trade bytes over Gloo: set GLOO_SOCKET_IFNAME to a network interface that all nodes share."
 
 
 class _Meeting(dist.Store):
@@ -38,10 +41,17 @@ class _Meeting(dist.Store):
 
     def get(self, key: str) -> bytes:
         call, started = self._call, time.monotonic()
-        full = call.key(f"{self._name}/{key}")
+        full, failed = (call.key(f"{self._name}/{each}") for each in (key, _FAILED))
+
+        def look(store: Store) -> tuple[bytes | None, bytes | None]:
+            value = peek(store, full)
+            return value, peek(store, failed) if value is None else None
+
         while key not in self._values:
             self._check()
-            value = call.channel.link.run(lambda store: peek(store, full), call.timeout, self._check)
+            value, failure = call.channel.link.run(look, call.timeout, self._check)
+            if failure:
+                raise RuntimeError(failure.decode(errors="replace"))
             if value is None:
                 time.sleep(min(0.2, max(2e-4, (time.monotonic() - started) / 8)))
             else:
@@ -54,14 +64,22 @@ class _Meeting(dist.Store):
 
 
 class Wire:
-    """Both ranks make one with the same name, and sides 0 and 1. Gloo's failures are `RuntimeError`s."""
+    """Both ranks make one with the same name, and sides 0 and 1. Gloo's failures are `RuntimeError`s.
+
+    One that is this rank's own fault, and not its peer's, is a `CheckpointError`.
+    """
 
     def __init__(self, call: GroupCall, name: str, side: int, check: Callable[[], None]) -> None:
         self._other = 1 - side
         self._meeting = _Meeting(call, name, check)  # Gloo does not keep it alive
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [_device(call.channel.store_address)]
+        try:
+            options._devices = [_device(call.channel.store_address)]
+        except RuntimeError as error:
+            cause = first_line(error)
+            self._meeting.set(_FAILED, cause.encode(errors="replace"))  # or the other side would wait out its timeout
+            raise CheckpointError(f"Cannot open a connection for other ranks. {ADVICE} ({cause})") from error
         options._threads = 1
         options._timeout = timedelta(seconds=min(call.timeout, _CONNECT_TIMEOUT))
         self._group = gloo(self._meeting, side, 2, options)
@@ -77,6 +95,10 @@ class Wire:
         """End every wait on both sides. A receive cannot be cancelled, but one that expires closes the connection."""
         with contextlib.suppress(RuntimeError):
             wait(self.receive(memoryview(bytearray(1)), _UNUSED_TAG), 0.001)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]
 
 
 def wait(work: Any, seconds: float) -> None:

@@ -120,8 +120,8 @@ class Peers:
         who = call.store(lambda store: call.channel.describe(store, [peer]))
         advice = "It is dead, frozen or cut off, or its storage is stalled."
         if what.startswith("Cannot"):
-            advice = "Ranks trade bytes over Gloo: set GLOO_SOCKET_IFNAME to a network interface that all nodes share."
-        cause = str(error).partition("\n")[0][:300]
+            advice = gloo.ADVICE
+        cause = gloo.first_line(error)
         return self._lost.setdefault(peer, CheckpointError(f"{what} {who}. {advice} ({cause})", ranks=[peer]))
 
     def _check(self) -> None:
@@ -194,7 +194,7 @@ class Peers:
 
     def _answer(self, caller: int, number: int) -> None:
         try:
-            with contextlib.suppress(RuntimeError, Stopped, StoreLost):  # the caller reports a failure to connect
+            with contextlib.suppress(RuntimeError, CheckpointError, Stopped, StoreLost):  # the caller reports these
                 wire = Wire(self._call, f"wire/{self._call.rank}/{number}", 0, self._check)
                 with self._lock:
                     self._check()

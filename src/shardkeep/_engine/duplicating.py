@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import socket
 import tempfile
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import msgspec
@@ -38,17 +39,20 @@ def duplicate(source: NativeSource, target: Directory, progress: Progress) -> in
         raise ExistsError(f"{target.location} already holds another checkpoint. Choose a new directory.")
     site = Site(target, manifest.save_id, 0)
     site.claim()
+    for name in target.names(manifest.save_id):
+        if name.startswith(TEMPORARY_PREFIX):  # of a copy that was killed
+            target.remove(f"{manifest.save_id}/{name}")
     copied = 0
     for record in manifest.data_files:
         if not _is_sound(target, record.name, record, manifest.block_size, progress):
-            target.remove(record.name)
-            _copy_data_file(source, record, target, progress)
+            with _replacing(target, record.name) as scratch:
+                _copy_data_file(source, record, target, scratch, progress)
             copied += record.size
     for name, user_file in manifest.user_files.items():
         stored = manifest.user_file_name(name)
         if not _is_sound(target, stored, user_file, manifest.block_size, progress):
-            target.remove(stored)
-            copy_user_file(source.file(stored, user_file.size), user_file, target, stored, progress)
+            with _replacing(target, stored) as scratch:
+                copy_user_file(source.file(stored, user_file.size), user_file, target, scratch, progress)
             copied += user_file.size
     for folder in {folder for name in manifest.sizes() for folder in keys.lineage(keys.parent(name))}:
         target.sync(folder)
@@ -59,6 +63,18 @@ def duplicate(source: NativeSource, target: Directory, progress: Progress) -> in
         target.sync()
     site.remove_superseded(manifest.generation, [], progress)
     return copied
+
+
+@contextlib.contextmanager
+def _replacing(directory: Directory, name: str) -> Iterator[str]:
+    """Gives a name to write to. What is at `name` stays until that is whole: though damaged, it may be a source."""
+    scratch = f"{name.partition('/')[0]}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+    directory.make(keys.parent(name))
+    try:
+        yield scratch
+        directory.rename(scratch, name)
+    finally:
+        directory.remove(scratch)
 
 
 def _is_sound(
@@ -80,7 +96,7 @@ def _is_sound(
     return True
 
 
-def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, progress: Progress) -> None:
+def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, name: str, progress: Progress) -> None:
     index, file = source.index(record), source.file(record.name, record.size)
     spans = whole_file(file, index, source.manifest.block_size)
     table = array("Q", index.hashes).tobytes()
@@ -109,7 +125,7 @@ def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, p
         if pages:
             writer.write(span.base, slot.view[:pages])
 
-    writer = target.create(record.name, record.size)
+    writer = target.create(name, record.size)
     try:
         header = file.attempt(read_header)
         write_bytes(writer, 0, header[: align_down(len(header))])
@@ -124,17 +140,15 @@ def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, p
 
 def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, progress: Progress) -> str:
     """Give a node that lacks a saved file its own copy: where it belongs if that can be written, or else in /tmp."""
-    scratch = f"{keys.parent(file.name)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"  # ranks of one node race to do this
+    probe = f"{keys.parent(file.name)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     try:
-        directory.make(keys.parent(scratch))
-        directory.create(scratch, 0).close()
+        directory.make(keys.parent(probe))
+        directory.create(probe, 0).close()
+        directory.remove(probe)
     except CheckpointError:
         directory = Directory(tempfile.mkdtemp(prefix="shardkeep-"))
-    try:
+    with _replacing(directory, file.name) as scratch:  # ranks of one node race to do this
         copy_user_file(file, record, directory, scratch, progress)
-        directory.rename(scratch, file.name)
-    finally:
-        directory.remove(scratch)
     return directory.path(file.name)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -18,6 +19,7 @@ from shardkeep._plan.tree import as_ranges
 from shardkeep._storage.posix import Directory
 
 _FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
+_CACHE_WAIT = 3.0  # seconds for which a network filesystem is asked again about files that no rank sees
 
 _encode = msgspec.msgpack.encode
 Ranges = tuple[tuple[int, int], ...]
@@ -74,31 +76,46 @@ def locate(call: Call, directory: Directory) -> Located:
             manifest = manifests.decode(call.parts("manifest")[0], f"The manifest that rank {sender} sent")
     assert manifest is not None
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
-    holdings = None if maybe_shared and _all_is_here(call, directory, manifest) else _survey(call, directory, manifest)
-    return Located(manifest, directory, any(start <= call.rank < stop for start, stop in choice.firsts), holdings)
+    is_first = any(start <= call.rank < stop for start, stop in choice.firsts)
+    if maybe_shared and _all_is_here(call, directory, manifest, is_first):
+        return Located(manifest, directory, is_first, None)
+    return Located(manifest, directory, is_first, _survey(call, directory, manifest))
 
 
-def _all_is_here(call: Call, directory: Directory, manifest: Manifest) -> bool:
-    """Each rank checks its share of the files, and two more that would be elsewhere if directories were private."""
+def _listed(directory: Directory, names: Iterable[str]) -> set[str]:
+    return {keys.join(folder, name) for folder in {*map(keys.parent, names)} for name in directory.names(folder)}
+
+
+def _all_is_here(call: Call, directory: Directory, manifest: Manifest, is_first: bool) -> bool:
+    """Whether all ranks see one directory, and every file in it. Copies at one path are not one directory.
+
+    Each rank checks the sizes of its share of the files, and of two more. Caches are by host: one rank on each lists.
+    """
     files = list(manifest.sizes().items())
     others = [files[(call.rank + step) % len(files)] for step in (0, len(files) // 2)] if files else []
 
-    def check() -> bool:
+    def check() -> bytes:
+        if (is_first or len(files) <= _FEW) and not _listed(directory, dict(files)).issuperset(dict(files)):
+            return b""
         for name, size in dict(files[call.rank :: call.world_size] + others).items():
             call.progress()
             if directory.size(name) != size:
-                return False
-        return True
+                return b""
+        return b"1" + directory.identity().partition(":")[2].encode()  # each host numbers its devices in its own way
+
+    def agree(blobs: list[Sequence[bytes]]) -> Reply:
+        return Reply(blobs[0][0] if len({each[0] for each in blobs}) == 1 else b"")
 
     here = call.run(check, f"checking the files in {directory.location}")
-    return bool(call.exchange([b"1" * here], lambda blobs: Reply(b"1" * all(each[0] for each in blobs))))
+    return bool(call.exchange([here], agree))
 
 
 def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holding] | None:
     sizes = manifest.sizes()
+    deadline = time.monotonic() + min(_CACHE_WAIT, call.timeout)
 
     def look() -> list[bytes]:
-        listed = {keys.join(folder, name) for folder in {*map(keys.parent, sizes)} for name in directory.names(folder)}
+        listed = _listed(directory, sizes)
         present = {number: name for number, name in enumerate(sizes) if name in listed}
         faults = {}
         for position, (number, name) in enumerate(list(present.items())):
@@ -125,11 +142,14 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
         ]
         seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
         if lost := [name for number, name in enumerate(sizes) if number not in seen]:
+            if time.monotonic() < deadline and len(manifest.places) == 1 and directory.is_remote:
+                return Reply()
             faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
             raise lost_files(manifest, directory.location, lost, faults)
         return Reply(_encode(holdings if len(holdings) > 1 else None))
 
-    reply = call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)
+    while not (reply := call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)):
+        time.sleep(min(0.25, call.timeout / 4))
     return msgspec.msgpack.decode(reply, type=list[Holding] | None)
 
 
