@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from shardkeep._cluster.call import Reply
 from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
-from shardkeep._engine.arena import ARENA
+from shardkeep._engine.arena import Arena
 from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.opening import Path
 from shardkeep._engine.pending import PendingSave, wait_for_pending
+from shardkeep._engine.pending import start_async as start_async
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError
@@ -92,13 +93,6 @@ def save_async(
     return start_async(pending, state, options, overlap, staging_bytes, since)
 
 
-def start_async(
-    pending: PendingSave, state: Any, options: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
-) -> PendingSave:
-    pending._start(state, options, overlap, cap, since)
-    return pending
-
-
 def warm_staging(
     state: Any,
     *,
@@ -120,8 +114,10 @@ def warm_staging(
         call.exchange(blobs, lambda offers: Reply(parts=plan_offers(offers)[1]), memo="offer")
         orders, seats = call.parts(*part_names(blobs, call.rank))
         items = offer.share(orders, seats, call.rank).items
+        arena = Arena.take(staging_bytes)
         with call.excused():
-            call.run(lambda: ARENA.warm([item.data for item in items], staging_bytes), "allocating memory")
+            call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
+        arena.give_back()
         call.exchange()
 
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from mmap import mmap
 
 import torch
 
@@ -14,6 +19,7 @@ from shardkeep._storage.base import ALIGN, align_up
 
 _FLAT_PIECE = 256 << 20  # large, since `memmove` only bypasses the cache for copies that dwarf it
 _STRIDED_PIECE = 16 << 20  # a GPU makes each contiguous before it sends it
+_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which `mmap` has no name for
 
 
 def footprint(tensor: torch.Tensor) -> int:
@@ -22,48 +28,56 @@ def footprint(tensor: torch.Tensor) -> int:
 
 
 class Arena:
+    """A save takes the arena, and gives it back unless a copy may still be running: that would spoil the next save."""
+
     def __init__(self) -> None:
         self._memory = memoryview(b"")
         self._pinned = False
-        self._used = 0
         self._cap: int | None = None
+        self.used = 0
 
-    def reset(self, cap: int | None) -> None:
-        """Start a save. Nothing may still need what the last one copied."""
-        self._used, self._cap = 0, cap
-        if cap is not None and len(self._memory) > align_up(cap + 2 * ALIGN):
-            self._replace(0)
+    @classmethod
+    def take(cls, cap: int | None) -> Arena:
+        try:
+            arena = _spare.pop()
+        except IndexError:
+            arena = cls()
+        if cap is not None and arena.size > align_up(cap + 2 * ALIGN):
+            arena = cls()
+        arena.used, arena._cap = 0, cap
+        return arena
+
+    def give_back(self) -> None:
+        _spare[:] = [self]
 
     @property
-    def used(self) -> int:
-        return self._used
+    def size(self) -> int:
+        return len(self._memory)
 
     def reserve(self, tensors: Sequence[torch.Tensor]) -> None:
         """Make room for tensors, beyond what is used. Copies already made keep the old memory alive."""
-        size = self._used + align_up(sum(map(footprint, tensors)))
+        if not tensors:
+            return
+        size = self.used + align_up(sum(map(footprint, tensors)))
         roomy = size + min(size // 64, 16 << 20) + 2 * ALIGN  # for a state that grows a little
         if self._cap is not None:
             size, roomy = (min(each, self._cap + 2 * ALIGN) for each in (size, roomy))
-        if size > len(self._memory):
-            self._replace(roomy)
+        if size > self.size:
+            self._memory, self._pinned = memoryview(b""), False  # let go of the old memory first
+            self._memory = _allocate(roomy)
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        if device is not None and self._memory and not self._pinned:
-            self._pinned = pin(buffers.address_of(self._memory), len(self._memory), device)
+        if device is not None and not self._pinned:
+            address = buffers.address_of(self._memory)
+            self._pinned = pin(address, self.size, device)
+            if self._pinned:
+                # Tensors refer to this very view, so it goes after the last of them, and before the mapping.
+                weakref.finalize(self._memory, _unpin, self._memory.obj, address, device, os.getpid()).atexit = False
 
-    def warm(self, share: Sequence[object], cap: int | None) -> None:
+    def warm(self, share: Sequence[object]) -> None:
         """Make room for a share, and fault its pages in, which costs more than copying to them."""
-        self.reset(cap)
         self.reserve([data for data in share if isinstance(data, torch.Tensor)])
         if self._memory:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
-
-    def _replace(self, size: int) -> None:
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(buffers.address_of(self._memory))
-        self._pinned = False
-        self._memory = memoryview(b"")  # let go of the old memory first
-        if size:
-            self._memory = buffers.allocate(size)
 
     def copy(self, tensors: Sequence[torch.Tensor], fence: Fence, progress: Callable[[], None]) -> list[torch.Tensor]:
         """Contiguous copies of non-empty tensors."""
@@ -71,10 +85,10 @@ class Arena:
         copies: dict[int, torch.Tensor] = {}
         for number in sorted(range(len(tensors)), key=lambda number: tensors[number].nbytes % ALIGN > 0):
             tensor = tensors[number]
-            flat = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=self._used)
+            flat = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=self.used)
             copies[number] = flat.view(tensor.shape)
-            self._used += footprint(tensor)
-        self._used = align_up(self._used)
+            self.used += footprint(tensor)
+        self.used = align_up(self.used)
 
         def copy_batch(batch: list[tuple[torch.Tensor, torch.Tensor]], slot: Slot) -> None:
             with Copier(slot, fence) as copier:
@@ -88,6 +102,26 @@ class Arena:
         ordered = [copies[number] for number in range(len(tensors))]
         run_jobs(_batches(ordered, tensors), copy_batch)
         return ordered
+
+
+_spare: list[Arena] = []
+os.register_at_fork(after_in_child=_spare.clear)  # pinning is not inherited
+
+
+def _allocate(size: int) -> memoryview:
+    memory = buffers.allocate(size)
+    if sys.platform == "linux" and isinstance(memory.obj, mmap):
+        # Pages shared with a data loader's workers would each be duplicated by the next save.
+        with contextlib.suppress(OSError):
+            memory.obj.madvise(_WIPE_ON_FORK)
+    return memory
+
+
+def _unpin(mapping: object, address: int, device: torch.device, process: int) -> None:
+    """`mapping` is here to stay mapped until now."""
+    if os.getpid() == process:
+        with torch.cuda.device(device):  # or else this thread would open a context on device 0
+            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _batches(
@@ -109,6 +143,3 @@ def _batches(
             batches[-1].append(pair)
             room -= pair[0].nbytes
     return batches
-
-
-ARENA = Arena()

@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from shardkeep._cluster.call import Call
+from shardkeep._engine import collector
 from shardkeep._engine.offering import Offer
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.staging import Staging
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 
-_latest: PendingSave | None = None
-_hooked: weakref.WeakSet[Any] = weakref.WeakSet()
+_under_way: list[PendingSave] = []  # more than one only if several threads save
+_gated: weakref.WeakSet[Any] = weakref.WeakSet()
+
+os.register_at_fork(after_in_child=_under_way.clear)  # the child has no such thread
 
 
 def wait_for_pending() -> None:
     """Calls run one after another: they share the arena, and their ranks must meet in one order."""
-    if _latest is not None and _latest._thread is not threading.current_thread():
-        _latest._ended.wait()
+    for pending in list(_under_way):
+        if pending._thread is threading.current_thread():
+            return
+        pending._ended.wait()
 
 
-def _forget() -> None:
-    global _latest
-    _latest = None
-
-
-os.register_at_fork(after_in_child=_forget)  # the child has no such thread
+def _gate(optimizer: Any) -> bool:
+    """The hook stays: one cannot be removed while `step` may be going through them."""
+    try:
+        if optimizer not in _gated:
+            # A compiled step would otherwise keep what the hook did when it was traced.
+            optimizer.register_step_pre_hook(torch.compiler.disable(_before_step))
+            _gated.add(optimizer)
+    except (AttributeError, TypeError):  # a wrapper that skips `Optimizer.__init__` has no hooks
+        return False
+    return True
 
 
 def _before_step(*_: object) -> None:
-    if _latest is not None:
-        _latest._hold_step()
+    for pending in list(_under_way):
+        pending._hold_step()
 
 
 class Extras:
@@ -65,8 +78,10 @@ class PendingSave:
         self._report: SaveReport | None = None
         self._error: CheckpointError | None = None
         self._pause = 0.0
+        self._lock = threading.Lock()
         self._asking = 0
-        self._seen = False
+        self._seen = self._logged = False
+        self._work: Callable[[], SaveReport] | None = None
 
     def wait(self, timeout: float | None = None) -> SaveReport:
         """Give the report once the checkpoint is durable, or raise the save's error.
@@ -74,13 +89,10 @@ class PendingSave:
         Raises:
             TimeoutError: If the save is still under way after `timeout` seconds. It goes on.
         """
-        self._asking += 1
-        try:
+        with self._asked():
             if not self._ended.wait(timeout):
                 raise StillSaving(f"The save to {self._path} is still under way after {timeout:g} s.")
-        finally:
-            self._asking -= 1
-        self._seen = True
+            self._seen = True
         if self._error is not None:
             raise self._error
         assert self._report is not None
@@ -92,55 +104,78 @@ class PendingSave:
 
     def abort(self) -> bool:
         """Stop the save on all ranks, and remove its files. False if it was too late, and the save commits."""
-        self._asking += 1
         call = self._call
-        call.interrupt(CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank]))
-        self._ended.wait()
-        self._asking -= 1
-        self._seen = self._saving.abandoned
+        with self._asked():
+            error = CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank])
+            call.interrupt(error)
+            self._ended.wait()
+            self._seen |= self._saving.abandoned
         return self._saving.abandoned
+
+    @contextlib.contextmanager
+    def _asked(self) -> Iterator[None]:
+        """A failure is not logged while someone waits for it, but is if they leave without it."""
+        if self._thread is threading.current_thread():
+            raise CheckpointError("A save's callback cannot wait for that save, which ends only after the callback.")
+        with self._lock:
+            self._asking += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._asking -= 1
+            self._log_if_unseen()
+
+    def _log_if_unseen(self) -> None:
+        with self._lock:
+            if self._error is None or self._asking or self._seen or self._logged:
+                return
+            self._logged = True
+        log.error("The save to %s failed: %s", self._path, self._error)
 
     def _start(
         self, state: Any, options_of: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
     ) -> None:
         """A failure here is reported as any other, so that all ranks meet it at the same place in their programs."""
-        global _latest
-        work: Callable[[], SaveReport]
-        interruption = None
+        ambient, interruption = sys.exc_info()[1], None
         try:
-            work = self._prepare(state, options_of(), overlap, cap)
+            self._work = self._prepare(state, options_of(), overlap, cap)
         except BaseException as error:
             interruption = None if isinstance(error, Exception) else error
-            work = _raiser(as_checkpoint_error(error))
-            self._staging = None
+            self._work = _raiser(as_checkpoint_error(error))
         staging = self._staging
-        self._thread = threading.Thread(target=self._run, args=(work,), name="shardkeep-save", daemon=False)
-        _latest = self
-        self._thread.start()
+        self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
         try:
+            _under_way.append(self)
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                self._work, self._thread = _raiser(as_checkpoint_error(error)), None
+                self._returned.set()
+                self._run(ambient)
             if interruption:
                 raise interruption
             if staging:
                 staging.hold_caller()
         except BaseException as error:
             self._call.interrupt(as_checkpoint_error(error))  # the state is no longer held still
-            raise
+            if not isinstance(error, Exception):
+                raise
         finally:
             self._pause += time.monotonic() - since
             self._returned.set()
+        if not threading.main_thread().is_alive():
+            self._ended.wait()  # Python no longer waits for threads once it runs `atexit` functions
 
     def _prepare(self, state: Any, options: SaveOptions, overlap: bool, cap: int | None) -> Callable[[], SaveReport]:
         saving, call = self._saving, self._call
         offer = Offer(state)
         blobs = offer.blobs(call.world_size == 1, lambda: None)
         options.files.freeze()
-        staging = self._staging = Staging(offer, overlap, cap, call.world_size)
+        with collector.paused():
+            staging = Staging(offer, _gate if overlap else None, cap, call.world_size)
         staging.copy_if_little()
-        for optimizer in staging.optimizers:
-            # It stays: a hook cannot be removed while `step` may be going through them.
-            if optimizer not in _hooked:
-                _hooked.add(optimizer)
-                optimizer.register_step_pre_hook(_before_step)
+        self._staging = staging
 
         def work() -> SaveReport:
             orders, seats = saving.plan(blobs, options)
@@ -152,34 +187,46 @@ class PendingSave:
 
         return work
 
-    def _run(self, work: Callable[[], SaveReport]) -> None:
+    def _run(self, ambient: BaseException | None) -> None:
         report = None
         try:
             with self._saving, self._call:
                 try:
-                    report = work()
+                    assert self._work is not None
+                    report = self._work()
                 finally:
                     if self._staging:
                         self._staging.release()
         except BaseException as error:
+            _drop_frames(error, ambient)
             self._error, report = as_checkpoint_error(error), None
-            _drop_frames(error)
-        self._staging = None
-        self._returned.wait()
-        if report:
-            self._report = dataclasses.replace(report, seconds={"pause": self._pause, **report.seconds})
-        elif not self._asking:
-            log.error("The save to %s failed: %s", self._path, self._error)
+        self._staging = self._work = None
         try:
+            self._returned.wait()
+            if report:
+                self._report = dataclasses.replace(report, seconds={"pause": self._pause, **report.seconds})
+            self._log_if_unseen()
             self._extras.ended(self._saving, self._report)
         finally:
             self._ended.set()
+            _under_way.remove(self)
 
     def _hold_step(self) -> None:
         if staging := self._staging:
             started = time.monotonic()
-            staging.step_free.wait()
+            try:
+                staging.hold_step()
+            except Exception as error:  # no memory for the copy: the save fails, and training goes on
+                self._call.interrupt(as_checkpoint_error(error))
             self._pause += time.monotonic() - started
+
+
+def start_async(
+    pending: PendingSave, state: Any, options: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
+) -> PendingSave:
+    """Start the save, and return when the caller may go on. Its pause is counted from `since`."""
+    pending._start(state, options, overlap, cap, since)
+    return pending
 
 
 class StillSaving(CheckpointError, TimeoutError):
@@ -193,8 +240,11 @@ def _raiser(error: CheckpointError) -> Callable[[], SaveReport]:
     return work
 
 
-def _drop_frames(error: BaseException | None) -> None:
-    """A kept error must not keep the state's tensors."""
-    while error is not None:
+def _drop_frames(error: BaseException, ambient: BaseException | None) -> None:
+    """A kept error must not keep the state's tensors. `ambient`, which the caller was handling, is not ours."""
+    chain, seen = [error], {id(ambient)}
+    while chain:
+        error = chain.pop()
+        seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
-        error = error.__cause__
+        chain += [each for each in (error.__cause__, error.__context__) if each is not None and id(each) not in seen]

@@ -2,135 +2,219 @@
 
 A rank copies only what it will write, and the plan says what that is. So the call waits for the plan, unless there is
 little to copy or the other ranks are late: then it copies all that it holds. With `overlap`, the tensors that only an
-optimizer changes are *deferred*: the call does not wait for them, and `optimizer.step` does.
+optimizer changes are *deferred*: the call does not wait for them, and `optimizer.step` does, in the same way.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
+from shardkeep._cluster.call import Call
 from shardkeep._engine import replicas
-from shardkeep._engine.arena import ARENA, footprint
+from shardkeep._engine.arena import Arena, footprint
+from shardkeep._engine.copying import Fence
 from shardkeep._engine.offering import Offer, Share
 from shardkeep._engine.save import Save, SaveOptions
 from shardkeep._engine.writing import Item
 from shardkeep._errors import StateError, some
 from shardkeep._plan import keys
-from shardkeep._state.held import HeldOptimizer, HeldTensor, nodes_of
+from shardkeep._state.held import Held, HeldBranch, HeldOptimizer, HeldTensor, nodes_of
 from shardkeep._state.internals import version_of
 from shardkeep._state.optimizers import STATE
 
 _LITTLE = 16 << 20
+_GRACE = 2.0  # seconds after which the other ranks count as late
+
+
+class _Phase:
+    """Tensors that the caller waits for together."""
+
+    def __init__(self, tensors: list[HeldTensor]) -> None:
+        self.tensors = tensors
+        self.copied = False  # all of them, before the plan was known
+        self.free = threading.Event()
 
 
 class Staging:
-    def __init__(self, offer: Offer, overlap: bool, cap: int | None, world_size: int) -> None:
+    """`gate` makes an optimizer's `step` call `hold_step`, and says if it could. Without one nothing is deferred."""
+
+    def __init__(self, offer: Offer, gate: Callable[[object], bool] | None, cap: int | None, world_size: int) -> None:
         self._offer, self._cap = offer, cap
-        self._grace = 2.0 + world_size / 1024
-        held = [node for node in nodes_of(offer.capture.root) if isinstance(node, HeldOptimizer)] if overlap else []
-        self.optimizers = [each.obj for each in held]
-        self._deferred = _owned_by(held, offer)
-        self._versions = {key: _versions(tensor) for key, tensor in self._deferred.items()}
+        self._grace = _GRACE + world_size / 1024
+        optimizers = _gated_optimizers(offer, gate) if gate else []
+        owned = [(p.key, tensor) for held in optimizers for group in held.groups for tensor, ps in group for p in ps]
+        roots = tuple(keys.join(held.key, STATE) + "/" for held in optimizers)
+        self._deferred = {key for key, _ in owned} | {held.key for held in offer.tensors if held.key.startswith(roots)}
+        self._call = _Phase([held for held in offer.tensors if held.key not in self._deferred])
+        self._step = _Phase([held for held in offer.tensors if held.key in self._deferred])
+        # FSDP1's original parameters share memory with the pieces, and a DTensor with its own, but not a counter.
+        watched = {id(tensor): (key, tensor) for key, tensor in owned}
+        for held in self._step.tensors:
+            for each in (held.obj, *held.pieces):
+                if isinstance(each, torch.Tensor):
+                    watched[id(each)] = held.key, each
+            held.pieces = [piece.detach() for piece in held.pieces]  # `parameter.data = ...` moves no counter
+        self._versions = [(key, tensor, version_of(tensor)) for key, tensor in watched.values()]
+        self._changed: list[str] = []
         self._lock = threading.Lock()
-        self._planned = self._copied_all = False
-        #: Set when the call may return, and when the optimizers may step.
-        self.call_free, self.step_free = threading.Event(), threading.Event()
-        ARENA.reset(cap)
+        self._planned = False
+        self._arena = Arena.take(cap)
+        self._copying = 0
+        self._first_size = self._arena.size
+        self._oversized = False
 
     def copy_if_little(self) -> None:
         """On the calling thread, before the save starts."""
-        self._copy_all(min(_LITTLE, _LITTLE if self._cap is None else self._cap))
+        self._copy_all(self._call, min(_LITTLE, _LITTLE if self._cap is None else self._cap))
 
     def hold_caller(self) -> None:
         """On the calling thread, once the save has started."""
-        if not self.call_free.wait(self._grace):
-            with self._lock:
-                if not self._planned:
-                    self._copy_all(self._cap)
-        self.call_free.wait()
+        self._hold(self._call)
 
-    def _copy_all(self, limit: int | None) -> None:
-        eager = [held for held in self._offer.tensors if held.key not in self._deferred]
-        pieces = [piece for held in eager for piece in held.pieces]
-        if limit is None or sum(map(footprint, pieces)) <= limit:
-            copies = iter(ARENA.copy(pieces, self._offer.fence, lambda: None))
-            for held in eager:
-                held.pieces = [next(copies) for _ in held.pieces]
-            self._copied_all = True
-            self.call_free.set()
+    def hold_step(self) -> None:
+        if self._deferred:
+            self._hold(self._step)
+
+    def _hold(self, phase: _Phase) -> None:
+        if not phase.free.wait(self._grace):
+            with self._lock:
+                if not (self._planned or phase.copied):
+                    self._copy_all(phase, self._room())
+        phase.free.wait()
+
+    def _room(self) -> int | None:
+        return None if self._cap is None else self._cap - self._arena.used
+
+    def _copy_all(self, phase: _Phase, limit: int | None) -> None:
+        pieces = {id(piece): piece for held in phase.tensors for piece in held.pieces}
+        if limit is None or sum(map(footprint, pieces.values())) <= limit:
+            self._copying += 1
+            copies = self._arena.copy(list(pieces.values()), self._offer.fence, lambda: None)
+            self._copying -= 1
+            by_source = dict(zip(pieces, copies, strict=True))
+            for held in phase.tensors:
+                held.pieces = [by_source[id(piece)] for piece in held.pieces]
+            phase.copied = True
+            self._free(phase)
+
+    def _free(self, phase: _Phase) -> None:
+        if phase is self._step and not phase.free.is_set():
+            changed = (repr(key) for key, tensor, version in self._versions if version_of(tensor) != version)
+            self._changed, self._versions = list(dict.fromkeys(changed)), []
+        phase.free.set()
 
     def write(self, saving: Save, share_of: Callable[[], Share], options: SaveOptions) -> replicas.Digests:
         """On the save's thread, once the plan is known. Gives the hashes of the replicas."""
         with self._lock:
             self._planned = True
-        share, call, fence = share_of(), saving.call, self._offer.fence
-        groups: dict[tuple[bool, bool], list[Item]] = {(a, b): [] for a in (False, True) for b in (False, True)}
+        share, fence, room = share_of(), self._offer.fence, self._room()
+        staged: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
+        streamed: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
         ready = []
-        room = None if self._cap is None else self._cap - ARENA.used
         for item in share.items:
-            deferred = item.name.rpartition("[")[0] in self._deferred
-            if not isinstance(item.data, torch.Tensor) or (self._copied_all and not deferred):
+            phase = self._phase_of(item.name.rpartition("[")[0])
+            if not isinstance(item.data, torch.Tensor) or phase.copied:
                 ready.append(item)
-                continue
-            fits = room is None or footprint(item.data) <= room
-            room = room - footprint(item.data) if room is not None and fits else room
-            groups[deferred, fits].append(item)
-        ARENA.reserve(_tensors(groups[False, True] + groups[True, True]))
+            elif room is None or footprint(item.data) <= room:
+                room = None if room is None else room - footprint(item.data)
+                staged[phase].append(item)
+            else:
+                streamed[phase].append(item)
+        # Replicas that were copied for a late rank's sake must not stay in memory for good.
+        unwritten = self._arena.used - sum(item.size for item in ready)
+        self._oversized = unwritten > 2 * _LITTLE and self._arena.size > self._first_size
+        to_reserve = _tensors(staged[self._call] + staged[self._step])
         found: replicas.Digests = {}
-        for deferred, free in ((False, self.call_free), (True, self.step_free)):
-            staged = groups[deferred, True]
-            if staged:
-                copies = call.run(lambda: ARENA.copy(_tensors(staged), fence, call.progress), "copying")  # noqa: B023
-                ready += [item._replace(data=copy) for item, copy in zip(staged, copies, strict=True)]
-            for spot, digests in saving.hash_replicas(self._compared(share, deferred), fence, options).items():
+        for phase in (self._call, self._step):
+            if staged[phase]:
+                ready += self._stage(saving.call, staged[phase], to_reserve)
+                to_reserve = []
+            for spot, digests in saving.hash_replicas(self._compared(share, phase), fence, options).items():
                 found.setdefault(spot, {}).update(digests)
-            if groups[deferred, False]:
-                saving.write(groups[deferred, False], fence, options)  # what passes the cap goes straight to storage
-            if deferred:
-                self._check_unchanged()
-            free.set()
+            if streamed[phase]:
+                saving.lap("stage")
+                saving.write(streamed[phase], fence, options)  # what passes the cap goes straight to storage
+            self._free(phase)
+        if self._changed:
+            raise StateError(
+                f"{some(self._changed, 4)} changed while being copied. With overlap=True, only optimizer.step() may "
+                "change parameters and optimizer state until the copy is done. Save without overlap."
+            )
+        del share, staged, streamed
+        self._drop_sources()
         saving.lap("stage")
         saving.write(ready, fence, options)
         return found
 
-    def _compared(self, share: Share, deferred: bool) -> replicas.Compared:
+    def _stage(self, call: Call, items: list[Item], to_reserve: list[torch.Tensor]) -> list[Item]:
+        self._copying += 1
+        copies = call.run(partial(_copy, self._arena, to_reserve, _tensors(items), self._offer.fence, call), "copying")
+        self._copying -= 1
+        return [item._replace(data=copy) for item, copy in zip(items, copies, strict=True)]
+
+    def _phase_of(self, key: str) -> _Phase:
+        return self._step if key in self._deferred else self._call
+
+    def _compared(self, share: Share, phase: _Phase) -> replicas.Compared:
         parts = {
-            spot: {key: piece for key, piece in pieces.items() if (key in self._deferred) == deferred}
+            spot: {key: piece for key, piece in pieces.items() if self._phase_of(key) is phase}
             for spot, pieces in share.compared.items()
         }
         return {spot: pieces for spot, pieces in parts.items() if pieces}
 
-    def _check_unchanged(self) -> None:
-        if changed := [repr(key) for key, held in self._deferred.items() if _versions(held) != self._versions[key]]:
-            raise StateError(
-                f"{some(changed, 4)} changed while being copied. With overlap=True, only optimizer.step() may change "
-                "parameters and optimizer state until the copy is done. Save without overlap."
-            )
+    def _drop_sources(self) -> None:
+        """By hand, since Python's collector may be off. A tensor that the caller drops must not outlive its copy."""
+        capture = self._offer.capture
+        for held in (*self._offer.tensors, *capture.tensors):
+            held.obj, held.pieces = None, []
+        self._offer.flat.entries.clear()
+        self._versions = []
+        vars(capture).clear()
+        capture.tensors = []
 
     def release(self) -> None:
-        """The save has ended, well or badly. Python's collector may be off, so let go of the tensors by hand."""
+        """The save has ended, well or badly."""
         with self._lock:
             self._planned = True
-            for held in (*self._offer.tensors, *self._offer.capture.tensors):
-                held.obj, held.pieces = None, []
-            self._offer.flat.entries.clear()
-        self.call_free.set()
-        self.step_free.set()
+            self._drop_sources()
+            if not (self._copying or self._oversized):
+                self._arena.give_back()
+            self._arena = Arena()
+        self._call.free.set()
+        self._step.free.set()
+
+
+def _copy(
+    arena: Arena, to_reserve: list[torch.Tensor], tensors: list[torch.Tensor], fence: Fence, call: Call
+) -> list[torch.Tensor]:
+    with call.excused():  # pinning takes seconds, in one piece
+        arena.reserve(to_reserve)
+    return arena.copy(tensors, fence, call.progress)
 
 
 def _tensors(items: list[Item]) -> list[torch.Tensor]:
     return [item.data for item in items if isinstance(item.data, torch.Tensor)]
 
 
-def _owned_by(optimizers: list[HeldOptimizer], offer: Offer) -> dict[str, HeldTensor]:
-    """The parameters and state of optimizers. One whose `state_dict` has a form of its own has no groups here."""
-    owned = {p.key for held in optimizers for group in held.groups for _, parameters in group for p in parameters}
-    roots = tuple(keys.join(held.key, STATE) + "/" for held in optimizers if held.groups)
-    return {held.key: held for held in offer.tensors if held.key in owned or held.key.startswith(roots)}
+def _gated_optimizers(offer: Offer, gate: Callable[[object], bool]) -> list[HeldOptimizer]:
+    """Those whose tensors may be deferred. One whose `state_dict` has a form of its own has no groups here."""
+    optimizers = list(_optimizers_in(offer.capture.root))
+    if not all(gate(held.obj) for held in optimizers):
+        return []  # it may share parameters, or under `Parts` a key, with the others
+    return [held for held in optimizers if held.groups]
 
 
-def _versions(held: HeldTensor) -> list[int]:
-    return [version_of(tensor) for tensor in (held.obj, *held.pieces) if isinstance(tensor, torch.Tensor)]
+def _optimizers_in(held: Held) -> Iterator[HeldOptimizer]:
+    """Unlike `nodes_of`, this does not go through the thousands of entries of an optimizer's state."""
+    if isinstance(held, HeldOptimizer):
+        yield held
+    elif isinstance(held, HeldBranch):
+        for child in held.children.values():
+            if not isinstance(child, HeldTensor):
+                yield from _optimizers_in(child)
+    else:
+        yield from (node for node in nodes_of(held) if isinstance(node, HeldOptimizer))

@@ -1,0 +1,187 @@
+"""What async saves take from the process, and that they give it back."""
+
+import gc
+import os
+import re
+import sys
+import threading
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from async_saves import MIB, held, hurry, noise
+from models import Net, assert_equal, plain
+from ranks import Died, Job, run_ranks
+
+import shardkeep as sk
+from shardkeep._engine import arena, writing
+from shardkeep._engine.save import Save
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def resident():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def kept():
+    return sum(each.size for each in arena._spare)
+
+
+def test_memory_is_flat_with_the_collector_off(tmp_path):
+    def rank(rank):
+        gc.disable()
+        sizes = []
+        for step in range(20):
+            state = {"x": torch.full((32 * MIB,), float(step))}
+            sk.save_async(state, tmp_path, overwrite=True).wait()
+            sizes.append(resident())
+        return sizes
+
+    (sizes,) = run_ranks(1, rank)
+    assert max(sizes) - sizes[0] < 32 * MIB  # a quarter of one copy
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_kept_handle_does_not_keep_the_state(overlap, fails, tmp_path):
+    run, tensor = plain(Net(0)).train([0]), noise(20 * MIB)
+    alive = [weakref.ref(tensor), weakref.ref(run.optimizer.state[run.model.head.weight]["exp_avg"])]
+    gc.disable()
+    try:
+        with mock.patch.object(writing, "write_file", (lambda *_: 1 / 0) if fails else writing.write_file):
+            pending = sk.save_async(run.state() | {"x": tensor}, tmp_path, overlap=overlap)
+            del tensor
+            run.optimizer.state.clear()
+            pending._thread.join()
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
+    assert pending.abort() == fails
+
+
+def test_threads_descriptors_and_store_keys_are_flat_over_100_saves(tmp_path):
+    def rank(rank):
+        run, counts = plain(Net(0)).train([0]), []
+        for step in range(100):
+            pending = sk.save_async({"model": run.model.head, "step": step}, tmp_path, overwrite=True, overlap=True)
+            if step % 10 == 3:
+                pending.abort()
+            else:
+                pending.wait()
+            if step in (9, 99):
+                for thread in threading.enumerate():
+                    if thread.name in ("shardkeep-save", "shardkeep-work"):
+                        thread.join(5)
+                dist.barrier()
+                keys = dist.group.WORLD.get_group_store().num_keys()
+                counts.append((len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), keys))
+                dist.barrier()
+        return counts
+
+    for early, late in run_ranks(2, rank):
+        assert all(after <= before for before, after in zip(early, late, strict=True)), (early, late)
+
+
+def test_no_child_process_and_no_shared_memory_even_after_a_kill(tmp_path):
+    def rank(rank):
+        def shared():
+            return [line for line in Path("/proc/self/maps").read_text().splitlines() if line.split()[1][3] == "s"]
+
+        before = shared()
+        with held(Save, "commit") as entered:
+            sk.save_async({"x": torch.ones(32 * MIB)}, tmp_path)
+            assert entered.wait(20)
+            with pytest.raises(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+            assert shared() == before
+            assert not [link for link in Path("/proc/self/fd").iterdir() if "/dev/shm" in os.path.realpath(link)]
+            os.kill(os.getpid(), 9)
+
+    with Job(1, rank) as job:
+        assert job.results() == [Died(-9)]
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_a_rank_stages_only_its_share_in_memory_that_was_warmed(tmp_path):
+    def rank(rank):
+        hurry(20)
+        state = {str(number): noise(8 * MIB, number) for number in range(8)}
+        before = resident()
+        sk.warm_staging(state)
+        assert 32 * MIB <= kept() < 33 * MIB and resident() - before >= 31 * MIB
+        with mock.patch.object(arena, "_allocate", side_effect=AssertionError):
+            for _ in range(2):
+                sk.save_async(state, tmp_path, overwrite=True).wait()
+
+    run_ranks(2, rank)
+    assert_equal(sk.read(tmp_path), {str(number): noise(8 * MIB, number) for number in range(8)})
+
+
+def test_the_replicas_copied_for_a_late_rank_are_not_kept(tmp_path):
+    def rank(rank):
+        hurry(20 if rank else 0.01)
+        if rank == 1:
+            dist.barrier()
+        pending = sk.save_async({"x": torch.ones(20 * MIB)}, tmp_path)
+        if rank == 0:
+            dist.barrier()
+        pending.wait()
+        return kept()
+
+    assert max(run_ranks(2, rank)) < 42 * MIB
+
+
+def test_a_cap_bounds_the_arena_and_shrinks_one_that_was_larger(tmp_path):
+    state = {"large": noise(12 * MIB), **{str(number): noise(MIB, number) for number in range(10)}}
+    sk.warm_staging(state)
+    for cap in (4 * MIB, 0):
+        sk.save_async(state, tmp_path / str(cap), staging_bytes=cap).wait()
+        assert cap <= kept() <= cap + 8192
+        assert_equal(sk.read(tmp_path / str(cap)), state)
+
+
+def test_a_forked_worker_does_not_share_the_arena(tmp_path):
+    def rank(rank):
+        sk.warm_staging({"x": torch.ones(1).expand(16 * MIB)})
+        before = resident()
+        if (child := os.fork()) == 0:
+            os._exit(resident() > before - 48 * MIB)
+        return os.waitpid(child, 0)[1]
+
+    assert run_ranks(1, rank) == [0]
+
+
+@pytest.mark.cuda
+def test_the_arena_is_pinned_once_and_unpinned_when_it_goes(tmp_path):
+    def is_pinned():
+        return torch.frombuffer(arena._spare[0]._memory, dtype=torch.uint8).is_pinned()
+
+    arena._spare.clear()
+    state = {"x": noise(32 * MIB).cuda()}
+    with mock.patch.object(arena, "pin", wraps=arena.pin) as pin:
+        sk.warm_staging(state)
+        assert is_pinned()
+        sk.save_async(state, tmp_path / "first").wait()
+        assert pin.call_count == 1
+        for size in (64, 96):  # a new mapping may get the old address, which must be free to pin again
+            state = {"x": noise(size * MIB).cuda()}
+            sk.save_async(state, tmp_path / str(size)).wait()
+            assert is_pinned()
+            assert_equal(sk.read(tmp_path / str(size))["x"], noise(size * MIB))
+
+
+def test_pinned_memory_is_unpinned_after_its_last_copy_has_gone(monkeypatch):
+    unpinned = []
+    monkeypatch.setattr(arena, "pin", lambda *_: True)
+    monkeypatch.setattr(arena, "_unpin", lambda mapping, *_: unpinned.append(mapping.closed))
+    own = arena.Arena()
+    own.reserve([mock.Mock(nbytes=4096, is_cuda=True)])
+    (copy,) = own.copy([torch.ones(8)], None, lambda: None)
+    del own
+    assert unpinned == [] and copy.tolist() == [1] * 8
+    del copy
+    assert unpinned == [False]
