@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["ranks", "preload"])
+# Starting a process polls all the others, and of two threads that poll one process, one gets a wrong exit code.
+_processes = threading.RLock()
 
 
 @dataclass
@@ -41,15 +44,18 @@ def run_ranks(world_size, function, *args, **options):
 class Job:
     """For tests that kill or freeze ranks.
 
-    The Store is served by this process, as torchrun's agent does it, or by rank 0 with `store_in_rank0`.
+    The Store is served by this process, as torchrun's agent does it, or by rank 0 with `store_in_rank0`, or by
+    the `StoreProcess` at `port`.
     """
 
-    def __init__(self, world_size, function, *args, deadline=90, store_in_rank0=False, group_timeout=60, init=True):
+    def __init__(
+        self, world_size, function, *args, deadline=90, store_in_rank0=False, group_timeout=60, init=True, port=None
+    ):
         self._deadline = time.monotonic() + deadline
         self._results = {}
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        self.port = listener.getsockname()[1]
-        self.store = None if store_in_rank0 else serve_store(listener)
+        self.port = port or listener.getsockname()[1]
+        self.store = None if store_in_rank0 or port else serve_store(listener)
         payload = cloudpickle.dumps((function, args))
         self.processes, self._pipes = [], []
         for rank in range(world_size):
@@ -57,7 +63,8 @@ class Job:
             own_listener = listener if store_in_rank0 and rank == 0 else None
             settings = (rank, world_size, self.port, own_listener, group_timeout, init, dict(os.environ))
             self.processes.append(_context.Process(target=_main, args=(payload, sender, *settings)))
-            self.processes[-1].start()
+            with _processes:
+                self.processes[-1].start()
             self._pipes.append(receiver)
             sender.close()
         listener.close()
@@ -73,7 +80,8 @@ class Job:
                 try:
                     succeeded, result = cloudpickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
-                    self.processes[rank].join(5)
+                    with _processes:
+                        self.processes[rank].join(5)
                     succeeded, result = True, Died(self.processes[rank].exitcode)
                 assert succeeded, f"rank {rank} raised:\n{result}"
                 self._results[rank] = result
@@ -83,13 +91,50 @@ class Job:
         return self
 
     def __exit__(self, *_):
-        for process in self.processes:
-            process.kill()
-        for process, pipe in zip(self.processes, self._pipes, strict=True):
+        _end(self.processes, self._pipes)
+        self.store = None
+
+
+class StoreProcess:
+    """A Store with a process to itself, which a test may kill or freeze."""
+
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            self.port = listener.getsockname()[1]
+            self._pipe, other_end = _context.Pipe()
+            self._process = _context.Process(target=_serve, args=(listener, other_end))
+            with _processes, other_end:
+                self._process.start()
+        self.pid = self._process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _end([self._process], [self._pipe])
+
+
+def _serve(listener, pipe):
+    _store = serve_store(listener)
+    pipe.poll(None)
+    os._exit(0)
+
+
+def _end(processes, pipes):
+    for process in processes:
+        process.kill()
+    for process in processes:
+        wait([process.sentinel])
+    with _processes:
+        for process, pipe in zip(processes, pipes, strict=True):
             process.join()
             process.close()
             pipe.close()
-        self.store = None
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def serve_store(listener=None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardkeep._cluster.link import Link, Store, peek
 from shardkeep._errors import name_ranks, some
@@ -30,7 +30,11 @@ class Channel:
         self.member_hosts_store = False
         self.store_address = ""
         self.store_rank: int | None = None  # global
+        #: Keys to delete once all ranks have met again, and keys for which they have.
         self.garbage: list[str] = []
+        self.unread: list[str] = []
+        #: Aborts of the calls that this rank left with no way to tell the others.
+        self.owed_aborts: list[Callable[[Store], object]] = []
         self.sent: dict[str, set[bytes]] = {}
         self.received: dict[str, dict[bytes, bytes]] = {}
         self._root = f"shardkeep/{name}/{world_size}"

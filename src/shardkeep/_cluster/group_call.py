@@ -6,7 +6,6 @@ verdict an abort. A verdict is written with `compare_set`, so the first one stan
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,18 +14,20 @@ from typing import TypeVar
 
 import xxhash
 
-from shardkeep._cluster import link, messages
+from shardkeep._cluster import ending, link, messages
+from shardkeep._cluster.board import Board
 from shardkeep._cluster.call import Call, Decide, Reply
 from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.link import Store, StoreLost, peek
+from shardkeep._cluster.link import Store, StoreLost
 from shardkeep._cluster.messages import Abort, Arrival, Go, Identity
 from shardkeep._cluster.rejoin import Latecomer, predates_this_process
 from shardkeep._cluster.watch import Watch
-from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error, log, name_ranks, printable, some
+from shardkeep._errors import CheckpointError, as_checkpoint_error, log, name_ranks, printable, some
 
 T = TypeVar("T")
 
 WARN_EVERY = 30.0
+_RANKS_THAT_WARN = 8
 _INLINE_REPLY = 16 << 10
 
 
@@ -44,23 +45,34 @@ class GroupCall(Call):
         super().__init__(identity.operation, timeout)
         channel.calls += 1
         self.channel, self.rank, self.world_size = channel, channel.rank, channel.world_size
-        self._number, self._identity = channel.calls, identity
-        self._position = 0  # of the next verdict; the roll call has one too
+        self._identity = identity
+        self._board = Board(channel, channel.calls)
+        self._watch = Watch(self._board, identity, timeout)
         self._met = False
-        self._used: list[str] = []
-        self._watch = Watch(channel, timeout)
+        self._said_busy = ""  # in which inbox
         self._slowest_poll = min(0.5, max(0.02, self.world_size / 2048))
         self._next_poll = 0.0
         self._moved = False
-        self._accuse_at: float | None = None
-        self._delete_soon: list[str] = []
         self._digests: set[bytes] = set()
 
     def key(self, name: str) -> str:
-        return self.channel.key(f"{self._number}/{name}")
+        return self._board.key(name)
 
     def store(self, operation: Callable[[Store], T]) -> T:
-        return self.channel.link.run(operation, self.timeout, self._check_interruption)
+        started = warned = time.monotonic()
+
+        def check() -> None:
+            nonlocal warned
+            self._check_interruption()
+            if time.monotonic() - warned > WARN_EVERY:
+                warned = time.monotonic()
+                self._warn(warned - started, "the job's Store")
+
+        return self.channel.link.run(operation, self.timeout, check)
+
+    def _warn(self, waited: float, awaited: str) -> None:
+        if self.rank < _RANKS_THAT_WARN:
+            log.warning("This %s has waited %.0f s for %s.", self.operation, waited, awaited)
 
     def discard_later(self, *keys: str) -> None:
         """Have keys that were used after the meeting deleted once all ranks are in the next call."""
@@ -78,84 +90,93 @@ class GroupCall(Call):
     def parts(self, *names: str) -> list[bytes]:
         if self._parts:
             return super().parts(*names)
-        keys = [self.key(f"{self._position - 1}/part/{name}") for name in names]
+        keys = [self.key(f"{self._board.position - 1}/part/{name}") for name in names]
         return self.store(lambda store: link.fetch(store, keys))
 
     def _meet(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
         channel = self.channel
         while True:
             try:
-                if not channel.confirmed:
-                    self.store(channel.take_seat)
+                if not channel.confirmed or channel.owed_aborts:
+                    self.store(self._enter)
                 verdict = self._round(blobs, decide, memo)
                 if not verdict.roll_call:
                     break
             except _NewEra:
-                self._position = 0
+                self._start_over(self._board.number)
             except _Aborted as aborted:
                 self._after_tombstone(aborted)
         self._met = channel.confirmed = True
         channel.learn_store_rank(verdict.store_rank)
-        self._delete_soon, channel.garbage = channel.garbage, []  # all are here, so none reads an earlier call's keys
+        channel.unread += channel.garbage  # all are here, so none reads an earlier call's keys
+        channel.garbage = []
         return verdict
+
+    def _enter(self, store: Store) -> None:
+        channel = self.channel
+        owed, channel.owed_aborts = channel.owed_aborts, []
+        for abort in owed:
+            abort(store)
+        channel.take_seat(store)
+
+    def _start_over(self, number: int) -> None:
+        self._board.number = self.channel.calls = number
+        self._board.position = 0
+        self._watch = Watch(self._board, self._identity, self.timeout)
 
     def _after_tombstone(self, aborted: _Aborted) -> None:
         """Return if the abort that ended the meeting is not about this call. Otherwise raise."""
         verdict, latecomer = aborted.verdict, Latecomer(self.channel, self.store, self.timeout, self._pause)
         if not self.channel.confirmed and predates_this_process(verdict) and latecomer.new_era():
-            self._position = 0
-        elif verdict.identities is not None and self.rank in verdict.ranks:
-            number = latecomer.later_call(self._number, self._identity, verdict)
+            self._start_over(self._board.number)
+        elif verdict.missed(self.rank):
+            number = latecomer.later_call(self._board.number, self._identity, verdict)
             if number is None:
                 verdict.message = f"This rank came too late. {verdict.message}"
                 raise aborted
-            self._number = self.channel.calls = number
-            self._position = 0
+            self._start_over(number)
         else:
             raise aborted
-        self._watch = Watch(self.channel, self.timeout)
 
     def _round(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
         self._arrive(blobs, memo)
         inbox: dict[int, Arrival] = {}
+        present: set[int] = set()
         cursor = 0
         started = warned = time.monotonic()
-        inbox_key = self.key(f"{self._position}/in")
+        inbox_key = self._board.round_key("in")
 
         def poll(store: Store) -> tuple[bytes | None, bytes]:
-            return self._poll(store), store.get(inbox_key) if self.rank == 0 else b""
+            return self._board.poll(store), store.get(inbox_key) if self.rank == 0 else b""
 
         while True:
             raw, frames = self.store(poll)
             if raw is None:
-                inbox |= {arrival.rank: arrival for arrival in messages.arrivals_in(frames, cursor)}
+                for arrival in messages.arrivals_in(frames, cursor):
+                    present.add(arrival.rank)
+                    if not arrival.busy:
+                        inbox[arrival.rank] = arrival
                 cursor = len(frames)
                 if len(inbox) == self.world_size:
                     raw = self._coordinate([inbox[rank] for rank in range(self.world_size)], decide, memo)
                 elif self._interruption and self.commit_round == self.rounds + 1:
-                    veto = self._verdict_for(self._interruption)
-                    raw = self.store(partial(self._decree, verdict=veto))
+                    veto = ending.verdict_for(self._interruption, self.rank, self.host)
+                    raw = self.store(partial(self._board.decree, verdict=veto))
                 elif self._watch.due():
-                    raw = self._keep_watch(list(inbox), time.monotonic() - started, beat=True)
+                    raw = self._keep_watch(sorted(present), time.monotonic() - started, beat=True)
             if raw is not None:
                 verdict = self._accept(raw)
                 if memo and not verdict.roll_call:
                     self.channel.sent[memo] = self._digests
                 return verdict
-            if time.monotonic() - warned > WARN_EVERY and self.rank < 8:
+            if time.monotonic() - warned > WARN_EVERY and self.rank < _RANKS_THAT_WARN:
                 warned = time.monotonic()
-                late = self.store(lambda store: self.channel.describe(store, self._absent(store)[0] or [0]))
-                log.warning("This %s has waited %.0f s for %s.", self.operation, warned - started, late)
+                self._warn(warned - started, self.store(self._board.awaited))
             self._pause(time.monotonic() - started)
 
     def _pause(self, waited: float) -> None:
         self._wake.wait(min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8)))
         self._check_interruption()
-
-    def _poll(self, store: Store) -> bytes | None:
-        # The verdict is read first: one that was there before the era was checked is known to belong to it.
-        raw = peek(store, self.key(f"{self._position}/verdict"))
-        return b"" if self.channel.take_seat(store) else raw
 
     def _accept(self, raw: bytes) -> Go:
         if not raw:
@@ -163,7 +184,7 @@ class GroupCall(Call):
         verdict: Go | Abort = messages.decode_verdict(raw)
         if isinstance(verdict, Abort):
             raise _Aborted(verdict)
-        self._position += 1
+        self._board.position += 1
         self.rounds += not verdict.roll_call
         return verdict
 
@@ -183,28 +204,26 @@ class GroupCall(Call):
                 self._digests.add(digest)
                 if digest not in known:
                     uploads[self._blob_key(digest)] = blob
-        inbox_key = self.key(f"{self._position}/in")
-        garbage, self._delete_soon = self._delete_soon, []
+        inbox_key = self._board.round_key("in")
+        garbage, self.channel.unread = self.channel.unread, []
 
         def post(store: Store) -> None:
             for key, blob in uploads.items():
                 if store.add(f"{key}/claim", 1) == 1:
-                    self._used += [f"{key}/claim", *link.put(store, {key: blob})]
+                    self._board.used += [f"{key}/claim", *link.put(store, {key: blob})]
             store.append(inbox_key, arrival.frame())
             for key in garbage:
                 store.delete_key(key)
 
-        if self.rank == 0:
-            self._used.append(inbox_key)
         self.store(post)
 
     def _blob_key(self, digest: bytes) -> str:
-        return self.key(f"{self._position}/blob/{digest.hex()}")
+        return self._board.round_key(f"blob/{digest.hex()}")
 
     def _coordinate(self, arrivals: list[Arrival], decide: Decide | None, memo: str) -> bytes:
-        if not self.channel.confirmed and self._position == 0:
+        if not self.channel.confirmed and self._board.position == 0:
             # These arrivals may be a dead job's. Only live ranks can come a second time.
-            return self.store(lambda store: self._decree(store, Go(roll_call=True)))
+            return self.store(lambda store: self._board.decree(store, Go(roll_call=True)))
         try:
             if not self._met:
                 _check_same_call(arrivals)
@@ -212,16 +231,16 @@ class GroupCall(Call):
             reply = self._decide(decide, blobs) if decide else Reply()
         except CheckpointError as error:
             verdict = Abort(type(error).__name__, printable(str(error)), error.ranks, time.time())
-            return self.store(lambda store: self._decree(store, verdict))
+            return self.store(lambda store: self._board.decree(store, verdict))
         store_rank = next((arrival.rank for arrival in arrivals if arrival.hosts_store), None)
         go = Go(reply.common, reply.parts, store_rank=store_rank)
 
         def answer(store: Store) -> bytes:
             if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) > _INLINE_REPLY:
                 go.parts = None
-                parts = {self.key(f"{self._position}/part/{name}"): part for name, part in reply.parts.items()}
-                self._used += link.put(store, parts)
-            return self._decree(store, go)
+                parts = {self._board.round_key(f"part/{name}"): part for name, part in reply.parts.items()}
+                self._board.used += link.put(store, parts)
+            return self._board.decree(store, go)
 
         return self.store(answer)
 
@@ -242,141 +261,70 @@ class GroupCall(Call):
             self.channel.received[memo] = blobs
         return [[blobs[blob[0]] if isinstance(blob, list) else blob for blob in arrival.blobs] for arrival in arrivals]
 
-    def _decree(self, store: Store, verdict: Go | Abort) -> bytes:
-        """Offer a verdict for this round, and give the one that stands."""
-        key, offered = self.key(f"{self._position}/verdict"), messages.encode(verdict)
-        standing = bytes(store.compare_set(key, "", offered))
-        if standing == offered:
-            self._used.append(key)
-        return standing
-
-    def _absent(self, store: Store) -> tuple[list[int], list[Identity]]:
-        """The ranks that have not come to this round, and the identities of those that have."""
-        arrivals = list(messages.arrivals_in(peek(store, self.key(f"{self._position}/in")) or b""))
-        identities = dict.fromkeys(arrival.identity for arrival in arrivals if arrival.identity)
-        return sorted(set(range(self.world_size)) - {arrival.rank for arrival in arrivals}), list(identities)[:1024]
-
     def _keep_watch(self, present: list[int], waited: float, *, beat: bool) -> bytes | None:
-        """Beat, and abort the call if a rank has been silent for too long."""
-
-        def watch(store: Store) -> bytes | None:
-            silent = self._watch.silent(store, None if self._met else present, beat=beat)
-            overdue = not self._met and waited > self.timeout
-            if not silent and not overdue:
-                return None
-            if self.rank != 0 and not self._may_accuse(store):
-                return None
-            absent, identities = self._absent(store) if overdue else ([], [])
-            if absent:
-                cause = f"did not call {self._identity} within {self.timeout:g} s. Every rank must call it"
-            elif silent:
-                cause = f"made no progress for {self.timeout:g} s during this {self.operation}: dead, frozen or cut off"
-            else:
-                return None
-            ranks = sorted({*absent, *silent})
-            message = f"{_capital(self.channel.describe(store, ranks))} {cause}."
-            return self._decree(store, Abort("", message, ranks, time.time(), True, identities if absent else None))
-
-        return self.store(watch)
-
-    def _may_accuse(self, store: Store) -> bool:
-        """Let one rank look for the culprit at once, and the thousands of others only if it does not."""
-        if self._accuse_at is None:
-            self._used.append(self.key("accuser"))
-            self._accuse_at = time.monotonic() + (store.add(self.key("accuser"), 1) > 1) * 4 * self._watch.interval
-        return time.monotonic() >= self._accuse_at
+        return self.store(lambda store: self._watch.keep(store, None if self._met else present, waited, beat=beat))
 
     def _while_working(self, moved: bool) -> None:
         self._moved = self._moved or moved
-        if not self._met or time.monotonic() < self._next_poll:
-            if not self._met and self.channel.seated and self._watch.due():
-                self._keep_watch([], 0.0, beat=moved)
+        if time.monotonic() < self._next_poll or not (self._met or self._watch.due()):
             return
         self._next_poll = time.monotonic() + self._slowest_poll
-        raw = self.store(self._poll)
+        raw = self.store(self._board.poll if self._met else self._say_busy)
         if raw is None and self._watch.due():
             raw = self._keep_watch([], 0.0, beat=self._moved)
             self._moved = False
-        if raw is not None:
-            self._accept(raw)  # no round can succeed without this rank, so this raises
+        verdict = messages.decode_verdict(raw) if raw else None
+        if isinstance(verdict, Abort) and (self._met or not self._may_be_about_another_call(verdict)):
+            raise _Aborted(verdict)
+
+    def _say_busy(self, store: Store) -> bytes | None:
+        """Long work before the meeting is watched like any other, and not taken for a rank that never called."""
+        self._enter(store)
+        inbox_key = self._board.round_key("in")
+        if self._said_busy != inbox_key:
+            self._said_busy = inbox_key
+            self._board.used.append(inbox_key)
+            store.append(inbox_key, Arrival(self.rank, [], self._identity, busy=True).frame())
+        return self._board.poll(store)
+
+    def _may_be_about_another_call(self, verdict: Abort) -> bool:
+        return verdict.missed(self.rank) or (not self.channel.confirmed and predates_this_process(verdict))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.stopped = True
+        channel = self.channel
+        urgent = error is not None and (not isinstance(error, Exception) or self._wake.is_set())
         try:
             if isinstance(error, StoreLost):
-                raise error
-            verdict = error.verdict if isinstance(error, _Aborted) else self._abort(error) if error else None
-        except StoreLost as lost:
-            self.settled = False
-            if isinstance(error, StoreLost):
-                raise self._store_error(lost) from lost.__cause__
-            if isinstance(error, Exception):
-                own = as_checkpoint_error(error)
-                raise self._error(self._verdict_for(own)) from error
-            return
-        else:
-            self._leave(verdict)
+                self._owe(ending.verdict_for_lost_store(channel, self.operation, error))
+                raise ending.store_error(channel, self.operation, error) from error.__cause__
+            verdict = error.verdict if isinstance(error, _Aborted) else self._abort(error, urgent) if error else None
+            if self.settled and (channel.member_hosts_store or not self._met):
+                patience = (0.3 if urgent else 0.8) + 2 * self._slowest_poll if verdict else min(self.timeout, 10.0)
+                ending.leave(self._board, verdict, patience, self._slowest_poll)
         finally:
-            self.channel.garbage += [*self._delete_soon, *self._used]
+            channel.garbage += self._board.used
         if verdict and isinstance(error, Exception):
-            raise self._error(verdict) from (None if isinstance(error, _Aborted) else error)
+            raise ending.error_for(verdict, channel) from (None if isinstance(error, _Aborted) else error)
 
-    def _verdict_for(self, error: CheckpointError) -> Abort:
-        message = str(error) if error.ranks else f"On rank {self.rank} (host {self.host}): {error}"
-        return Abort(type(error).__name__, printable(message[:8192]), error.ranks or [self.rank], time.time())
-
-    def _abort(self, error: BaseException) -> Abort:
+    def _abort(self, error: BaseException, urgent: bool) -> Abort:
         """Tell the other ranks, and give the abort that stands: another rank may have been first."""
-        own = self._verdict_for(as_checkpoint_error(error))
+        own = ending.verdict_for(as_checkpoint_error(error), self.rank, self.host)
+        try:
+            patience = min(self.timeout, 0.5 if urgent else 5.0)
+            standing, passed = self.channel.link.run(partial(self._board.abort, own=own), patience)
+        except StoreLost:
+            self._owe(own)
+            return own
+        self.rounds += passed
+        return standing
 
-        def decree(store: Store) -> Abort:
-            self.channel.take_seat(store)
-            while True:
-                try:
-                    self._accept(self._decree(store, own))
-                except _Aborted as aborted:
-                    return aborted.verdict
-
-        urgent = not isinstance(error, Exception) or self._wake.is_set()
-        return self.channel.link.run(decree, min(self.timeout, 0.5 if urgent else 5.0))
-
-    def _leave(self, verdict: Abort | None) -> None:
-        """The rank that hosts the Store leaves last, since its exit would take the verdict away."""
-        channel = self.channel
-        if self._met and not channel.member_hosts_store:
-            return
-        key = self.key("left")
-        self._used.append(key)
-        expected = self.world_size - (len(verdict.ranks) if verdict and verdict.silent else 0)
-        started = time.monotonic()
-        with contextlib.suppress(StoreLost):
-            left = channel.link.run(lambda store: store.add(key, 1), 0.5)
-            while channel.hosts_store and left < expected:
-                waited = time.monotonic() - started
-                if waited > (0.5 + 2 * self._slowest_poll if verdict else min(self.timeout, 10.0)):
-                    break
-                time.sleep(min(self._slowest_poll, max(1e-4, waited / 8)))
-                left = channel.link.run(lambda store: store.add(key, 0), 0.5)
-
-    def _error(self, verdict: Abort) -> CheckpointError:
-        ranks = [self.channel.global_ranks[rank] for rank in verdict.ranks]
-        message = verdict.message
-        if ranks != verdict.ranks:
-            message += f" (Ranks are numbered within the group. In the job: {name_ranks(ranks)}.)"
-        return ERROR_TYPES.get(verdict.error, CheckpointError)(message, ranks=ranks)
-
-    def _store_error(self, lost: StoreLost) -> CheckpointError:
-        rank, address = self.channel.store_rank, self.channel.store_address
-        server = "The process that serves it" if rank is None else f"Rank {rank}, which serves it"
-        return CheckpointError(
-            f"Lost the job's Store during this {self.operation} ({lost}). "
-            f"{server}{f' at {address}' if address else ''}{'' if rank is None else ','} is dead, frozen or cut off.",
-            ranks=[] if rank is None else [rank],
-        )
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]
+    def _owe(self, verdict: Abort) -> None:
+        """If the Store comes back, the ranks that are still in this call must leave it, or they miss the next too."""
+        self.settled = False
+        abort = partial(self._board.abort, own=verdict)
+        self.channel.owed_aborts.append(abort)
+        self.channel.link.if_it_answers(abort)
 
 
 def _check_same_call(arrivals: list[Arrival]) -> None:

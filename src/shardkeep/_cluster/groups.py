@@ -74,9 +74,14 @@ def _open_channel(group: dist.ProcessGroup, name: str) -> Channel:
     if isinstance(store, dist.TCPStore):
         channel.store_address = f"{store.host}:{store.port}"
         channel.hosts_store = _listens_on(store.port)
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            channel.store_rank = 0
+        channel.store_rank = dist.get_rank() if channel.hosts_store else 0 if _torch_serves_from_rank0() else None
     return channel
+
+
+def _torch_serves_from_rank0() -> bool:
+    """Who serves a Store that the user made is not known until the ranks have met."""
+    method = getattr(dist.distributed_c10d, "_default_pg_init_method", None) or ""
+    return method.startswith(("env:", "tcp:")) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def _listens_on(port: int) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -34,23 +36,24 @@ class Link:
         self._lock = threading.Lock()
         self._jobs: _Jobs | None = None
         self._stop: Callable[[], object] = lambda: None
+        self._last_words: list[Callable[[Store], object]] = []
 
     def run(self, operation: Callable[[Store], T], timeout: float, check: Callable[[], None] = lambda: None) -> T:
         """Give `operation(store)`. While it is late, `check` is called, and may raise to stop waiting."""
         future: Future[T] = Future()
         with self._lock:
             if self._jobs is None:
-                self._jobs = queue.SimpleQueue()
+                self._jobs, self._last_words = queue.SimpleQueue(), []
                 self._stop = weakref.finalize(self, self._jobs.put, None)
                 self._stop.atexit = False
-                threading.Thread(
-                    target=_serve, args=(self._store, self._jobs), name="shardkeep-store", daemon=True
-                ).start()
+                arguments = (self._store, self._jobs, self._last_words)
+                threading.Thread(target=_serve, args=arguments, name="shardkeep-store", daemon=True).start()
             jobs = self._jobs
         jobs.put((operation, future))
         while not future.done() and timeout > 0:
-            if not wait([future], min(timeout, 0.2)).done:
-                timeout -= 0.2
+            before = time.monotonic()
+            if not wait([future], min(timeout, 0.1)).done:
+                timeout -= min(time.monotonic() - before, 1.0)  # if this process was stopped, the Store is not to blame
                 check()
         if future.done() and future.exception() is None:
             return future.result()
@@ -62,8 +65,12 @@ class Link:
         cause = future.exception() if future.done() and not future.cancelled() else None
         raise StoreLost(str(cause).partition("\n")[0] if cause else "it does not answer") from cause
 
+    def if_it_answers(self, operation: Callable[[Store], object]) -> None:
+        """Run `operation` on the connection that was just given up, should that ever get its answer."""
+        self._last_words.append(operation)
 
-def _serve(store: Store, jobs: _Jobs) -> None:
+
+def _serve(store: Store, jobs: _Jobs, last_words: list[Callable[[Store], object]]) -> None:
     client = None
     while job := jobs.get():
         operation, future = job
@@ -74,6 +81,9 @@ def _serve(store: Store, jobs: _Jobs) -> None:
             except Exception as error:
                 future.set_exception(error)
         del job, operation, future
+    while last_words and client is not None:
+        with contextlib.suppress(Exception):
+            last_words.pop()(client)
 
 
 def peek(store: Store, key: str) -> bytes | None:

@@ -33,6 +33,7 @@ class Arrival(msgspec.Struct, array_like=True):
     blobs: list[bytes | list[bytes]]
     identity: Identity | None = None
     hosts_store: bool = False
+    busy: bool = False  # only says that the rank is in the call, and still at work on its first message
 
     def frame(self) -> bytes:
         body = msgspec.msgpack.encode(self)
@@ -67,6 +68,9 @@ class Abort(msgspec.Struct, array_like=True, tag=1):
     at: float
     silent: bool = False  # `ranks` are blamed for silence, and so will not read this soon
     identities: list[Identity] | None = None  # of the ranks that came, if `ranks` never did
+
+    def missed(self, rank: int) -> bool:
+        return self.identities is not None and rank in self.ranks
 
 
 encode = msgspec.msgpack.encode

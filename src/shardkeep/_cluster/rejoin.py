@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep._cluster import messages
+from shardkeep._cluster.board import Board, identities_in
 from shardkeep._cluster.channel import Channel
 from shardkeep._cluster.link import Store, peek
 from shardkeep._cluster.messages import Abort, Identity
@@ -58,12 +59,12 @@ class Latecomer:
 
     def _look(self, store: Store, number: int) -> Abort | list[Identity]:
         """A call's tombstone if it too failed for want of this rank, or else the identities of the ranks in it."""
-        raw = peek(store, self.channel.key(f"{number}/0/verdict"))
+        board = Board(self.channel, number)
+        raw = peek(store, board.round_key("verdict"))
         verdict = raw and messages.decode_verdict(raw)
         if isinstance(verdict, Abort) and verdict.identities:
             return verdict
-        arrivals = messages.arrivals_in(peek(store, self.channel.key(f"{number}/0/in")) or b"")
-        return list({arrival.identity for arrival in arrivals if arrival.identity})
+        return identities_in(board.arrivals(store))
 
     def _wait_for(self, look: Callable[[Store], Any]) -> Any:
         started = time.monotonic()

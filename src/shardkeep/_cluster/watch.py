@@ -5,29 +5,52 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from shardkeep._cluster.channel import Channel
+from shardkeep._cluster.board import Board, identities_in
 from shardkeep._cluster.link import Store, get_many, peek
+from shardkeep._cluster.messages import Abort, Identity
 
 
 class Watch:
     """A rank beats while it waits or makes progress. The coordinator watches all ranks, and they watch it."""
 
-    def __init__(self, channel: Channel, timeout: float) -> None:
-        self._channel, self._timeout = channel, timeout
-        self.interval = min(timeout / 4, max(0.25, channel.world_size / 4096))
-        self._next = time.monotonic() + self.interval
+    def __init__(self, board: Board, identity: Identity, timeout: float) -> None:
+        self._board, self._channel, self._identity, self._timeout = board, board.channel, identity, timeout
+        self._interval = min(timeout / 4, max(0.25, self._channel.world_size / 4096))
+        self._next = time.monotonic() + self._interval
         self._last: dict[int, tuple[bytes | None, float]] = {}
+        self._accuse_at: float | None = None
 
     def due(self) -> bool:
         return time.monotonic() >= self._next
 
-    def silent(self, store: Store, present: Iterable[int] | None, *, beat: bool) -> list[int]:
-        """Beat, and give the watched ranks that have been still for the timeout. `present` is None once all met."""
-        channel = self._channel
+    def keep(self, store: Store, present: Iterable[int] | None, waited: float, *, beat: bool) -> bytes | None:
+        """Beat, and abort the call if a rank is silent or has not come. `present` is None once all have met."""
+        board = self._board
         if beat:
-            channel.beat(store)
+            self._channel.beat(store)
+        silent = self._silent(store, present)
+        overdue = present is not None and waited > self._timeout
+        if not (silent or overdue) or not self._may_accuse(store):
+            return None
+        arrivals = [] if present is None else board.arrivals(store)
+        absent = [] if present is None else [rank for rank in board.absent(arrivals) if overdue or rank in silent]
+        if absent:
+            cause = f"did not call {self._identity} within {self._timeout:g} s. Every rank must call it"
+        elif silent:
+            during = f"during this {self._identity.operation}"
+            cause = f"made no progress for {self._timeout:g} s {during}: dead, frozen or cut off"
+        else:
+            return None
+        ranks = sorted({*absent, *silent})
+        who = self._channel.describe(store, ranks)
+        message = f"{who[0].upper()}{who[1:]} {cause}."
+        identities = identities_in(arrivals) if absent else None
+        return board.decree(store, Abort("", message, ranks, time.time(), True, identities))
+
+    def _silent(self, store: Store, present: Iterable[int] | None) -> list[int]:
+        channel = self._channel
         now = time.monotonic()
-        self._next = now + self.interval
+        self._next = now + self._interval
         if channel.rank == 0:
             ranks = [rank for rank in (range(channel.world_size) if present is None else present) if rank]
             beats: list[bytes | None] = [*get_many(store, [channel.beat_key(rank) for rank in ranks])]
@@ -37,4 +60,14 @@ class Watch:
             if rank not in self._last or self._last[rank][0] != value:
                 self._last[rank] = (value, now)
         # A stalled rank reports itself after the timeout, with the cause, so it gets a head start.
-        return [rank for rank in ranks if now - self._last[rank][1] > self._timeout + self.interval]
+        return [rank for rank in ranks if now - self._last[rank][1] > self._timeout + self._interval]
+
+    def _may_accuse(self, store: Store) -> bool:
+        """Let one rank look for the culprit at once, and the thousands of others only if it does not."""
+        if self._channel.rank == 0:
+            return True
+        if self._accuse_at is None:
+            key = self._board.key("accuser")
+            self._board.used.append(key)
+            self._accuse_at = time.monotonic() + (store.add(key, 1) > 1) * 4 * self._interval
+        return time.monotonic() >= self._accuse_at

@@ -1,0 +1,104 @@
+"""Tools for the tests of failing ranks: many small jobs side by side, and a record of how each call ended."""
+
+import os
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardkeep
+
+#: Long enough that a busy machine does not look like a frozen rank.
+TIMEOUT = 3.0
+PATIENT = 60.0
+HOST = socket.gethostname()
+
+
+@dataclass
+class Outcome:
+    """Times are of the monotonic clock, which all processes of a machine share."""
+
+    started: float
+    ended: float
+    error: type | None = None
+    message: str = ""
+    ranks: list = field(default_factory=list)
+
+    @property
+    def seconds(self):
+        return self.ended - self.started
+
+
+def attempt(function, *args, **options):
+    started = time.monotonic()
+    try:
+        function(*args, **options)
+    except (shardkeep.CheckpointError, KeyboardInterrupt) as error:
+        return Outcome(started, time.monotonic(), type(error), str(error), getattr(error, "ranks", []))
+    return Outcome(started, time.monotonic())
+
+
+def state_at(step, rank):
+    """Every rank has something of its own to write and to read."""
+    return {f"rank{rank}": torch.full((8,), float(100 * step + rank)), f"step{rank}": step}
+
+
+def call(operation, path, rank, step=1, **options):
+    if operation == "save":
+        return attempt(shardkeep.save, state_at(step, rank), path, overwrite=True, **options)
+    return attempt(shardkeep.load, state_at(-1, rank), path, **options)
+
+
+def steps_in(path, world_size=3):
+    """The step that each rank's part of a checkpoint is from."""
+    saved = shardkeep.read(path)
+    steps = [saved[f"step{rank}"] for rank in range(world_size)]
+    assert [saved[f"rank{rank}"].tolist() for rank in range(world_size)] == [
+        [100.0 * step + rank] * 8 for rank, step in enumerate(steps)
+    ]
+    return steps
+
+
+def mark(path):
+    """Leave the time in a file, for other processes to wait for."""
+    scratch = path.with_name(f"{path.name}.{os.getpid()}")
+    scratch.write_text(repr(time.monotonic()))
+    scratch.rename(path)
+
+
+def wait_for(*paths, seconds=PATIENT):
+    """Give the latest of the times that `mark` left."""
+    deadline = time.monotonic() + seconds
+    while not all(path.exists() for path in paths):
+        assert time.monotonic() < deadline, f"no process made {paths}"
+        time.sleep(0.02)
+    return max(float(path.read_text()) for path in paths)
+
+
+def key_count():
+    store = dist.group.WORLD.get_group_store()
+    dist.barrier()
+    count = store.num_keys()
+    dist.barrier()
+    return count
+
+
+def side_by_side(scenario, cases, at_once=12):
+    """A fixture that gives `(case, scenario(folder, *case))`. The cases mostly wait, so they all run together."""
+
+    @pytest.fixture(scope="module")
+    def runs(request, tmp_path_factory):
+        selected = [getattr(item, "callspec", None) for item in request.session.items if item.module is request.module]
+        wanted = [case for case in cases if any(spec and case in spec.params.values() for spec in selected)]
+        with ThreadPoolExecutor(at_once) as pool:
+            return {case: pool.submit(scenario, tmp_path_factory.mktemp("job"), *case) for case in wanted}
+
+    return runs
+
+
+def label(case):
+    return "-".join(map(str, case))
