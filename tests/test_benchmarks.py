@@ -1,7 +1,9 @@
 """The benchmarks run, at a tiny size, and judge their figures rightly. No test here asserts a speed."""
 
+import gc
+import importlib
 import json
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -15,17 +17,39 @@ BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 
 
-def test_the_core_suites_run_and_report_every_target(tmp_path):
+def with_a_frozen_heap(function, *args):
+    """Each trial collects garbage first, and walking torch's own objects would take most of the test's time."""
+    gc.freeze()
+    return function(*args)
+
+
+@pytest.mark.parametrize(
+    ("suites", "contenders", "count"),
+    [
+        (["disk", "small"], ["shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"], 6),
+        (["memory"], ["shardkeep"], 4),  # each contender takes four new jobs
+    ],
+    ids=["speed", "memory"],
+)
+def test_the_core_suites_run_and_report_every_target(suites, contenders, count, tmp_path, monkeypatch, capsys):
+    # In this process, and with the tests' fork server started first, so that nothing imports torch again.
+    run_ranks(1, lambda rank: None, init=False)
     results = tmp_path / "results.json"
-    options = ["--suites", "disk", "small", "memory", "--scale", "0.002", "--repeats", "1"]
-    options += ["--contenders", "shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"]
-    command = [sys.executable, BENCHMARKS / "run.py", *options, "--directory", tmp_path, "--json", results]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    options = ["--suites", *suites, "--contenders", *contenders, "--scale", "0.002", "--repeats", "1"]
+    monkeypatch.setattr(sys, "argv", ["run.py", *options, "--directory", str(tmp_path), "--json", str(results)])
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness.ranks import launch
+
+    for suite in suites:
+        module = importlib.import_module(f"suites.{suite}")
+        monkeypatch.setattr(module, "launch", lambda size, *work: launch(size, with_a_frozen_heap, *work))
+    runpy.run_path(str(BENCHMARKS / "run.py"))["main"]()
+    printed = capsys.readouterr().out
     rows = {row["row"]: row for row in json.loads(results.read_text())["rows"]}
-    assert len(rows) == 10
-    assert all(row["targets"] and name in run.stdout for name, row in rows.items())
-    assert [target["peer"] for target in rows["save"]["targets"]] == ["dcp:4-threads", "safetensors", "raw"]
+    assert len(rows) == count
+    assert all(row["targets"] and name in printed for name, row in rows.items())
+    if "disk" in suites:
+        assert [target["peer"] for target in rows["save"]["targets"]] == ["dcp:4-threads", "safetensors", "raw"]
     assert list(tmp_path.iterdir()) == [results]
 
 
