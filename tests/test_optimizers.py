@@ -323,3 +323,37 @@ def test_lbfgs_keeps_its_history(tmp_path):
     sk.save(unbroken.state(), tmp_path)
     sk.load(run.state(), tmp_path)
     assert_equal(step(run), step(unbroken))
+
+
+@pytest.mark.parametrize("names", ["Adam RAdam", "AdamW NAdam", "Adamax Adam", "RMSprop Adadelta"])
+def test_optimizers_with_like_options_are_told_apart(names, tmp_path):
+    model = nn.Linear(2, 2)
+    saved, other = (getattr(optim, name) for name in names.split())
+    sk.save({"model": model, "optimizer": saved(model.parameters(), lr=0.25)}, tmp_path)
+    with pytest.raises(sk.CheckpointError, match=f"another kind of optimizer, .* and not {other.__name__}"):
+        sk.load({"model": model, "optimizer": other(model.parameters())}, tmp_path)
+    extended = type("Extended", (saved,), {})(model.parameters())
+    sk.load({"model": model, "optimizer": extended}, tmp_path)
+    assert extended.param_groups[0]["lr"] == 0.25
+
+
+def test_an_optimizer_with_a_load_hook_is_not_narrowed(tmp_path):
+    model = nn.Linear(2, 2).bfloat16()
+    saved, fresh = optim.SGD(model.parameters()), optim.SGD(model.parameters())
+    saved.state[model.weight] = {"master": torch.full((2, 2), 1.001), "codes": torch.tensor([1, 2], dtype=torch.uint8)}
+    saved.state[model.bias] = {"master": torch.zeros(2)}
+    fresh.register_load_state_dict_post_hook(lambda optimizer: None)
+    sk.save({"model": model, "optimizer": saved}, tmp_path)
+    sk.load({"model": model, "optimizer": fresh}, tmp_path)
+    assert_equal(fresh.state_dict()["state"], saved.state_dict()["state"])
+
+
+def test_state_that_belongs_to_no_parameter_loads_into_a_fresh_optimizer(tmp_path):
+    model = nn.Linear(2, 2)
+    saved, fresh = (optim.SGD(model.parameters(), momentum=0.9) for _ in range(2))
+    model(torch.ones(2)).sum().backward()
+    saved.step()
+    saved.state["k"] = torch.tensor([3])
+    sk.save({"model": model, "optimizer": saved}, tmp_path)
+    sk.load({"model": model, "optimizer": fresh}, tmp_path)
+    assert_equal(fresh.state_dict(), saved.state_dict())

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -227,3 +228,15 @@ def test_a_model_and_optimizer_of_each_ranks_own(tmp_path):
         assert exact(new_optimizer.state_dict()) == exact(optimizer.state_dict())
 
     run_ranks(2, job)
+
+
+def test_an_ordered_dict_keeps_each_ranks_order(tmp_path):
+    def job(rank):
+        cache = OrderedDict(a=1, b=2)
+        cache.move_to_end("ba"[rank])
+        sk.save({"cache": cache}, tmp_path)
+        target = {"cache": OrderedDict()}
+        sk.load(target, tmp_path)
+        return list(target["cache"])
+
+    assert run_ranks(2, job) == [["a", "b"], ["b", "a"]]

@@ -64,6 +64,24 @@ def test_strided_uneven_shards(tmp_path):
         run_ranks(size, load)
 
 
+def test_uneven_shards_that_are_cut_by_the_literal_stride(tmp_path):
+    """With two parts, a stride of 3 is no order of mesh dimensions: rows are cut in three, and each third in two."""
+    whole = numbers(8, 2)
+    rows = [[0, 1, 3, 4, 6], [2, 5, 7]]
+
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        saved, target = (place(tensor, mesh, [_StridedShard(0, split_factor=3)]) for tensor in (whole, whole * 0))
+        assert_equal(saved.to_local(), whole[rows[rank]])
+        sk.save({"w": saved}, tmp_path / "strided")
+        sk.load({"w": target}, tmp_path / "whole")
+        assert_equal(target.to_local(), -whole[rows[rank]])
+
+    sk.save({"w": -whole}, tmp_path / "whole")
+    run_ranks(2, job)
+    assert_equal(sk.read(tmp_path / "strided"), {"w": whole})
+
+
 def test_the_order_in_which_mesh_dimensions_cut_is_honoured(tmp_path):
     whole = numbers(8, 2)
 

@@ -53,6 +53,7 @@ class Union:
                 self.holders.setdefault(key, []).append((cohort, item))
         self.rank_local: dict[str, Reason] = {}
         self._varying: dict[tuple[Cohort, int], bool] = {}
+        self._children: dict[Cohort, dict[str, list[str]]] = {}
         self._strict: set[str] | None = None
         for key, holders in self.holders.items():
             reason = self._reason_to_keep_apart(key, holders)
@@ -77,6 +78,9 @@ class Union:
             return "buffer" if isinstance(first, TensorItem) and first.rule == Rule.BUFFER else "value"
         if isinstance(first, RankLocalItem):
             return first.reason
+        is_ordered = isinstance(first, BranchItem) and first.type == "ordered_dict"
+        if is_ordered and len(holders) > 1 and not self._holds_strict(key) and self._order_differs(key, holders):
+            return "value"
         siblings = self.holders[keys.parent(key)]
         parent = siblings[0][1]
         in_list = isinstance(parent, BranchItem) and parent.type in SEQUENCES
@@ -103,6 +107,17 @@ class Union:
                 return True
             seen.add(cohort.facts[0][item.fact])
         return len(seen) > 1
+
+    def _order_differs(self, key: str, holders: Holders) -> bool:
+        """Whether two ranks have the same entries in another order, as in a cache of what each used last."""
+        orders = set()
+        for cohort, _ in holders:
+            if cohort not in self._children:
+                self._children[cohort] = {}
+                for child in cohort.outline:
+                    self._children[cohort].setdefault(keys.parent(child), []).append(child)
+            orders.add(tuple(self._children[cohort].get(key, ())))
+        return len(orders) > len(set(map(frozenset, orders)))
 
     def _whole_object(self, key: str) -> str:
         """The outermost object around `key` that may be kept per rank as a whole, or else `key`.

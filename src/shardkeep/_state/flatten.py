@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -115,6 +116,27 @@ class Ties:
             return UNKNOWN_TIE  # an empty shard has no memory to tell by
         other = self.earlier(held)
         return other.key if other else ""
+
+
+def overlapping(tensors: Iterable[HeldTensor]) -> set[HeldTensor]:
+    """The tensors whose ranges of memory meet another's, as a flat buffer's and those of its views do."""
+    ranges = [(start := piece.data_ptr(), start + _reach(piece), held) for held in tensors for piece in held.pieces]
+    ranges.sort(key=lambda each: each[0])
+    found: set[HeldTensor] = set()
+    end, farthest = 0, None
+    for start, stop, held in ranges:
+        if farthest and start < end and held is not farthest:
+            found.update((held, farthest))
+        if stop > end:
+            end, farthest = stop, held
+    return found
+
+
+def _reach(piece: torch.Tensor) -> int:
+    if piece.is_contiguous():
+        return piece.nbytes
+    last = sum(step * (size - 1) for step, size in zip(piece.stride(), piece.shape, strict=True))
+    return (last + 1) * piece.element_size()
 
 
 def _view(piece: torch.Tensor) -> tuple[object, ...]:

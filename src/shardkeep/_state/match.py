@@ -16,7 +16,7 @@ from shardkeep._plan.offer import Rule
 from shardkeep._plan.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
 from shardkeep._state.build import NOTHING, Builder, Wanted
 from shardkeep._state.capture import Capture
-from shardkeep._state.flatten import Ties
+from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
     Held,
     HeldBranch,
@@ -61,19 +61,22 @@ class Match:
         self.saved = Saved(source, None if options.rename is None else renamer(options.rename, targets))
         self._ranks = RankChooser(self, rank, world_size, read)
         self.builder = Builder(self.saved, capture.classes, self._ranks.build)
-        #: What to read, and what must turn out equal to a tensor that it is tied to in the target.
+        #: What to read, and what must turn out equal although it shares memory with another tensor of the target.
         self.wanted = self.builder.wanted
         self.expected: list[Wanted] = []
         self.loaded: list[str] = []
         self.missing: list[str] = []
         self.notices: dict[str, list[str]] = {}
         self.asked: set[str] = set()
+        self.filled_options: dict[int, torch.Tensor] = {}
         self._absent: list[str] = []
         self._problems: list[str] = []
         self._ties = Ties()
         self._sources: dict[HeldTensor, str] = {}
         self._branches: list[tuple[HeldBranch, Filled, bool]] = []
         self.result = self.match(capture.root, 0)
+        if shared := {id(piece) for held in overlapping(self._sources) for piece in held.pieces}:
+            self.expected += (want for want in self.wanted if id(want.target) in shared)
         self._raise_problems()
 
     def notice(self, template: str, key: str) -> None:

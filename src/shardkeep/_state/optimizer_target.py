@@ -18,6 +18,7 @@ from shardkeep._state.optimizers import (
     STATE,
     add_branch,
     add_extras,
+    algorithm_of,
     hold_slot,
     is_stepped,
     local_optimizer,
@@ -45,6 +46,11 @@ class OptimizerTarget:
     def result(self) -> Result:
         match, held = self._match, self._held
         node = self._saved.nodes[held.key]
+        is_object = isinstance(node, Branch) and node.type == "object"
+        if is_object and self._local is held.obj and keys.join(held.key, "param_groups") in self._saved.nodes:
+            # Its state_dict() took another form once it had stepped, as with a counter beside the parameters' state.
+            held.state = match.capture.walk_object(held.key, held.obj, held.obj.state_dict())
+            return match.match(held.state, 0)
         if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.nodes):
             return match.problem(
                 f"{held.key!r} is an optimizer in the target, but was not saved as one. If its state_dict() was saved, "
@@ -164,18 +170,58 @@ class OptimizerTarget:
         current = held.obj.param_groups[index]
         absent = sorted(current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
         foreign = sorted(options.keys() - current.keys() - {*_SCHEDULER_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
-        # Releases of one optimizer add an option, or rename one. More than that, both ways, is another algorithm.
-        if len(foreign) > 1 and len(absent) > 1 and not match.options.may_miss(keys.join(held.key, GROUPS)):
-            match.problem(
-                f"{held.key!r} seems to have been saved by another kind of optimizer, which had {some(foreign)} and "
-                f"not {some(absent)}. Leave it out of the target, or pass "
-                f"allow_missing={keys.join(held.key, GROUPS)!r} to load it all the same."
-            )
+        if not match.options.may_miss(keys.join(held.key, GROUPS)):
+            self._check_kind({str(value.get("algorithm", "")) for value in saved.values()}, foreign, absent)
         for option in absent:
             key = f"{keys.join(held.key, GROUPS)}/{first}/{option}"
             match.missing.append(key)
             match.notice("These optimizer options were not saved, and keep their present values: {}.", key)
         return {name: value for name, value in options.items() if name not in _EXECUTION_OPTIONS or name not in current}
+
+    def _check_kind(self, algorithms: set[str], foreign: list[str], absent: list[str]) -> None:
+        key, own = self._held.key, algorithm_of(self._local)
+        if own and (others := sorted(algorithms - {own, ""})):
+            found = f"was saved by another kind of optimizer, {some(others)} and not {own}"
+        elif len(foreign) > 1 and len(absent) > 1:
+            # Releases of one optimizer add an option, or rename one. More than that, both ways, is another algorithm.
+            found = f"seems to have been saved by another kind of optimizer, which had {some(foreign)} and not "
+            found += some(absent)
+        else:
+            return
+        self._match.problem(
+            f"{key!r} {found}. Leave it out of the target, or pass allow_missing={keys.join(key, GROUPS)!r} to load "
+            "it all the same."
+        )
+
+    def _set_option(self, group: dict[str, Any], name: str, value: Any) -> None:
+        old = group.get(name)
+        if not (isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor | float)):
+            group[name] = value
+            return
+        new = torch.empty_like(old).copy_(torch.as_tensor(value, dtype=old.dtype))
+        if id(old) not in self._match.filled_options:
+            self._match.filled_options[id(old)] = old.copy_(new)  # a captured graph holds this very tensor
+        elif not torch.equal(old, new):
+            group[name] = new  # groups that take a default share its tensor
+
+    def _undo_casts(self, tensors: list[torch.Tensor]) -> None:
+        """torch's `load_state_dict`, which an optimizer's own may call, casts all state to its parameter's dtype."""
+        dtensor = self._match.capture.lowering.dtensor
+        casts, lossy = [], set()
+        for tensor in tensors:
+            slots = self._local.state.get(tensor, {})
+            for slot, loaded in self._tensors.get(id(tensor), {}).items():
+                kept = slots.get(slot)
+                if isinstance(kept, torch.Tensor) and kept.dtype == tensor.dtype != loaded.dtype:
+                    a, b = (internals.dtensor_parts(t)[0] if isinstance(t, dtensor) else t for t in (kept, loaded))
+                    if torch.equal(a, b.to(a)):
+                        casts.append((slots, slot, loaded))
+                        if not (loaded.is_floating_point() and torch.equal(a.to(b), b)):
+                            lossy.add(slot)
+        # A cast that loses nothing in any parameter may be meant: some optimizers give narrow state out as float32.
+        for slots, slot, loaded in casts:
+            if slot in lossy:
+                slots[slot] = loaded
 
     def _install(self, loaded: dict[str, Any]) -> None:
         optimizer, local = self._held.obj, self._local
@@ -185,10 +231,7 @@ class OptimizerTarget:
         groups = []
         for group, outer, options in zip(local.param_groups, optimizer.param_groups, self._options, strict=True):
             for name, value in options.items():
-                if isinstance(outer.get(name), torch.Tensor) and isinstance(value, torch.Tensor | float):
-                    outer[name].copy_(torch.as_tensor(value))  # a captured graph holds this very tensor
-                else:
-                    outer[name] = value
+                self._set_option(outer, name, value)
             numbers = range(len(state), len(state) + len(group["params"]))
             shared = {name: value for name, value in outer.items() if name not in NOT_OPTIONS}
             groups.append({**group, **shared, "params": list(numbers)})
@@ -200,9 +243,9 @@ class OptimizerTarget:
                     state[number] |= self._tensors[id(tensor)]
                 else:
                     state[number] = local.state.get(tensor, {})
+        tensors = [tensor for group in local.param_groups for tensor in group["params"]]
         if internals.loads_as_torch_does(local):
             # `load_state_dict` would cast all state to its parameter's dtype, and takes quadratic time.
-            tensors = [tensor for group in local.param_groups for tensor in group["params"]]
             for number, tensor in enumerate(tensors):
                 local.state.pop(tensor, None)
                 if state[number]:
@@ -212,3 +255,4 @@ class OptimizerTarget:
         else:
             filled = {number: slots for number, slots in state.items() if slots}
             local.load_state_dict({"state": filled, "param_groups": groups, **loaded})
+            self._undo_casts(tensors)

@@ -29,6 +29,12 @@ def local_optimizer(optimizer: Any) -> Any:
     return optimizer.optim if isinstance(optimizer, zero) else optimizer  # type: ignore[attr-defined]
 
 
+def algorithm_of(optimizer: Any) -> str:
+    """The one of torch's optimizers that this is or extends, if any. AdamW extends Adam, and differs by an option."""
+    classes = (cls for cls in reversed(type(optimizer).__mro__) if cls.__module__.startswith("torch.optim"))
+    return next((cls.__name__ for cls in classes if cls is not torch.optim.Optimizer), "")
+
+
 def name_of(key: str) -> str:
     return keys.component(keys.dotted(key))
 
@@ -61,9 +67,10 @@ def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -
     state, groups = add_branch(root, STATE), add_branch(root, GROUPS)
     # Under ZeRO, schedulers change the outer groups, and the inner ones catch up at the next step.
     packed_groups = packed["param_groups"] if local is optimizer else optimizer.param_groups
+    algorithm = {"algorithm": algorithm_of(local)} if algorithm_of(local) else {}
     for index, (group, members) in enumerate(zip(packed_groups, held.groups, strict=True)):
         options = {name: value for name, value in group.items() if name not in NOT_OPTIONS}
-        encoded = capture.inline(f"{groups.key}/{index}", {"index": index, "options": options}).encoded
+        encoded = capture.inline(f"{groups.key}/{index}", {"index": index, "options": options, **algorithm}).encoded
         for tensor, parameters in members:
             for parameter in parameters:
                 name = name_of(parameter.key)

@@ -16,6 +16,7 @@ import torch
 
 from shardkeep._errors import CheckpointError, StateError
 from shardkeep._plan import keys
+from shardkeep._plan.offer import Rule
 from shardkeep._plan.tree import SEQUENCES, Branch
 from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldPerRank, HeldTensor
@@ -23,6 +24,9 @@ from shardkeep._state.markers import RNG, PerRank
 
 #: The node stays what it is. A tensor may have been filled in place.
 KEEP: Any = object()
+
+_COPIED_BYTES = 16 << 20
+_SAMPLES = 1024
 
 
 @dataclass(slots=True)
@@ -54,6 +58,48 @@ class Installed:
 Result = Any
 
 
+class _Handover:
+    """The tensors for one `load_state_dict`, which may reset the object's own before it copies from those it is given.
+
+    Its own are what the load has filled. So it is given copies while memory allows, and the rest is watched.
+    """
+
+    def __init__(self) -> None:
+        self._room = _COPIED_BYTES
+        self._copies: dict[int, Any] = {}
+        self._watched: list[tuple[HeldTensor, bytes]] = []
+
+    def give(self, held: HeldTensor) -> Any:
+        obj = held.obj
+        if held.rule != Rule.LOOSE or not held.pieces or type(obj) not in (torch.Tensor, np.ndarray):
+            return obj
+        if id(obj) not in self._copies:
+            if obj.nbytes > self._room or getattr(obj, "requires_grad", False):
+                self._watched.append((held, _sample(held.pieces[0])))
+                return obj
+            self._room -= obj.nbytes
+            self._copies[id(obj)] = obj.copy() if held.numpy else obj.clone()
+        return self._copies[id(obj)]
+
+    def check(self, key: str) -> None:
+        for held, sample in self._watched:
+            if _sample(held.pieces[0]) != sample:
+                raise StateError(
+                    f"The load_state_dict() of {keys.show(key)} changed {held.key!r}, which it was given. That is the "
+                    "tensor that its state_dict() gave, filled in place: do not reset it before copying."
+                )
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    """Evenly spread elements."""
+    tensor, room = torch.atleast_1d(tensor.detach()), _SAMPLES
+    for axis in range(tensor.ndim):
+        tensor = tensor[(slice(None),) * axis + (slice(None, None, max(1, -(-tensor.shape[axis] // room))),)]
+        room = max(1, room // max(1, tensor.shape[axis]))
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return dense.view(-1).view(torch.uint8).numpy().tobytes()
+
+
 class Restorer:
     """The last step of a load, after every byte has been read and verified."""
 
@@ -61,6 +107,7 @@ class Restorer:
         self._builder = builder
         self._updated: set[int] = set()
         self._random: list[tuple[HeldObject, Any]] = []
+        self._handover: _Handover | None = None
 
     def restore(self, root: Held, result: Result) -> None:
         self._node(root, result, True)
@@ -83,7 +130,7 @@ class Restorer:
             if isinstance(held.obj, PerRank):
                 held.obj.value = value
         elif result is KEEP:
-            return held.obj
+            return self._handover.give(held) if self._handover and isinstance(held, HeldTensor) else held.obj
         elif isinstance(result, Installed):
             _guarded(held.key, result.install, self._node(result.state, result.result, False))
         elif isinstance(held, HeldOptimizer):
@@ -93,7 +140,11 @@ class Restorer:
         elif isinstance(held, HeldObject) and isinstance(held.obj, RNG):
             self._random.append((held, self._node(held.state, result, False)))
         elif isinstance(held, HeldObject):
+            outer, handover = self._handover, _Handover()
+            self._handover = None if isinstance(held.obj, torch.nn.Module) else handover
             _guarded(held.key, held.restore, self._node(held.state, result, False))
+            self._handover = outer
+            handover.check(held.key)
         elif isinstance(result, Filled):
             assert isinstance(held, HeldBranch)
             return self._container(held, result, in_place)
