@@ -60,5 +60,5 @@ class Board:
         return self.channel.describe(store, self.absent(ready) or [0])
 
 
-def identities_in(arrivals: list[Arrival]) -> list[Identity]:
-    return list(dict.fromkeys(arrival.identity for arrival in arrivals if arrival.identity))[:1024]
+def callers_in(arrivals: list[Arrival]) -> dict[int, Identity]:
+    return {arrival.rank: arrival.identity for arrival in arrivals if arrival.identity}

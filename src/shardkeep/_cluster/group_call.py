@@ -129,10 +129,11 @@ class GroupCall(Call):
         verdict, latecomer = aborted.verdict, Latecomer(self.channel, self.store, self.timeout, self._pause)
         if not self.channel.confirmed and predates_this_process(verdict) and latecomer.new_era():
             self._start_over(self._board.number)
-        elif verdict.missed(self.rank):
+        elif self._may_have_skipped(verdict):
             number = latecomer.later_call(self._board.number, self._identity, verdict)
             if number is None:
-                verdict.message = f"This rank came too late. {verdict.message}"
+                if verdict.missed(self.rank):
+                    verdict.message = f"This rank came too late. {verdict.message}"
                 raise aborted
             self._start_over(number)
         else:
@@ -288,7 +289,12 @@ class GroupCall(Call):
         return self._board.poll(store)
 
     def _may_be_about_another_call(self, verdict: Abort) -> bool:
-        return verdict.missed(self.rank) or (not self.channel.confirmed and predates_this_process(verdict))
+        return self._may_have_skipped(verdict) or (not self.channel.confirmed and predates_this_process(verdict))
+
+    def _may_have_skipped(self, verdict: Abort) -> bool:
+        if verdict.silent:
+            return verdict.missed(self.rank)
+        return any(map(self._identity.is_ahead_of, (verdict.callers or {}).values()))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.stopped = True
@@ -310,6 +316,8 @@ class GroupCall(Call):
     def _abort(self, error: BaseException, urgent: bool) -> Abort:
         """Tell the other ranks, and give the abort that stands: another rank may have been first."""
         own = ending.verdict_for(as_checkpoint_error(error), self.rank, self.host)
+        if not self._met:
+            own.callers = {self.rank: self._identity}
         try:
             patience = min(self.timeout, 0.5 if urgent else 5.0)
             standing, passed = self.channel.link.run(partial(self._board.abort, own=own), patience)

@@ -25,6 +25,10 @@ class Identity(msgspec.Struct, array_like=True, frozen=True):
         votes: list[int] = [(mine == new) - (mine == old) for mine, new, old in fields]
         return max(votes) > 0 and min(votes) >= 0
 
+    def is_ahead_of(self, other: Identity) -> bool:
+        """Whether this may be a later call. The path does not count: ranks in one call may give different ones."""
+        return self.collectives > other.collectives or self.step != other.step
+
 
 class Arrival(msgspec.Struct, array_like=True):
     """A rank's message in one round. A blob is given whole, or by its digest in a list."""
@@ -67,10 +71,10 @@ class Abort(msgspec.Struct, array_like=True, tag=1):
     ranks: list[int]
     at: float
     silent: bool = False  # `ranks` are blamed for silence, and so will not read this soon
-    identities: list[Identity] | None = None  # of the ranks that came, if `ranks` never did
+    callers: dict[int, Identity] | None = None  # some of the ranks that came, if others may never have
 
     def missed(self, rank: int) -> bool:
-        return self.identities is not None and rank in self.ranks
+        return self.silent and self.callers is not None and rank in self.ranks
 
 
 encode = msgspec.msgpack.encode

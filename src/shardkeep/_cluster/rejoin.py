@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardkeep._cluster import messages
-from shardkeep._cluster.board import Board, identities_in
+from shardkeep._cluster.board import Board, callers_in
 from shardkeep._cluster.channel import Channel
 from shardkeep._cluster.link import Store, peek
 from shardkeep._cluster.messages import Abort, Identity
+
+_GLANCE = 1.0  # seconds that a rank may keep another rank's error to itself
 
 
 def predates_this_process(verdict: Abort) -> bool:
@@ -34,40 +37,43 @@ class Latecomer:
 
     def new_era(self) -> bool:
         """Wait for a rank that sat in the dead job's era to open the next one."""
-        return bool(self._wait_for(self.channel.take_seat))
+        return bool(self._wait_for(self.channel.take_seat, self.timeout))
 
     def later_call(self, number: int, identity: Identity, tombstone: Abort) -> int | None:
         """The number of the call that this rank is really making, or None if it is late for the one that failed.
 
         A rank that skipped a call and a rank that is late for it see the same tombstone. The first must catch up, and
-        the second must never bring old state to a later save, so catching up takes evidence.
+        the second must never bring old state to a later save, so catching up takes evidence: a rank that was in the
+        failed call has since changed what it calls, and now calls what this rank does.
         """
-        while (earlier_ones := tombstone.identities) and identity not in earlier_ones:
+        earlier = {rank: call for rank, call in (tombstone.callers or {}).items() if rank != self.channel.rank}
+        patience = self.timeout if tombstone.silent else min(self.timeout, _GLANCE)
+        while earlier and identity not in earlier.values():
             number += 1
-            following = self._wait_for(lambda store, number=number: self._look(store, number))  # type: ignore[misc]
-            if isinstance(following, Abort):
-                tombstone = following
-                if identity in (tombstone.identities or ()):
-                    return number
-            elif following and any(
-                all(identity.is_closer_to(later, earlier) for earlier in earlier_ones) for later in following
-            ):
-                return number
-            else:
+            found = self._wait_for(partial(self._look, number=number, witnesses=earlier), patience)
+            if not found:
                 break
+            later, failed = found
+            if any(identity.is_closer_to(later[rank], earlier[rank]) for rank in later):
+                return number
+            if not failed:
+                break
+            earlier = later
         return None
 
-    def _look(self, store: Store, number: int) -> Abort | list[Identity]:
-        """A call's tombstone if it too failed for want of this rank, or else the identities of the ranks in it."""
+    def _look(self, store: Store, number: int, witnesses: Collection[int]) -> tuple[dict[int, Identity], bool] | None:
+        """What the witnesses called under a number, and whether that call has failed too. None if none has come."""
         board = Board(self.channel, number)
         raw = peek(store, board.round_key("verdict"))
-        verdict = raw and messages.decode_verdict(raw)
-        if isinstance(verdict, Abort) and verdict.identities:
-            return verdict
-        return identities_in(board.arrivals(store))
+        verdict = messages.decode_verdict(raw) if raw else None
+        callers = callers_in(board.arrivals(store))
+        if isinstance(verdict, Abort):
+            callers |= verdict.callers or {}
+        later = {rank: call for rank, call in callers.items() if rank in witnesses}
+        return (later, isinstance(verdict, Abort)) if later else None
 
-    def _wait_for(self, look: Callable[[Store], Any]) -> Any:
+    def _wait_for(self, look: Callable[[Store], Any], patience: float) -> Any:
         started = time.monotonic()
-        while not (found := self.store(look)) and (waited := time.monotonic() - started) < self.timeout:
+        while not (found := self.store(look)) and (waited := time.monotonic() - started) < patience:
             self.pause(waited)
         return found

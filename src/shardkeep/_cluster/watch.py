@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from itertools import islice
 
-from shardkeep._cluster.board import Board, identities_in
+from shardkeep._cluster.board import Board, callers_in
 from shardkeep._cluster.link import Store, get_many, peek
 from shardkeep._cluster.messages import Abort, Identity
+
+_WITNESSES = 64
 
 
 class Watch:
@@ -44,8 +47,8 @@ class Watch:
         ranks = sorted({*absent, *silent})
         who = self._channel.describe(store, ranks)
         message = f"{who[0].upper()}{who[1:]} {cause}."
-        identities = identities_in(arrivals) if absent else None
-        return board.decree(store, Abort("", message, ranks, time.time(), True, identities))
+        callers = dict(islice(callers_in(arrivals).items(), _WITNESSES)) if absent else None
+        return board.decree(store, Abort("", message, ranks, time.time(), True, callers))
 
     def _silent(self, store: Store, present: Iterable[int] | None) -> list[int]:
         channel = self._channel

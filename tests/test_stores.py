@@ -1,0 +1,142 @@
+"""Coordination needs a Store of any kind and nothing else, and leaves no more in it as time goes by."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from faults import PATIENT, attempt, call, key_count, state_at, steps_in
+from ranks import run_ranks, serve_store
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+import shardkeep
+from shardkeep import CheckpointError, StateError
+from shardkeep._cluster.call import Reply
+from shardkeep._cluster.channel import Channel
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.messages import Identity
+
+
+@pytest.fixture(params=["tcp", "file", "hash"])
+def store(request, tmp_path):
+    makers = {"tcp": serve_store, "file": lambda: dist.FileStore(str(tmp_path / "store")), "hash": dist.HashStore}
+    return makers[request.param]()
+
+
+def in_threads(store, job, world_size=3):
+    """Every use is a new job on the same Store."""
+    with ThreadPoolExecutor(world_size) as pool:
+        return list(pool.map(job, [Channel(store, rank, world_size) for rank in range(world_size)]))
+
+
+def pool_blobs(channel, blob, step=None, timeout=PATIENT, raises=False):
+    with GroupCall(channel, Identity("save", step), timeout) as group_call:
+        if raises:
+            raise OSError("no luck")
+        return group_call.exchange([blob], lambda blobs: Reply(b"".join(each[0] for each in blobs)))
+
+
+def test_every_kind_of_store_carries_calls_and_failures(store):
+    given_up = threading.Event()
+
+    def job(channel):
+        rank = channel.rank
+        assert pool_blobs(channel, b"%d" % rank, 1) == b"012"
+        with pytest.raises(CheckpointError, match="rank 1 .* no luck"):
+            pool_blobs(channel, b"", 2, raises=rank == 1)
+        with pytest.raises(CheckpointError, match="different calls"):
+            pool_blobs(channel, b"", 30 if rank else 3)
+        if rank == 2:
+            given_up.wait(PATIENT)
+        else:
+            outcome = attempt(pool_blobs, channel, b"", 4, timeout=1)
+            given_up.set()
+            assert outcome.ranks == [2] and outcome.seconds < 1 + 2
+        assert pool_blobs(channel, b"%d" % rank * 20_000, 5) == b"0" * 20_000 + b"1" * 20_000 + b"2" * 20_000
+
+    in_threads(store, job)
+
+
+@pytest.mark.parametrize("came", [(0,), (1, 2), (0, 1, 2)], ids=str)
+def test_a_new_job_ignores_the_keys_of_a_dead_one(store, came):
+    def dead_job(channel):
+        if channel.rank in came:
+            attempt(pool_blobs, channel, b"old", timeout=0.1)
+
+    in_threads(store, dead_job)
+    # These threads are older than the tombstone, so they cannot tell it by its age: the ranks that had seats go first.
+    seated = threading.Barrier(3)
+
+    def job(channel):
+        if channel.rank in came:
+            channel.take_seat(store)
+        seated.wait(PATIENT)
+        return pool_blobs(channel, b"new")
+
+    assert in_threads(store, job) == [b"new" * 3] * 3
+
+
+def test_calls_of_one_round_leave_no_keys_behind(store):
+    together = threading.Barrier(3)
+
+    def job(channel):
+        counts = []
+        for _ in range(3):
+            for _ in range(5):
+                pool_blobs(channel, b"")
+            together.wait(PATIENT)
+            counts.append(store.num_keys())
+            together.wait(PATIENT)
+        return counts
+
+    assert len(set(in_threads(store, job)[0])) == 1
+
+
+@pytest.mark.parametrize("kind", ["served by rank 0", "served by another process", "file"])
+def test_keys_stay_flat_over_saves_loads_and_failures(tmp_path, kind):
+    path = tmp_path / "checkpoint"
+
+    def job(rank):
+        if kind == "file":
+            dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=3)
+        counts = []
+        for step in range(6):
+            state = state_at(step, rank) | {"long": "x" * 20_000 * (step + 1)}
+            bad = {"bad": object()} if rank == step % 3 else state
+            assert attempt(shardkeep.save, bad, path, overwrite=True).error is StateError
+            assert attempt(shardkeep.save, state, path, overwrite=True).error is None
+            assert call("load", path, rank).error is None
+            assert call("save", path, rank, step).error is None
+            counts.append(key_count())
+        return counts
+
+    counts = run_ranks(3, job, init=kind != "file", store_in_rank0=kind == "served by rank 0")[0]
+    assert len(set(counts)) == 1, counts
+    assert steps_in(path) == [5] * 3
+
+
+def test_no_collective_runs_on_the_training_group(tmp_path):
+    whole = torch.arange(24.0).view(4, 6)
+
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        rows = DTensor.from_local(whole.chunk(2)[rank].clone(), mesh, [Shard(0)])
+        columns = DTensor.from_local(torch.zeros(4, 3), mesh, [Shard(1)])
+
+        def refuse(*args, **options):
+            raise AssertionError("a collective ran")
+
+        for module in (dist, dist.distributed_c10d):
+            for name in dir(module):
+                if name.endswith(("_object", "_object_list")) or name == "new_group":
+                    setattr(module, name, refuse)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        shardkeep.save({"weight": rows, "step": 3}, tmp_path)
+        shardkeep.load({"weight": columns}, tmp_path, share_reads=True)
+        assert dist.group.WORLD._get_sequence_number_for_group() == before
+        dist.barrier()
+        assert dist.group.WORLD._get_sequence_number_for_group() > before
+        assert torch.equal(columns.to_local(), whole.chunk(2, 1)[rank])
+
+    run_ranks(2, job)
