@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
     from shardkeep._training.checkpointer import Checkpointer
+    from shardkeep._training.sampler import BlendedSampler
 
 __version__ = "0.1.0"
 
 __all__ = [
     "RNG",
+    "BlendedSampler",
     "CheckpointError",
     "Checkpointer",
     "DamageError",
@@ -52,6 +54,7 @@ _HOMES = {
     "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
     "_state.records": ["Record", "register"],
     "_training.checkpointer": ["Checkpointer"],
+    "_training.sampler": ["BlendedSampler"],
 }
 
 

@@ -75,7 +75,7 @@ def _count_missing(step: Step, roots: Sequence[Directory]) -> int:
 
 
 def _row(step: Step, missing: int, is_latest: bool) -> list[Piece]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(step.committed_at))
+    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(step.committed_at))
     if step.damage:
         return [str(step.step), when, "", "", "", Styled(f"damaged: {step.damage}", Style.BAD)]
     note = Styled("latest" * is_latest, Style.GOOD)

@@ -1,8 +1,9 @@
 """Agree on one step at which all ranks save, with no wait in the steps at which none wants to.
 
-A thread on each rank watches the Store. When any rank asks, each thread tells the last step that its loop has passed,
+A thread on each rank watches the Store. When any rank asks, each thread tells how many steps its loop has passed,
 and holds the loop at its next one until the answer comes: all save at the first step after the highest. The thread
-answers for a loop that is inside a collective, so holding another rank's loop cannot deadlock.
+answers for a loop that is inside a collective, so holding another rank's loop cannot deadlock. Steps are
+counted here, since their numbers go back at a rollback.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -23,9 +24,9 @@ from shardkeep._errors import CheckpointError
 
 
 class Wish(msgspec.Struct, array_like=True):
-    """What a rank wants, or all together: to save after step `passed`, and perhaps to stop."""
+    """What a rank wants, or all together: to save once `passed` steps are behind it, and perhaps to stop."""
 
-    passed: int = -1
+    passed: int = 0
     save: bool = False
     stop: bool = False
     closing: bool = False
@@ -34,13 +35,15 @@ class Wish(msgspec.Struct, array_like=True):
 class Agreement:
     """`channel` is for this alone, or None in a process that acts alone."""
 
-    def __init__(self, channel: Channel | None, timeout: float, every_seconds: float | None) -> None:
+    def __init__(
+        self, channel: Channel | None, timeout: float, every_seconds: float | None, signalled: Callable[[], bool]
+    ) -> None:
         self._channel, self._timeout, self._every = channel, timeout, every_seconds
-        self.signalled = False  # a plain flag: a signal handler must take no lock
+        self._signalled = signalled
         self._stop_agreed = False
         self._saved_at = time.monotonic()
         self._changed = threading.Condition()
-        self._passed = -1
+        self._passed = 0
         self._deciding = False
         self._agreed: list[Wish] = []
         self._error: CheckpointError | None = None
@@ -53,7 +56,7 @@ class Agreement:
     def note_save(self) -> None:
         self._saved_at = time.monotonic()
 
-    def at_step(self, step: int) -> Wish:
+    def at_step(self) -> Wish:
         """What all ranks do at this step."""
         with self._changed:
             if self._channel is None:
@@ -61,17 +64,17 @@ class Agreement:
             self._changed.wait_for(lambda: not self._deciding)
             if self._error:
                 raise self._error
-            self._passed = step
-            due = [wish for wish in self._agreed if self._channel is None or step > wish.passed]
+            self._passed += 1
+            due = [wish for wish in self._agreed if self._passed > wish.passed]
             self._agreed = [wish for wish in self._agreed if wish not in due]
             if due:
                 self.note_save()
-        return Wish(step, bool(due), any(wish.stop for wish in due))
+        return Wish(self._passed, bool(due), any(wish.stop for wish in due))
 
     def _wish(self) -> Wish:
         keeps_time = self._every is not None and not self._agreed and (not self._channel or self._channel.rank == 0)
         overdue = keeps_time and time.monotonic() - self._saved_at >= (self._every or 0)
-        stop = self.signalled and not self._stop_agreed
+        stop = self._signalled() and not self._stop_agreed
         return Wish(self._passed, overdue or stop, stop, self._closing.is_set())
 
     def _adopt(self, wish: Wish) -> None:

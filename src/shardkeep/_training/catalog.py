@@ -68,10 +68,8 @@ class Catalog:
 
     def everywhere(self, call: Call) -> list[Step]:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
-        root = self.root
-        doing = f"listing {root.location}"
-        where = call.run(lambda: msgspec.msgpack.encode((call.host, printable(root.location), root.identity())), doing)
-        stamps = call.run(lambda: self._stamps(call.progress), doing) if _is_first_with(call, where) else []
+        doing = f"listing {self.root.location}"
+        stamps = call.run(lambda: self._stamps(call.progress), doing) if self.is_first_here(call) else []
         is_reader = _is_first_with(call, msgspec.msgpack.encode(stamps))
         steps = call.run(lambda: self._read(stamps, call.progress), doing) if is_reader and stamps else []
 
@@ -80,6 +78,12 @@ class Catalog:
             return Reply(msgspec.msgpack.encode(merge(lists)))
 
         return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(steps)], pool), type=list[Step])
+
+    def is_first_here(self, call: Call) -> bool:
+        """One round: whether no lower rank of this host has the same directory."""
+        root = self.root
+        identity = call.run(root.identity, f"examining {root.location}")
+        return _is_first_with(call, msgspec.msgpack.encode((call.host, printable(root.location), identity)))
 
     def _stamps(self, progress: Callable[[], None]) -> list[_Stamp]:
         stamps = []

@@ -6,7 +6,7 @@ import atexit
 import math
 import operator
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
@@ -15,11 +15,13 @@ import torch.distributed as dist
 
 from shardkeep._api.loading import load_step
 from shardkeep._api.saving import check_staging_bytes, save_options, start_async, warm_staging
+from shardkeep._cluster.call import Call
 from shardkeep._cluster.groups import check_timeout, is_timeout, open_call, resolve_group, side_channel
 from shardkeep._engine.opening import Path
 from shardkeep._engine.pending import Extras, PendingSave, wait_for_pending
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
+from shardkeep._state.options import LoadOptions
 from shardkeep._storage.posix import Directory
 from shardkeep._training.agreement import Agreement
 from shardkeep._training.catalog import Catalog, Step, folder_of, merge
@@ -94,6 +96,8 @@ class Checkpointer:
         save_options(root, True, files, replicas, check_replicas)
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
+        if on_save is not None and not callable(on_save):
+            raise CheckpointError(f"on_save must be a function, not {on_save!r}.")
         self._history = _History(Catalog(Directory(root)), Retention(keep_last, keep_every, keep_best, best))
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
         self._overlap, self._staging_bytes = overlap, staging_bytes
@@ -101,20 +105,22 @@ class Checkpointer:
         self._group_option, self._collective = group, collective
         self._pending: PendingSave | None = None
         self._pending_step: int | None = None
-        self._closed = self._stopping = False
-        self._signals = Signals(self._notice_signal) if preemption else None
+        self._closed = self._must_stop = self._stopped = False
+        self._every_seconds, self._alone = save_every_seconds, self._group is None
+        self._signals = Signals() if preemption else None
         self._agreement: Agreement | None = None
         if preemption or save_every_seconds:
-            self._agreement = Agreement(side_channel(self._group), timeout, save_every_seconds)
+            self._agreement = self._new_agreement()
             atexit.register(self._stop_watching)
 
     @property
     def _group(self) -> dist.ProcessGroup | None:
         return resolve_group(self._group_option, self._collective)
 
-    def _notice_signal(self) -> None:
-        if agreement := getattr(self, "_agreement", None):
-            agreement.signalled = True
+    def _new_agreement(self) -> Agreement:
+        signals = self._signals
+        channel = side_channel(self._group)
+        return Agreement(channel, self._timeout, self._every_seconds, lambda: bool(signals and signals.received))
 
     def save(self, step: int, state: Any, *, metric: float | None = None) -> PendingSave:
         """Start to save a step, after waiting for the save before and raising its error, if any.
@@ -124,6 +130,9 @@ class Checkpointer:
         since = time.monotonic()
         self._check_open()
         self._finish_pending(raising=not self._continue)
+        return self._start_save(step, state, metric, since)
+
+    def _start_save(self, step: int, state: Any, metric: float | None, since: float) -> PendingSave:
         number = _as_step(step)
         folder = self._history.root.child(folder_of(number or 0))
         extras = _StepExtras(self._history, number or 0, since, self._on_save)
@@ -136,7 +145,7 @@ class Checkpointer:
             return chosen
 
         call = open_call("save", folder.location, self._timeout, self._group, number)
-        self._pending, self._pending_step = PendingSave(call, folder.location, extras), number
+        self._pending, self._pending_step = _StepSave(call, folder.location, extras), number
         if self._agreement:
             self._agreement.note_save()
         return start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
@@ -147,17 +156,24 @@ class Checkpointer:
         Gives True, on all ranks at the same step, when that step is durable and the loop should stop.
         """
         self._check_open()
-        if self._agreement is None or self._stopping:
-            return self._stopping
-        wish = self._agreement.at_step(operator.index(step))
-        if wish.stop:
+        if _as_step(step) is None:
+            raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
+        if self._agreement is None or self._stopped:
+            return self._stopped
+        if self._alone and self._group is not None:  # this was made before the process group
+            self._agreement.close()
+            self._agreement, self._alone = self._new_agreement(), False
+        wish = self._agreement.at_step()
+        self._must_stop |= wish.stop  # if this save fails and the loop goes on, the next step tries again
+        if self._must_stop:
+            since = time.monotonic()
             # An earlier failure must not cost the last chance to save.
             if not self._finish_pending(raising=False) or self._pending_step != step:
-                self.save(step, state).wait()
-            self._stopping = True
+                self._start_save(step, state, None, since).wait()
+            self._stopped = True
         elif wish.save and self._pending_step != step:
             self.save(step, state)
-        return self._stopping
+        return self._stopped
 
     def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
         """Load the step that was committed last, or `step`, and give its number. `options` are those of `load`.
@@ -167,10 +183,12 @@ class Checkpointer:
         """
         self._check_open()
         self._finish_pending(raising=not self._continue)
+        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
         root = self._history.root
         with open_call("restore", root.location, self._timeout, self._group, _as_step(step)) as call:
             if step is not None and _as_step(step) is None:
                 raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
+            LoadOptions(**options)  # a mistake shows in the first run, and not at the first resume
             steps = self._history.catalog.everywhere(call)
         chosen = [each for each in steps if step is None or each.step == step]
         if not chosen and (required or step is not None):
@@ -182,6 +200,8 @@ class Checkpointer:
                 folder = root.child(folder_of(each.step))
                 load_step(state, folder.location, each.step, self._timeout, self._group, **options)
                 self._pending_step = None
+                if self._agreement:
+                    self._agreement.note_save()
                 return each.step
             except CheckpointError as error:
                 error.target_modified |= any(failure.target_modified for failure in failures)
@@ -272,24 +292,45 @@ class _History:
         self.catalog, self.retention, self.root = catalog, retention, catalog.root
         self.unusable: set[str] = set()  # saves that a restore found damaged
         self.failed: set[str] = set()  # saves of this job that did not end well
+        self._swept = False
+
+    def sweep_once(self, call: Call) -> None:
+        """Clear what crashes left before the first save writes: on a full disk, it could otherwise never commit."""
+        if not self._swept:
+            steps = self.catalog.everywhere(call)
+            prune(call, self.root, self.catalog.is_first_here(call), steps, (), self.failed)
+            self._swept = True
+
+
+class _StepSave(PendingSave):
+    _extras: _StepExtras
+
+    def _prepare(self, *args: Any, **options: Any) -> Callable[[], SaveReport]:
+        work = super()._prepare(*args, **options)
+
+        def sweep_and_work() -> SaveReport:
+            self._extras.history.sweep_once(self._call)
+            return work()
+
+        return sweep_and_work
 
 
 class _StepExtras(Extras):
     def __init__(
         self, history: _History, step: int, since: float, on_save: Callable[[SaveMetrics], object] | None
     ) -> None:
-        self._history, self._step, self._since, self._on_save = history, step, since, on_save
+        self.history, self._step, self._since, self._on_save = history, step, since, on_save
         self._steps: list[Step] = []
         self._seconds = 0.0
 
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
-        self._steps = self._history.catalog.everywhere(saving.call)
+        self._steps = self.history.catalog.everywhere(saving.call)
         # Commit order must hold even if the clock has been set back.
         options.not_before = max((step.committed_at for step in self._steps), default=0.0)
 
     def after_commit(self, saving: Save) -> None:
         self._seconds = time.monotonic() - self._since
-        history, verdict = self._history, saving.verdict
+        history, verdict = self.history, saving.verdict
         new = Step(self._step, verdict.committed_at, saving.site.save_id, verdict.notes.get("metric"))
         steps = merge([self._steps, [new]])
         doomed = history.retention.doomed(steps, history.unusable)
@@ -297,7 +338,7 @@ class _StepExtras(Extras):
 
     def ended(self, saving: Save, report: SaveReport | None) -> None:
         if report is None:
-            self._history.failed.add(saving.save_id)
+            self.history.failed.add(saving.save_id)
             return
         pause, seconds = report.seconds["pause"], self._seconds
         metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)

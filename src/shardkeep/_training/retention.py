@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from shardkeep._cluster.call import Call, Reply
@@ -52,7 +54,11 @@ def prune(
     """
 
     def remove_manifests() -> None:
-        for folder in (root.child(folder_of(step)) for step in doomed):
+        for name in map(folder_of, doomed):
+            folder = root.child(name)
+            if os.path.islink(folder.location):  # what it leads to is not ours
+                root.remove(name)
+                continue
             generations = manifests.generations(folder.names())
             for generation in generations:
                 folder.remove(manifests.file_name(generation))
@@ -64,8 +70,10 @@ def prune(
         committed = {step.step: step for step in steps if step.step not in gone}
         for number in folders_in(root):
             step = committed.get(number)
-            if step is None or not step.damage:
-                clear_unfinished(root.child(folder_of(number)), step.save_id if step else "", failed, call.progress)
+            folder = root.child(folder_of(number))
+            if (step is None or not step.damage) and not os.path.islink(folder.location):
+                attempt(partial(clear_unfinished, folder, step.save_id if step else "", failed, call.progress))
+            call.progress()
 
     def attempt(action: Callable[[], None]) -> bool:
         try:
