@@ -2,11 +2,15 @@
 
 A rank that wants a connection rings its peer through the Store, and the two make a `Wire`. Each wire has a few lanes,
 each with one request under way. Only ranks that trade are connected, and only a bounded number at a time.
+
+Each message costs Gloo a handshake, so an answer is one message: the bytes, or an error. An error starts with a random
+token that came with the request.
 """
 
 from __future__ import annotations
 
 import contextlib
+import secrets
 import struct
 import threading
 import time
@@ -33,6 +37,7 @@ _MOST_SERVED = 64  # wires to this rank; more wait their turn
 _MOST_OPEN = 24  # wires from this rank
 _LINGER = 0.5  # seconds that an idle wire keeps its turn
 _MESSAGE = 2048
+_TOKEN = 16
 _GRACE = 1.2  # lets the heartbeats name a frozen rank first: a silent peer may only be waiting for it
 
 
@@ -73,8 +78,10 @@ class Peers:
         self._start(self._listen)
         self._start(self._hang_up_idle)
 
-    def request(self, peer: int, request: Request, buffer: memoryview) -> int:
-        """Fill `buffer` with a peer's answer, and give its size. An error in the peer is raised here."""
+    def request(self, peer: int, request: Request, buffer: memoryview) -> None:
+        """Put a peer's answer at the start of `buffer`, which has a page at least. Raises the peer's error."""
+        assert len(buffer) >= 2 * _MESSAGE
+        token = secrets.token_bytes(_TOKEN)
         with self._lock:
             connection = self._connections.pop(peer, None) or _Connection()
             self._connections[peer] = connection
@@ -83,18 +90,18 @@ class Peers:
             with self._call.excused(), connection.room:
                 lane = connection.lanes.pop()
                 try:
-                    count, kind, message = self._ask(peer, connection, lane, request, buffer)
+                    self._ask(peer, connection, lane, _pack((token, request)), buffer)
                 finally:
                     connection.lanes.append(lane)
         finally:
             with self._lock:
                 connection.users -= 1
                 connection.used = time.monotonic()
-        if kind:
+        if buffer[:_TOKEN] == token:
+            kind, message = _unpack(buffer[_TOKEN:])
             raise ERROR_TYPES.get(kind, CheckpointError)(message, ranks=[peer])
-        return int(count)
 
-    def _ask(self, peer: int, connection: _Connection, lane: int, request: Request, buffer: memoryview) -> Any:
+    def _ask(self, peer: int, connection: _Connection, lane: int, request: memoryview, buffer: memoryview) -> None:
         patience = self._call.timeout + _GRACE
         started = time.monotonic()
         try:
@@ -105,14 +112,12 @@ class Peers:
                     wire = connection.wire = connection.wire or self._connect(peer)
                 except RuntimeError as error:
                     raise self._lose(peer, "Cannot connect to", error) from error
-            status = memoryview(bytearray(_MESSAGE))
-            answers = [wire.receive(status, 3 * lane + 1), wire.receive(buffer, 3 * lane + 2)]
-            for work in [wire.send(_pack(request), 3 * lane), *answers]:
+            answer = wire.receive(buffer, 2 * lane + 1)
+            for work in (wire.send(request, 2 * lane), answer):
                 gloo.wait(work, patience)
         except RuntimeError as error:
             silent = time.monotonic() - started > self._call.timeout
             raise self._lose(peer, "Got no answer from" if silent else "Lost the connection to", error) from error
-        return _unpack(status)
 
     def _lose(self, peer: int, what: str, error: Exception) -> CheckpointError:
         self._check()
@@ -211,20 +216,19 @@ class Peers:
         inbox = memoryview(bytearray(_MESSAGE))
         with contextlib.suppress(RuntimeError, Stopped):  # the wire was cut
             while True:
-                gloo.wait(wire.receive(inbox, 3 * lane), gloo.FOREVER)
+                gloo.wait(wire.receive(inbox, 2 * lane), gloo.FOREVER)
+                token, request = _unpack(inbox)
                 with contextlib.ExitStack() as stack:
                     try:
-                        data = stack.enter_context(self._serve(caller, tuple(_unpack(inbox))))
-                        status = (len(data), "", "")
+                        data = stack.enter_context(self._serve(caller, tuple(request)))
                     except Stopped:
                         raise
                     except Exception as cause:
-                        error, data = as_checkpoint_error(cause), inbox[:0]
+                        error = as_checkpoint_error(cause)
                         text = f"On rank {self._call.rank} (host {self._call.host}): {error}"
-                        status = (0, type(error).__name__, text.encode(errors="replace")[:2000].decode(errors="ignore"))
-                    # Gloo cannot send nothing.
-                    for work in [wire.send(_pack(status), 3 * lane + 1), wire.send(data or inbox[:1], 3 * lane + 2)]:
-                        gloo.wait(work, gloo.FOREVER)
+                        text = text.encode(errors="replace")[:_MESSAGE].decode(errors="ignore")
+                        data = memoryview(bytearray(token) + _pack((type(error).__name__, text)))
+                    gloo.wait(wire.send(data or inbox[:1], 2 * lane + 1), gloo.FOREVER)  # Gloo cannot send nothing
 
     def close(self) -> None:
         """End the threads: one that woke inside torch while Python exits would abort the process."""

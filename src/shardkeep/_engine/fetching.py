@@ -14,6 +14,7 @@ from shardkeep._engine.locate import Located, Ranges
 from shardkeep._engine.ring import THREADS, borrowed_slot
 from shardkeep._engine.sharing import STRIPE, Shared, Stripes
 from shardkeep._engine.spans import Span
+from shardkeep._errors import DamageError
 from shardkeep._formats.datafile import StoredFile
 from shardkeep._formats.native import NativeSource
 from shardkeep._storage.base import Files, Reader
@@ -78,7 +79,8 @@ class Fetcher:
 
     def ask(self, peer: int, request: Request, buffer: memoryview) -> int:
         assert self._peers is not None
-        count = self._peers.request(peer, request, buffer)
+        self._peers.request(peer, request, buffer)
+        count = max(0, min(len(buffer), self._files[request[0]][1] - request[1]))  # a peer with less raises
         with self._lock:
             self.peer_bytes += count
         return count
@@ -132,8 +134,15 @@ class Fetcher:
             self._open[number] = file
             if len(self._open) > _MOST_OPEN:
                 self._open.pop(next(iter(self._open))).release()
+
+        def read(reader: Reader, where: str) -> int:
+            count = reader.read_into(offset, buffer)
+            if count < min(len(buffer), size - offset):
+                raise DamageError(f"{where} is cut short.")
+            return count
+
         try:
-            return file.attempt(lambda reader, where: reader.read_into(offset, buffer))
+            return file.attempt(read)
         finally:
             if self._open.get(number) is not file or self._call.stopped:
                 file.release()
