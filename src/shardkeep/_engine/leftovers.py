@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from shardkeep._engine import liveness
-from shardkeep._engine.site import MARKER, PREPARED
+from shardkeep._engine.site import MARKER, PREPARED, remove_save
 from shardkeep._errors import DamageError
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
@@ -56,19 +56,29 @@ def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list
     for directory, name, state in folders:
         here = newest[directory.location]
         if name != here.save_id and (name in here.supersedes or name not in committed - superseded):
-            copies = sum(other == name for _, other, _ in folders)
-            removable, reason = _judge(directory, name, state, here, copies)
+            # A directory whose writer may run can still commit, and one with a damaged manifest may have.
+            ended = {
+                _marker(place, name)
+                for place, other, writer in folders
+                if other == name and writer == "dead" and not newest[place.location].damage
+            }
+            removable, reason = _judge(directory, name, state, here, len(ended - {None}))
             found.append(Leftover(directory, name, directory.usage(name)[0], removable, reason))
     return found
 
 
 def _is_save_folder(directory: Directory, name: str) -> bool:
-    is_folder = bool(manifests.SAVE_ID.match(name)) and directory.size(name) is None
+    is_folder = bool(manifests.SAVE_ID.match(name)) and directory.is_folder(name)
     return is_folder and all(map(_OURS.match, directory.names(name)))
 
 
+def _marker(directory: Directory, name: str) -> bytes | None:
+    """It differs between the directories of a save, and is equal for a directory and a copy of it."""
+    return directory.read(f"{name}/{MARKER}", 4096)
+
+
 def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
-    marker = directory.read(f"{name}/{MARKER}", 4096)
+    marker = _marker(directory, name)
     if marker is None:
         return "unmarked"
     alive = liveness.is_alive(marker.partition(b" ")[2].strip().decode(errors="replace"))
@@ -77,7 +87,8 @@ def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
     return "alive" if alive else "dead"
 
 
-def _judge(directory: Directory, name: str, state: str, here: Sighting, copies: int) -> tuple[bool, str]:
+def _judge(directory: Directory, name: str, state: str, here: Sighting, ended: int) -> tuple[bool, str]:
+    """`ended` counts the save's directories that are known not to have committed it, now or later."""
     if here.damage:
         return False, "the manifest beside it is damaged, and may be its own"
     if name in here.supersedes:
@@ -88,7 +99,12 @@ def _judge(directory: Directory, name: str, state: str, here: Sighting, copies: 
         return False, "a save on another machine may be in progress"
     changed = directory.usage(name)[1]
     if state == "unmarked":
-        if all(entry.startswith(TEMPORARY_PREFIX) for entry in directory.names(name)):
+        entries = directory.names(name)
+        if MARKER in entries:
+            return False, "a save is in progress"
+        if entries == ["files"]:
+            return False, "nothing shows that a save made it"
+        if all(entry.startswith(TEMPORARY_PREFIX) for entry in entries):
             is_old = time.time() - changed > _JUST_MADE
             return is_old, "it is empty" if is_old else "a save may be starting"
         if here.committed_at > changed:
@@ -98,7 +114,7 @@ def _judge(directory: Directory, name: str, state: str, here: Sighting, copies: 
     if prepared is not None:
         try:
             manifest = manifests.decode(prepared, directory.path(f"{name}/{PREPARED}"))
-            settled = copies >= len(manifest.places) or here.committed_at > manifest.committed_at
+            settled = ended >= len(manifest.places) or here.committed_at > manifest.committed_at
         except DamageError:
             settled = False
         if not settled:
@@ -110,12 +126,8 @@ def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
     """Manifests come first in the list, so a crash here leaves nothing that looks whole and is not."""
     for leftover in leftovers:
         if leftover.removable:
-            directory, name = leftover.directory, leftover.name
-            # The marker goes last, so that the next run can tell what the rest is.
-            for entry in sorted(directory.names(name), key=lambda entry: entry == MARKER):
-                directory.remove(f"{name}/{entry}")
-            directory.remove(name)
-            directory.sync()
+            leftover.directory.sync()  # a save that died may have left its manifest visible, but not durable
+            remove_save(leftover.directory, leftover.name)
 
 
 def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str], progress: Callable[[], None]) -> None:
@@ -128,14 +140,13 @@ def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]
     here = discovery.look(directory).sighting if dead else Sighting()
     if here.damage:
         return
+    if dead and here.generation:
+        directory.sync()  # as in `remove_leftovers`
     for generation in manifests.generations(directory.names()) if dead else ():
         if generation < here.generation:
             directory.remove(manifests.file_name(generation))
     for name in dead:
         if name != here.save_id:
-            for entry in directory.names(name):
-                directory.remove(f"{name}/{entry}")
-                progress()
-            directory.remove(name)
+            remove_save(directory, name, progress)
     if not save_id:
         directory.remove_if_empty()

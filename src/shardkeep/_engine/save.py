@@ -116,7 +116,7 @@ class Save:
         elif isinstance(error, CheckpointError):
             outcome = (
                 "The new checkpoint is committed all the same."
-                if self._published
+                if self._published and not isinstance(error, ExistsError)
                 else "The outcome is unknown: the path holds the old checkpoint or the new one, whole."
             )
             error.args = (f"{error} {outcome}",)
@@ -243,7 +243,8 @@ class Save:
             return _failure_of(site.prepare, manifest)
 
         def publish() -> CheckpointError | None:
-            if failure := _failure_of(site.publish, manifest, generation):
+            failure = _failure_of(site.publish, manifest, generation)
+            if failure and not site.holds(manifest, generation):
                 return failure
             site.directory.sync()
             try:

@@ -21,6 +21,15 @@ PREPARED = ".prepared"
 _CLEAN_UP_WAIT = 0.4
 
 
+def remove_save(directory: Directory, save_id: str, progress: Callable[[], None] = lambda: None) -> None:
+    """The marker goes last, so that `gc` can tell what a crash here leaves. Of a link, only the link goes."""
+    if directory.is_folder(save_id):
+        for name in sorted(directory.names(save_id), key=lambda name: name == MARKER):
+            directory.remove(f"{save_id}/{name}")
+            progress()
+    directory.remove(save_id)
+
+
 class Site:
     def __init__(self, directory: Directory, save_id: str, rank: int) -> None:
         self.directory, self.save_id, self.rank = directory, save_id, rank
@@ -42,7 +51,8 @@ class Site:
         if seen is None and not directory.publish(marker, own, scratch=self.save_id, durable=False):
             seen = directory.read(marker, 4096)
         # If caching hides the marker, this directory gets two leaders, who then publish the same bytes.
-        self.leader = int(seen.split()[0]) if seen else self.rank
+        leader = (seen or b"").partition(b" ")[0]
+        self.leader = int(leader) if leader.isdigit() else self.rank
 
     def join(self, overwrite: bool) -> None:
         self.claim()
@@ -58,23 +68,29 @@ class Site:
         """Make the names of this rank's files durable, and those of the directories above them."""
         if self.own_files:
             self.directory.sync(self.save_id)
-        for directory in self._grown:
-            directory.sync()
+        if self._grown or self.leads:
+            self.directory.sync()
+        if self.leads and not self.found.generation:
+            self.directory.sync_parents()
 
     def prepare(self, manifest: bytes) -> None:
         self.directory.publish(f"{self.save_id}/{PREPARED}", manifest, scratch=self.save_id)
         self.directory.sync(self.save_id)
 
     def publish(self, manifest: bytes, generation: int) -> None:
-        """Create the manifest. If this raises, it has not appeared. The caller then syncs the directory."""
+        """Create the manifest. The caller then syncs the directory. After an error, ask `holds`."""
         directory, name = self.directory, manifests.file_name(generation)
         created = directory.publish(name, manifest, scratch=self.save_id)
-        if not created and directory.read(name, manifests.MAX_BYTES) != manifest:
+        if not created and not self.holds(manifest, generation):
             raise self._overtaken()
+
+    def holds(self, manifest: bytes, generation: int) -> bool:
+        return self.directory.read(manifests.file_name(generation), manifests.MAX_BYTES) == manifest
 
     def confirm(self, generation: int) -> None:
         """Withdraw a manifest that came too late: a free name may be one that another job has used and replaced."""
         if max(manifests.generations(self.directory.names()), default=0) > generation:
+            self.directory.sync()  # or a power loss could leave this manifest the newest, with its data gone
             self.directory.remove(manifests.file_name(generation))
             raise self._overtaken()
 
@@ -94,10 +110,7 @@ class Site:
             if older:
                 directory.sync()
             for save_id in set(save_ids).intersection(names):
-                for name in directory.names(save_id):
-                    directory.remove(f"{save_id}/{name}")
-                    progress()
-                directory.remove(save_id)
+                remove_save(directory, save_id, progress)
         except CheckpointError as error:
             log.warning("The new checkpoint is whole, but the one before it could not be removed. %s", error)
 
@@ -108,9 +121,13 @@ class Site:
         thread.join(_CLEAN_UP_WAIT)
 
     def _remove_own(self) -> None:
-        for name in [*self.own_files, *[self.save_id] * self.leads]:
+        for name in self.own_files:
             with contextlib.suppress(CheckpointError):
                 self.directory.remove(name)
+        with contextlib.suppress(CheckpointError):
+            # With no marker, the leader has been here already, and has missed what this rank wrote since.
+            if self.leads or self.directory.size(f"{self.save_id}/{MARKER}") is None:
+                remove_save(self.directory, self.save_id)
         self.directory.remove_if_empty(self.save_id)
         # Only the directories that this rank saw missing: the last of `_grown` was there before.
         for directory in self._grown[:-1]:

@@ -87,13 +87,20 @@ class Directory:
 
     def usage(self, name: str) -> tuple[int, float]:
         """The bytes under a subdirectory, and when anything there last changed."""
-        size, changed = 0, 0.0
-        for folder, _, files in os.walk(self.path(name)):
-            for entry in ("", *files):
-                with contextlib.suppress(OSError):
-                    status = os.lstat(os.path.join(folder, entry))
-                    size, changed = size + status.st_size * bool(entry), max(changed, status.st_mtime)
-        return size, changed
+        with reporting("examine", self.path(name)):
+            status = _status(self.path(name))
+        if status is None:
+            return 0, 0.0
+        if not stat.S_ISDIR(status.st_mode):
+            return status.st_size, status.st_mtime
+        below = [self.usage(f"{name}/{entry}") for entry in self.names(name)]
+        return sum(size for size, _ in below), max([status.st_mtime, *(changed for _, changed in below)])
+
+    def is_folder(self, name: str) -> bool:
+        """Whether there is a subdirectory of that name. A link to one is not."""
+        with reporting("examine", self.path(name)):
+            status = _status(self.path(name))
+        return status is not None and stat.S_ISDIR(status.st_mode)
 
     def identity(self) -> str:
         """Equal for ranks of one host that see the same directory."""
@@ -150,8 +157,19 @@ class Directory:
             path = os.path.dirname(path)
             changed.append(Directory(path))
         with reporting("create the directory", self.path(name)):
-            os.makedirs(self.path(name), exist_ok=True)
+            try:
+                os.makedirs(self.path(name), exist_ok=True)
+            except FileNotFoundError:  # a save that failed has just removed a parent, which it found empty
+                os.makedirs(self.path(name), exist_ok=True)
         return changed
+
+    def sync_parents(self) -> None:
+        """Make the way to this directory durable. Whoever created it, such as a save that died, may not have."""
+        path = os.path.realpath(self.location)
+        while not os.path.ismount(path):
+            path = os.path.dirname(path)
+            if os.access(path, os.R_OK | os.W_OK):  # this user added no entry to any other
+                Directory(path).sync()
 
     def sync(self, name: str = "") -> None:
         """Make a subdirectory's entries durable."""
@@ -168,7 +186,8 @@ class Directory:
     def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
         """Create a file that appears whole or not at all. False if the name is taken. The caller syncs the directory.
 
-        The contents are prepared in the subdirectory `scratch`, where a crash may leave them.
+        The contents are prepared in the subdirectory `scratch`, where a crash may leave them. After an error the
+        file may have appeared all the same: a network filesystem can lose the answer to a call that it carried out.
         """
         path, temporary = self.path(name), f"{self.path(scratch)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         with reporting("write", path):
@@ -194,10 +213,10 @@ class Directory:
         path = self.path(name)
         with reporting("remove", path):
             for _ in range(100):
-                if not os.path.lexists(path):
+                if (status := _status(path)) is None:
                     return
                 with contextlib.suppress(FileNotFoundError):
-                    if os.path.isdir(path) and not os.path.islink(path):
+                    if stat.S_ISDIR(status.st_mode):
                         shutil.rmtree(path)
                     else:
                         os.unlink(path)
@@ -207,16 +226,25 @@ class Directory:
             os.rmdir(self.path(name))
 
 
+def _status(path: str) -> os.stat_result | None:
+    """None only if nothing is there. The tests of `os.path` also say so when the storage fails."""
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _link(source: str, target: str) -> bool:
     try:
         os.link(source, target)
     except FileExistsError:
-        return os.path.samefile(source, target)  # NFS reports this for a retried call that did succeed
+        there = _status(target)  # NFS reports this for a retried call that did succeed
+        return there is not None and os.path.samestat(os.stat(source), there)
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
         # Still whole, but two jobs that commit in the same instant can both think that they won.
-        if os.path.lexists(target):
+        if _status(target):
             return False
         os.rename(source, target)
     return True
