@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
 $(READY): pyproject.toml
@@ -25,3 +25,6 @@ test: lint
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
+
+soak: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/soak.py
