@@ -169,7 +169,7 @@ def test_diff_of_large_integers_is_exact(tmp_path):
 def test_diff_of_keys_and_ties(tmp_path):
     w = torch.ones(2)
     report = diff_of(tmp_path, {"w": w, "v": w, "d": {"old": 1}, 1: 0}, {"w": w, "v": w.clone(), "d": {}, "1": 0})
-    assert (report.only_in_a, report.only_in_b, report.changed) == (["d/old", "1"], ["d", "'1'"], [])
+    assert (report.only_in_a, report.only_in_b, report.changed) == (["d/old", "1"], ["'1'"], [])
     assert not report.ok
 
 
@@ -198,3 +198,10 @@ def test_diff_of_files(tmp_path):
     report = sk.diff(tmp_path / "a", tmp_path / "b")
     assert (report.only_in_a, report.only_in_b) == (["files['a']"], ["files['b']"])
     assert [(change.key, change.kind) for change in report.changed] == [("files['vocab']", "value")]
+
+
+def test_a_container_that_was_filled_is_on_both_sides(tmp_path):
+    sk.save({"state": {}, "gone": {}}, tmp_path / "a")
+    sk.save({"state": {"w": {"step": 1}}}, tmp_path / "b")
+    report = sk.diff(tmp_path / "a", tmp_path / "b")
+    assert (report.only_in_a, report.only_in_b) == (["gone"], ["state/w/step"])

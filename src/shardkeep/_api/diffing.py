@@ -81,11 +81,20 @@ def diff(a: Paths, b: Paths) -> DiffReport:
         left, right = (_leaves(open_checkpoint(path, call.progress)) for path in (a, b))
         both = [key for key in left if key in right]
         changes = [_compare(key[0], left[key], right[key], call.progress) for key in both]
-        only_in_a, only_in_b = ([key[0] for key in x if key not in y] for x, y in ((left, right), (right, left)))
+        only_in_a, only_in_b = _only_in(left, right), _only_in(right, left)
         return DiffReport(only_in_a, only_in_b, [change for change in changes if change], len(both))
 
     with Call("diff", DEFAULT_TIMEOUT) as call:
         return call.run(work, f"comparing {a} with {b}")
+
+
+def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
+    """An empty container is on both sides if the other has entries in it, which are listed as its own."""
+    alone = [name for name in one if name not in other]
+    if any(isinstance(one[name].node, Branch) for name in alone):
+        filled = {(key, name[1]) for name, leaf in other.items() for key in keys.lineage(keys.parent(leaf.key))}
+        alone = [n for n in alone if not (isinstance(one[n].node, Branch) and (one[n].key, n[1]) in filled)]
+    return [name[0] for name in alone]
 
 
 def _leaves(opened: Opened) -> dict[_Name, _Leaf]:
