@@ -73,6 +73,8 @@ def _open_channel(group: dist.ProcessGroup, name: str) -> Channel:
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
         channel.store_address = f"{store.host}:{store.port}"
+        if _agent_serves() and os.environ.get("MASTER_PORT") == str(store.port):
+            return channel  # a worker that the agent forked holds the listening socket too
         channel.hosts_store = _listens_on(store.port)
         channel.store_rank = dist.get_rank() if channel.hosts_store else 0 if _torch_serves_from_rank0() else None
     return channel
@@ -81,7 +83,11 @@ def _open_channel(group: dist.ProcessGroup, name: str) -> Channel:
 def _torch_serves_from_rank0() -> bool:
     """Who serves a Store that the user made is not known until the ranks have met."""
     method = getattr(dist.distributed_c10d, "_default_pg_init_method", None) or ""
-    return method.startswith(("env:", "tcp:")) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return method.startswith(("env:", "tcp:")) and not _agent_serves()
+
+
+def _agent_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _listens_on(port: int) -> bool:
