@@ -12,6 +12,7 @@ import shardkeep
 from shardkeep._cluster.groups import side_channel
 from shardkeep._storage.posix_files import PosixWriter
 
+signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked worker has the agent's handler
 path = Path(sys.argv[1])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
