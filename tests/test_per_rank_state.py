@@ -54,11 +54,11 @@ def test_random_streams(tmp_path):
     saved = run_ranks(4, save)
     assert run_ranks(4, resume, {}) == [(stream, "") for stream in saved]
     derived = run_ranks(3, resume, {"per_rank": sum})
-    assert all("derives a new stream: 'rng'" in warnings for _, warnings in derived)
+    assert ["derives a new stream: 'rng'" in warnings for _, warnings in derived] == [True, False, False]
     numbers = np.array([stream for stream, _ in derived] + saved)
     assert len(np.unique(numbers)) == numbers.size
-    for stream, warnings in run_ranks(2, resume, {"per_rank": "first"}):
-        assert stream == saved[0] and "same random numbers" in warnings
+    for rank, (stream, warnings) in enumerate(run_ranks(2, resume, {"per_rank": "first"})):
+        assert stream == saved[0] and ("same random numbers" in warnings) == (rank == 0)
     before = torch.get_rng_state()
     assert sk.load({"rng": sk.RNG()}, tmp_path, per_rank="keep").missing == ["rng"]
     assert torch.equal(torch.get_rng_state(), before)
@@ -204,7 +204,7 @@ def test_buffers_that_differ_by_rank(tmp_path, caplog):
 
     run_ranks(2, save)
     assert run_ranks(2, load) == [(1, False), (2, False)]
-    assert run_ranks(3, load) == [(1, True)] * 3
+    assert run_ranks(3, load) == [(1, True), (1, False), (1, False)]
     assert load(0, per_rank="keep") == (0, False)
     assert load(0, per_rank=max) == (1, True)
     assert load(0, per_rank={"*.running_*": lambda saved: sum(saved) / 2}) == (1.5, False)

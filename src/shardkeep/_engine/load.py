@@ -107,8 +107,7 @@ class Load:
         done = time.monotonic()
         self._touched = lambda: True
         Restorer(match.builder).restore(capture.root, match.result)
-        call.exchange()
-        self._warn(match)
+        self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
         loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
         return LoadReport(
@@ -141,10 +140,21 @@ class Load:
                 paths[name] = fetch_user_file(file, record, located.directory, self.call.progress)
         return paths
 
-    def _warn(self, match: Match) -> None:
-        if self.call.rank < 8:  # enough to show a fault of one pipeline stage, and no flood from thousands of ranks
-            for template, keys in match.notices.items():
-                log.warning("%s", template.replace("{}", some(map(repr, dict.fromkeys(keys)))))
+    def _finish(self, match: Match) -> None:
+        """The last round. Each distinct warning is logged once, by the first rank that has it."""
+        lines = [text.replace("{}", some(map(repr, dict.fromkeys(keys)))) for text, keys in match.notices.items()]
+        speakers = msgspec.msgpack.decode(self.call.exchange([msgspec.msgpack.encode(lines)], _first_with_each))
+        for line in lines:
+            if speakers.get(line) == self.call.rank:
+                log.warning("%s", line)
+
+
+def _first_with_each(blobs: list[Sequence[bytes]]) -> Reply:
+    speakers: dict[str, int] = {}
+    for rank, (blob,) in enumerate(blobs):
+        for line in msgspec.msgpack.decode(blob):
+            speakers.setdefault(line, rank)
+    return Reply(msgspec.msgpack.encode(dict(list(speakers.items())[:32])))  # no flood from thousands of ranks
 
 
 def _union(blobs: list[Sequence[bytes]]) -> Reply:
