@@ -16,12 +16,12 @@ from shardkeep._engine.copying import Fence
 from shardkeep._engine.ring import REQUEST, STRIPE
 from shardkeep._engine.writing import Item, write_file
 from shardkeep._storage import buffers
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.places import directory_at
 
 
 def write(tmp_path, tensors):
     items = [Item(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
-    write_file(Directory(tmp_path), "file", 0, items, Fence(), lambda: None)
+    write_file(directory_at(tmp_path), "file", 0, items, Fence(), lambda: None)
     return safetensors.torch.load_file(tmp_path / "file")
 
 

@@ -21,6 +21,7 @@ from shardkeep._plan.boxes import slabs, whole
 from shardkeep._plan.dtypes import ITEMSIZE, can_cast
 from shardkeep._plan.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value
 from shardkeep._state.values import DTYPES
+from shardkeep._storage.places import StorageOptions
 
 _SLAB_BYTES = 8 << 20
 _WIDENED = 1 << 17  # elements compared as doubles at a time
@@ -74,11 +75,11 @@ _Name = tuple[str, int]
 _SHARED, _FILE = -1, -2
 
 
-def diff(a: Paths, b: Paths) -> DiffReport:
+def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffReport:
     """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts."""
 
     def work() -> DiffReport:
-        left, right = (_leaves(open_checkpoint(path, call.progress)) for path in (a, b))
+        left, right = (_leaves(open_checkpoint(path, call.progress, storage_options)) for path in (a, b))
         both = [key for key in left if key in right]
         changes = [_compare(key[0], left[key], right[key], call.progress) for key in both]
         only_in_a, only_in_b = _only_in(left, right), _only_in(right, left)

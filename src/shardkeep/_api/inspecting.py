@@ -9,6 +9,7 @@ from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._engine.opening import Opened, Paths, open_checkpoint
 from shardkeep._formats.manifest import Manifest
 from shardkeep._plan.tree import Node, RankLocal, Tensor, Value
+from shardkeep._storage.places import StorageOptions
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ class CheckpointInfo:
     complete: bool
 
 
-def inspect(path: Paths) -> CheckpointInfo:
+def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
     """Describe a checkpoint from its manifest, without reading its data. `path` may be a list of node directories."""
     with Call("inspect", DEFAULT_TIMEOUT) as call:
-        opened = call.run(lambda: open_checkpoint(path, call.progress), f"opening {path}")
+        opened = call.run(lambda: open_checkpoint(path, call.progress, storage_options), f"opening {path}")
     manifest = opened.manifest
     stored = {name: manifest.user_file_name(name) for name in manifest.user_files}
     return CheckpointInfo(

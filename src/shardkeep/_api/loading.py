@@ -23,7 +23,8 @@ from shardkeep._state.build import Builder
 from shardkeep._state.options import Extra, LoadOptions, Policy
 from shardkeep._state.records import Classes
 from shardkeep._state.saved import Rename, Saved
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import StorageOptions, directory_at
 
 
 def load(
@@ -36,6 +37,7 @@ def load(
     cast: bool = False,
     rename: Rename | None = None,
     share_reads: bool | None = None,
+    storage_options: StorageOptions = None,
     timeout: float = 300,
     group: dist.ProcessGroup | None = None,
     collective: bool = True,
@@ -53,6 +55,7 @@ def load(
         rename: From saved keys, or their prefixes, to the target's: a dict or a function.
         share_reads: Read once what several ranks need, and pass it between them. By default this is done on network
             filesystems, and for eight or more readers.
+        storage_options: Settings for an object store, beyond those in the environment.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         collective: If false, this rank loads by itself, even inside a job.
@@ -61,30 +64,39 @@ def load(
         CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
     """
     options = {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
-    return load_step(state, path, None, timeout, resolve_group(group, collective), share_reads=share_reads, **options)
+    return load_step(
+        state, path, None, timeout, resolve_group(group, collective), None, storage_options, share_reads, **options
+    )
 
 
 def load_step(
     state: Any,
-    path: Path,
+    path: Path | Directory,
     step: int | None,
     timeout: float,
     group: dist.ProcessGroup | None,
+    behind: Directory | None,
+    storage_options: StorageOptions,
     /,
     share_reads: bool | None = None,
     **options: Any,
 ) -> LoadReport:
+    """`behind` holds the same save as `path`, for the blocks that no node has."""
     wait_for_pending()
-    call = open_call("load", path, timeout, group, step)
+    call = open_call("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
     with Load(call) as loading, call:
         check_timeout(timeout)
         if share_reads is not None and not isinstance(share_reads, bool):
             raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
         matching = LoadOptions(**options)
-        return loading.run(state, locate(call, Directory(path)), matching, share_reads)
+        return loading.run(
+            state, locate(call, directory_at(path, storage_options, timeout), behind), matching, share_reads
+        )
 
 
-def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, Any]:
+def read(
+    path: Paths, *, keys: str | Iterable[str] | None = None, storage_options: StorageOptions = None
+) -> dict[Any, Any]:
     """Give a checkpoint as a nested dict with whole CPU tensors. Needs no target and no process group.
 
     State that differs by rank comes as a list in rank order. Module buffers that do come as rank 0's, with a warning.
@@ -92,10 +104,11 @@ def read(path: Paths, *, keys: str | Iterable[str] | None = None) -> dict[Any, A
     Args:
         path: The checkpoint's directory, or a list of the directories of all nodes.
         keys: Glob patterns, such as "model" or "model/layers.0.*". Only what matches is read.
+        storage_options: Settings for an object store, beyond those in the environment.
     """
 
     def work() -> dict[Any, Any]:
-        opened = open_checkpoint(path, call.progress)
+        opened = open_checkpoint(path, call.progress, storage_options)
         source = opened.whole()
         if keys is None:
             for name, record in opened.manifest.user_files.items():

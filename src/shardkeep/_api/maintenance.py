@@ -11,7 +11,8 @@ from shardkeep._engine.leftovers import Leftover, find_leftovers, remove_leftove
 from shardkeep._engine.opening import Path, Paths, directories_of, open_checkpoint
 from shardkeep._errors import NotFoundError
 from shardkeep._formats import manifest as manifests
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import directory_at
 
 STALE_AFTER = 24 * 3600.0
 
@@ -21,7 +22,7 @@ def gather(sources: Paths, target: Path, *, timeout: float = DEFAULT_TIMEOUT) ->
     from shardkeep._engine.duplicating import duplicate
 
     def work() -> int:
-        return duplicate(open_checkpoint(sources, call.progress).whole(), Directory(target), call.progress)
+        return duplicate(open_checkpoint(sources, call.progress).whole(), directory_at(target), call.progress)
 
     with Call("gather", timeout) as call:
         return call.run(work, f"gathering into {target}")
@@ -35,10 +36,12 @@ def gather_from_ranks(source: Path, target: Path, *, timeout: float = DEFAULT_TI
     from shardkeep._engine.locate import locate
 
     with contextlib.ExitStack() as stack, open_call("gather", "", timeout, resolve_group(None, True)) as call:
-        fetcher = stack.enter_context(contextlib.closing(Fetcher(call, locate(call, Directory(source)))))
+        fetcher = stack.enter_context(contextlib.closing(Fetcher(call, locate(call, directory_at(source)))))
         copied = 0
         if call.rank == 0:
-            copied = call.run(lambda: duplicate(fetcher.source, Directory(target), call.progress), f"writing {target}")
+            copied = call.run(
+                lambda: duplicate(fetcher.source, directory_at(target), call.progress), f"writing {target}"
+            )
         call.exchange()
         return copied
 

@@ -18,7 +18,8 @@ from shardkeep._engine.pending import start_async as start_async
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import StorageOptions, directory_at
 
 
 def save(
@@ -29,6 +30,7 @@ def save(
     files: Mapping[str, Path] | None = None,
     replicas: int = 1,
     check_replicas: bool = True,
+    storage_options: StorageOptions = None,
     timeout: float = 300,
     group: dist.ProcessGroup | None = None,
     collective: bool = True,
@@ -42,6 +44,7 @@ def save(
         files: Local files, by name, that commit with the checkpoint. One rank that has each is enough.
         replicas: How many nodes keep each byte.
         check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
+        storage_options: Settings for an object store, beyond those in the environment.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         collective: If false, this rank saves by itself, even inside a job.
@@ -53,7 +56,7 @@ def save(
     call = open_call("save", path, timeout, resolve_group(group, collective))
     with Save(call) as saving, call:
         check_timeout(timeout)
-        options = save_options(path, overwrite, files, replicas, check_replicas)
+        options = save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
         return saving.run(Offer(state), options)
 
 
@@ -65,6 +68,7 @@ def save_async(
     files: Mapping[str, Path] | None = None,
     replicas: int = 1,
     check_replicas: bool = True,
+    storage_options: StorageOptions = None,
     timeout: float = 300,
     group: dist.ProcessGroup | None = None,
     collective: bool = True,
@@ -88,7 +92,7 @@ def save_async(
     def options() -> SaveOptions:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
-        return save_options(path, overwrite, files, replicas, check_replicas)
+        return save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
 
     return start_async(pending, state, options, overlap, staging_bytes, since)
 
@@ -126,7 +130,9 @@ def check_staging_bytes(cap: object) -> None:
         raise CheckpointError(f"staging_bytes must be None or an int from 0 up, not {cap!r}.")
 
 
-def save_options(path: Path, overwrite: bool, files: object, replicas: int, check_replicas: bool) -> SaveOptions:
-    if replicas != 1:
-        raise CheckpointError(f"replicas must be 1, not {replicas!r}: this release keeps each byte on one node.")
-    return SaveOptions(Directory(path), UserFiles(files), overwrite, check_replicas)
+def save_options(
+    directory: Directory, overwrite: bool, files: object, replicas: int, check_replicas: bool
+) -> SaveOptions:
+    if type(replicas) is not int or replicas < 1:
+        raise CheckpointError(f"replicas must be an int of at least 1, not {replicas!r}.")
+    return SaveOptions(directory, UserFiles(files), overwrite, check_replicas, replicas)

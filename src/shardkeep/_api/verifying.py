@@ -17,7 +17,8 @@ from shardkeep._formats.manifest import DataFile
 from shardkeep._formats.native import NativeSource
 from shardkeep._plan.boxes import whole
 from shardkeep._plan.tree import RankLocal, Tensor, Value
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import StorageOptions
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,12 @@ class VerifyReport:
         return self.ok
 
 
-def verify(path: Paths) -> VerifyReport:
+def verify(path: Paths, *, storage_options: StorageOptions = None) -> VerifyReport:
     """Read every byte of a checkpoint and check it. Damage is reported; a path with no checkpoint raises."""
 
     def work() -> VerifyReport:
         try:
-            opened = open_checkpoint(path, call.progress)
+            opened = open_checkpoint(path, call.progress, storage_options)
         except DamageError as error:
             return VerifyReport([str(error)])
         return _Verifier(opened, call.progress).report()

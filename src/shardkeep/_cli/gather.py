@@ -35,7 +35,7 @@ def gather(
     Exit status: 0 DST is whole, 1 a part is damaged or missing, 2 bad usage or cannot run.
     """
     from shardkeep._api import maintenance
-    from shardkeep._storage.posix import Directory
+    from shardkeep._storage.places import directory_at
 
     started = time.monotonic()
     # RANK and WORLD_SIZE alone do not tell: some clusters set them for every shell.
@@ -46,7 +46,7 @@ def gather(
     else:
         with output.working("Gathering"):
             copied = maintenance.gather(sources, target)
-    path = Directory(target).location
+    path = directory_at(target).location
     if as_json:
         output.print_json({"path": path, "copied": copied})
     else:

@@ -15,7 +15,8 @@ from shardkeep._cli.options import Json
 from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, size
 from shardkeep._errors import NotFoundError, some
 from shardkeep._formats import discovery
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import directory_at
 from shardkeep._training.catalog import Catalog, Step, folder_of, folders_in, merge
 
 Roots = Annotated[
@@ -39,7 +40,7 @@ def ls(locations: Roots, as_json: Json = False) -> Status:
 
     Exit status: 0 all steps whole, 1 some damaged or incomplete, 2 bad usage or no such root.
     """
-    roots = [Directory(location) for location in locations]
+    roots = [directory_at(location) for location in locations]
     for root in roots:
         if not os.path.lexists(root.location):
             raise NotFoundError(f"{root.location} does not exist.")

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -27,10 +28,13 @@ from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.link import StoreLost
 from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error
 
-Request = tuple[int, ...]
+Request = tuple[Any, ...]
 
-#: Answers a rank's request with bytes, which are sent before the context ends.
-Serve = Callable[[int, Request], contextlib.AbstractContextManager[memoryview]]
+#: Takes in the bytes that came with a request, and gives the part of the buffer that they fill.
+Receive = Callable[[memoryview], memoryview]
+
+#: Answers a rank's request with bytes, which are sent before the context ends. It first receives any that came with it.
+Serve = Callable[[int, Request, Receive], contextlib.AbstractContextManager[memoryview]]
 
 _LANES = 4
 _MOST_SERVED = 64  # wires to this rank; more wait their turn
@@ -78,7 +82,7 @@ class Peers:
         self._start(self._listen)
         self._start(self._hang_up_idle)
 
-    def request(self, peer: int, request: Request, buffer: memoryview) -> None:
+    def request(self, peer: int, request: Request, buffer: memoryview, data: memoryview | None = None) -> None:
         """Put a peer's answer at the start of `buffer`, which has a page at least. Raises the peer's error."""
         assert len(buffer) >= 2 * _MESSAGE
         token = secrets.token_bytes(_TOKEN)
@@ -90,7 +94,13 @@ class Peers:
             with self._call.excused(), connection.room:
                 lane = connection.lanes.pop()
                 try:
-                    self._ask(peer, connection, lane, _pack((token, request)), buffer)
+                    self._ask(
+                        peer,
+                        connection,
+                        lane,
+                        [_pack((token, request, len(data or b""))), *filter(None, [data])],
+                        buffer,
+                    )
                 finally:
                     connection.lanes.append(lane)
         finally:
@@ -101,7 +111,9 @@ class Peers:
             kind, message = _unpack(buffer[_TOKEN:])
             raise ERROR_TYPES.get(kind, CheckpointError)(message, ranks=[peer])
 
-    def _ask(self, peer: int, connection: _Connection, lane: int, request: memoryview, buffer: memoryview) -> None:
+    def _ask(
+        self, peer: int, connection: _Connection, lane: int, messages: list[memoryview], buffer: memoryview
+    ) -> None:
         patience = self._call.timeout + _GRACE
         started = time.monotonic()
         try:
@@ -112,8 +124,8 @@ class Peers:
                     wire = connection.wire = connection.wire or self._connect(peer)
                 except RuntimeError as error:
                     raise self._lose(peer, "Cannot connect to", error) from error
-            answer = wire.receive(buffer, 2 * lane + 1)
-            for work in (wire.send(request, 2 * lane), answer):
+            answer = wire.receive(buffer, 3 * lane + 2)
+            for work in [*(wire.send(message, tag) for tag, message in enumerate(messages, 3 * lane)), answer]:
                 gloo.wait(work, patience)
         except RuntimeError as error:
             silent = time.monotonic() - started > self._call.timeout
@@ -214,13 +226,18 @@ class Peers:
 
     def _serve_lane(self, wire: Wire, caller: int, lane: int) -> None:
         inbox = memoryview(bytearray(_MESSAGE))
+
+        def receive(size: int, buffer: memoryview) -> memoryview:
+            gloo.wait(wire.receive(buffer[:size], 3 * lane + 1), gloo.FOREVER)
+            return buffer[:size]
+
         with contextlib.suppress(RuntimeError, Stopped):  # the wire was cut
             while True:
-                gloo.wait(wire.receive(inbox, 2 * lane), gloo.FOREVER)
-                token, request = _unpack(inbox)
+                gloo.wait(wire.receive(inbox, 3 * lane), gloo.FOREVER)
+                token, request, size = _unpack(inbox)
                 with contextlib.ExitStack() as stack:
                     try:
-                        data = stack.enter_context(self._serve(caller, tuple(request)))
+                        data = stack.enter_context(self._serve(caller, tuple(request), partial(receive, size)))
                     except Stopped:
                         raise
                     except Exception as cause:
@@ -228,10 +245,10 @@ class Peers:
                         text = f"On rank {self._call.rank} (host {self._call.host}): {error}"
                         text = text.encode(errors="replace")[:_MESSAGE].decode(errors="ignore")
                         data = memoryview(bytearray(token) + _pack((type(error).__name__, text)))
-                    gloo.wait(wire.send(data or inbox[:1], 2 * lane + 1), gloo.FOREVER)  # Gloo cannot send nothing
+                    gloo.wait(wire.send(data or inbox[:1], 3 * lane + 2), gloo.FOREVER)  # Gloo cannot send nothing
 
-    def close(self) -> None:
-        """End the threads: one that woke inside torch while Python exits would abort the process."""
+    def close(self) -> bool:
+        """End the threads, and say if all did: one that woke inside torch at exit would abort the process."""
         with self._lock:
             self._closed.set()
             wires = [*self._served, *(connection.wire for connection in self._connections.values())]
@@ -244,3 +261,4 @@ class Peers:
             wire.cut()
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)

@@ -26,7 +26,8 @@ from shardkeep._formats.manifest import DataFile, Place, UserFile
 from shardkeep._formats.native import NativeSource
 from shardkeep._plan import keys
 from shardkeep._storage.base import ALIGN, Reader, Writer, align_down
-from shardkeep._storage.posix import TEMPORARY_PREFIX, Directory
+from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
+from shardkeep._storage.places import directory_at
 
 Progress = Callable[[], None]
 
@@ -46,7 +47,7 @@ def duplicate(source: NativeSource, target: Directory, progress: Progress) -> in
     for record in manifest.data_files:
         if not _is_sound(target, record.name, record, manifest.block_size, progress):
             with _replacing(target, record.name) as scratch:
-                _copy_data_file(source, record, target, scratch, progress)
+                copy_data_file(source, record, target, scratch, progress)
             copied += record.size
     for name, user_file in manifest.user_files.items():
         stored = manifest.user_file_name(name)
@@ -96,7 +97,7 @@ def _is_sound(
     return True
 
 
-def _copy_data_file(source: NativeSource, record: DataFile, target: Directory, name: str, progress: Progress) -> None:
+def copy_data_file(source: NativeSource, record: DataFile, target: Directory, name: str, progress: Progress) -> None:
     index, file = source.index(record), source.file(record.name, record.size)
     spans = whole_file(file, index, source.manifest.block_size)
     table = array("Q", index.hashes).tobytes()
@@ -146,7 +147,7 @@ def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, pr
         directory.create(probe, 0).close()
         directory.remove(probe)
     except CheckpointError:
-        directory = Directory(tempfile.mkdtemp(prefix="shardkeep-"))
+        directory = directory_at(tempfile.mkdtemp(prefix="shardkeep-"))
     with _replacing(directory, file.name) as scratch:  # ranks of one node race to do this
         copy_user_file(file, record, directory, scratch, progress)
     return directory.path(file.name)

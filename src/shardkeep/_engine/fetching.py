@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from shardkeep._cluster.call import Call
 from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.peers import Peers, Request
+from shardkeep._cluster.peers import Peers, Receive, Request
 from shardkeep._engine import sharing
 from shardkeep._engine.locate import Located, Ranges
 from shardkeep._engine.ring import THREADS, borrowed_slot
@@ -44,7 +44,7 @@ class Fetcher:
         self.source = NativeSource(located.manifest, located.directory.location, self.places)
         self.source.on_progress = call.progress
         self._peers: Peers | None = None
-        if located.holdings:
+        if len(located.holdings or ()) > 1:
             self._start_peers()
 
     def _start_peers(self) -> None:
@@ -74,7 +74,7 @@ class Fetcher:
                 ]
                 peer = ranks[rank % len(ranks)]
                 places.append(_PeerFiles(self, peer, others[(rank + step) % len(others)].path, number))
-            self._places[name] = places
+            self._places[name] = [*places, *filter(None, [self._located.behind])]
         return self._places[name]
 
     def ask(self, peer: int, request: Request, buffer: memoryview) -> int:
@@ -118,7 +118,7 @@ class Fetcher:
             return len(data)
 
     @contextlib.contextmanager
-    def _serve(self, caller: int, request: Request) -> Iterator[memoryview]:
+    def _serve(self, caller: int, request: Request, receive: Receive | None = None) -> Iterator[memoryview]:
         number, offset, size, visits = request
         if visits:
             with self._stripes.visit((number, offset // STRIPE), caller, visits) as stripe:

@@ -13,7 +13,7 @@ from shardkeep._errors import DamageError
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
-from shardkeep._storage.posix import TEMPORARY_PREFIX, Directory
+from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 
 _OURS = re.compile(rf"(rank-\d+-\d+\.safetensors|files|{re.escape(MARKER)}|{re.escape(PREPARED)})\Z|{TEMPORARY_PREFIX}")
 _JUST_MADE = 60.0  # seconds in which a folder may still be about to get its marker

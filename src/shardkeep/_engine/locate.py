@@ -16,7 +16,7 @@ from shardkeep._formats.discovery import Sighting
 from shardkeep._formats.manifest import Manifest
 from shardkeep._plan import keys
 from shardkeep._plan.tree import as_ranges
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
 
 _FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
 _CACHE_WAIT = 3.0  # seconds for which a network filesystem is asked again about files that no rank sees
@@ -46,9 +46,10 @@ class Located:
     directory: Directory
     is_first: bool  # among the ranks with this host and path
     holdings: list[Holding] | None  # None if every rank sees every file
+    behind: Directory | None = None  # a slower place with the same save, tried last
 
 
-def locate(call: Call, directory: Directory) -> Located:
+def locate(call: Call, directory: Directory, behind: Directory | None = None) -> Located:
     doing = f"looking in {directory.location}"
     found = call.run(lambda: discovery.look(directory), doing)
     absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
@@ -78,8 +79,8 @@ def locate(call: Call, directory: Directory) -> Located:
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
     is_first = any(start <= call.rank < stop for start, stop in choice.firsts)
     if maybe_shared and _all_is_here(call, directory, manifest, is_first):
-        return Located(manifest, directory, is_first, None)
-    return Located(manifest, directory, is_first, _survey(call, directory, manifest))
+        return Located(manifest, directory, is_first, None, behind)
+    return Located(manifest, directory, is_first, _survey(call, directory, manifest, behind is None), behind)
 
 
 def _listed(directory: Directory, names: Iterable[str]) -> set[str]:
@@ -110,7 +111,7 @@ def _all_is_here(call: Call, directory: Directory, manifest: Manifest, is_first:
     return bool(call.exchange([here], agree))
 
 
-def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holding] | None:
+def _survey(call: Call, directory: Directory, manifest: Manifest, need_all: bool) -> list[Holding] | None:
     sizes = manifest.sizes()
     deadline = time.monotonic() + min(_CACHE_WAIT, call.timeout)
 
@@ -141,12 +142,13 @@ def _survey(call: Call, directory: Directory, manifest: Manifest) -> list[Holdin
             for (files, where), each in ranks.items()
         ]
         seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
-        if lost := [name for number, name in enumerate(sizes) if number not in seen]:
+        lost = [name for number, name in enumerate(sizes) if number not in seen]
+        if lost and need_all:
             if time.monotonic() < deadline and len(manifest.places) == 1 and directory.is_remote:
                 return Reply()
             faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
             raise lost_files(manifest, directory.location, lost, faults)
-        return Reply(_encode(holdings if len(holdings) > 1 else None))
+        return Reply(_encode(holdings if lost or len(holdings) > 1 else None))
 
     while not (reply := call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)):
         time.sleep(min(0.25, call.timeout / 4))

@@ -16,7 +16,8 @@ from shardkeep._formats.datafile import StoredFile, read_exactly
 from shardkeep._formats.manifest import Manifest, UserFile
 from shardkeep._formats.native import NativeSource
 from shardkeep._storage.base import Reader
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import StorageOptions, directory_at
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
@@ -45,16 +46,17 @@ class Opened:
         return self.source
 
 
-def directories_of(path: Paths) -> list[Directory]:
+def directories_of(path: Paths, storage_options: StorageOptions = None) -> list[Directory]:
     if not isinstance(path, list | tuple):
-        return [Directory(path)]  # type: ignore[arg-type]
+        return [directory_at(path, storage_options)]  # type: ignore[arg-type]
     if not path:
         raise CheckpointError("The list of directories is empty.")
-    return list({directory.location: directory for directory in map(Directory, path)}.values())
+    directories = [directory_at(each, storage_options) for each in path]
+    return list({directory.location: directory for directory in directories}.values())
 
 
-def open_checkpoint(path: Paths, progress: Callable[[], None]) -> Opened:
-    directories = directories_of(path)
+def open_checkpoint(path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None) -> Opened:
+    directories = directories_of(path, storage_options)
     manifest = discovery.find(directories).manifest
     assert manifest is not None
     copies: dict[str, list[Directory]] = {}

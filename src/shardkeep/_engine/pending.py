@@ -20,6 +20,7 @@ from shardkeep._engine import collector
 from shardkeep._engine.offering import Offer
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.staging import Staging
+from shardkeep._engine.unchanged import Reuse
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 
 _under_way: list[PendingSave] = []  # more than one only if several threads save
@@ -55,6 +56,9 @@ def _before_step(*_: object) -> None:
 
 class Extras:
     """What a Checkpointer adds to a save. These run on the save's thread."""
+
+    def before_plan(self, saving: Save) -> None:
+        pass
 
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
         pass
@@ -173,11 +177,13 @@ class PendingSave:
         blobs = offer.blobs(call.world_size == 1, lambda: None)
         options.files.freeze()
         with collector.paused():
+            saving.reuse = Reuse(options.earlier, options.directory, offer) if options.earlier else None
             staging = Staging(offer, _gate if overlap else None, cap, call.world_size)
         staging.copy_if_little()
         self._staging = staging
 
         def work() -> SaveReport:
+            self._extras.before_plan(saving)
             orders, seats = saving.plan(blobs, options)
             found = staging.write(saving, lambda: offer.share(orders, seats, call.rank), options)
             self._extras.before_commit(saving, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -13,15 +14,17 @@ import msgspec
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine import replicas, user_files, writing
 from shardkeep._engine.copying import Fence
+from shardkeep._engine.mirroring import Mirror
 from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.site import Site
+from shardkeep._engine.unchanged import Memory, Reuse
 from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
 from shardkeep._formats.manifest import DataFile, Manifest, Place, UserFile
 from shardkeep._plan.planner import Plan
 from shardkeep._plan.tree import as_ranges
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
 
 _ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
 
@@ -52,8 +55,11 @@ class SaveOptions:
     files: user_files.UserFiles
     overwrite: bool = False
     check_replicas: bool = True
+    copies: int = 1
     notes: dict[str, Any] = field(default_factory=dict)
+    earlier: Memory | None = None  # what this rank wrote last, if unchanged tensors are to be linked
     not_before: float = 0.0  # the commit time must be later
+    committed_at: float | None = None  # of the save that this one is a copy of
 
 
 class _Vote(msgspec.Struct, array_like=True):
@@ -95,6 +101,10 @@ class Save:
         self._plan = Plan()
         self._user_files: dict[str, UserFile] = {}
         self._files: list[DataFile] = []
+        self._mirror: Mirror | None = None
+        #: The bytes of this rank's share, and what can be taken over from its last save. Set before the first write.
+        self.size = 0
+        self.reuse: Reuse | None = None
 
     @property
     def site(self) -> Site:
@@ -107,6 +117,9 @@ class Save:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         call = self.call
         self._plan = Plan()
+        if self._mirror:
+            self._mirror.close()
+            self._mirror = None
         if error is None:
             return
         if call.commit_round is None or self._lost or (call.settled and call.rounds < call.commit_round):
@@ -130,6 +143,7 @@ class Save:
         call = self.call
         blobs = call.run(lambda: offer.blobs(call.world_size == 1, call.progress), "describing the state")
         share = offer.share(*self.plan(blobs, options), call.rank)
+        self.size = sum(item.size for item in share.items)
         found = self.hash_replicas(share.compared, offer.fence, options)
         self.write(share.items, offer.fence, options)
         return self.commit(found, options)
@@ -159,23 +173,59 @@ class Save:
     def write(self, items: Sequence[writing.Item], fence: Fence, options: SaveOptions) -> None:
         """Write some of this rank's share, durably, to files of its own. Every rank calls this at least once."""
         call, site = self.call, self.site
+        doing = f"writing to {site.directory.location}"
+        if options.copies > 1 and self._mirror is None:
+            call.run(lambda: site.join(options.overwrite), doing)
+            earlier = self.reuse.earlier.directory if self.reuse else None
+            self._mirror = Mirror(call, site, options.copies, self.size, earlier)
 
         def write() -> None:
             if site.leader < 0:
                 site.join(options.overwrite)
-            for group in writing.split_into_files(items):
-                name = writing.file_name(site.save_id, call.rank, len(site.own_files))
-                site.own_files.append(name)
-                self._files.append(writing.write_file(site.directory, name, call.rank, group, fence, call.progress))
+            kept, groups = self.reuse.sort(items, fence, call.progress) if self.reuse else ([], [list(items)])
+            groups += [group for file, group in kept if not self._link(file, group)]
+            for group in itertools.chain.from_iterable(map(writing.split_into_files, groups)):
+                name = self._next_name()
+                file, hashes = writing.write_file(
+                    self._mirror or site.directory, name, call.rank, group, fence, call.progress
+                )
+                self._files.append(file)
+                if self.reuse:
+                    self.reuse.stored(file, group, writing.item_digests(group, hashes))
             site.sync()
 
-        call.run(write, f"writing to {site.directory.location}")
+        call.run(write, doing)
         self.lap("write")
+
+    def _next_name(self) -> str:
+        site = self.site
+        site.own_files.append(writing.file_name(site.save_id, self.call.rank, len(site.own_files)))
+        return site.own_files[-1]
+
+    def _link(self, earlier: DataFile, items: list[writing.Item]) -> bool:
+        assert self.reuse is not None and self.reuse.earlier.directory is not None
+        name = self._next_name()
+        with self.call.excused():  # an object store copies in one request, with a deadline of its own
+            if self._mirror:
+                linked = self._mirror.link(name, earlier.size, earlier.name)
+            else:
+                linked = self.site.directory.link(name, earlier.size, self.reuse.earlier.directory, earlier.name)
+        if linked:
+            self._files.append(msgspec.structs.replace(earlier, name=name))
+            self.reuse.stored(self._files[-1], items, None)
+        return linked
+
+    def adopt(self, manifest: Manifest, directory: Directory) -> None:
+        """In place of `plan` and `write`, for a copy of a committed save whose files the caller puts in `directory`."""
+        self.save_id, self._user_files = manifest.save_id, manifest.user_files
+        self._site = Site(directory, manifest.save_id, self.call.rank)
+        self._plan = Plan(manifest.tree, manifest.layouts, list(map(bytes, manifest.values)))
+        self._files = [file for file in manifest.data_files if file.rank == self.call.rank]
 
     def commit(self, found: replicas.Digests, options: SaveOptions) -> SaveReport:
         call, site = self.call, self.site
         location = site.directory.location
-        if self._user_files:
+        if self._user_files and options.committed_at is None:
             options.files.copy(call, site.directory, f"{site.save_id}/files", self._user_files, site.leader)
         summary = replicas.summarise(found)
         vote = _Vote(
@@ -208,7 +258,8 @@ class Save:
         manifest = Manifest(
             save_id=save_id,
             generation=found[0].generation + 1,
-            committed_at=max(time.time(), options.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
+            committed_at=options.committed_at
+            or max(time.time(), options.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
             supersedes=list(dict.fromkeys(older + ancestors)),
             world_size=len(votes),
             hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},

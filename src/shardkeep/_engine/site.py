@@ -11,7 +11,7 @@ from shardkeep._errors import CheckpointError, ExistsError, log
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
 
 #: In a save's folder while it is written. It names the rank and process that created it, and so leads the directory.
 MARKER = ".writing"
@@ -36,6 +36,7 @@ class Site:
         self.leader = -1
         self.found = Sighting()
         self.own_files: list[str] = []
+        self.copies: list[str] = []  # of other ranks' files
         self._grown: list[Directory] = []
 
     @property
@@ -121,12 +122,13 @@ class Site:
         thread.join(_CLEAN_UP_WAIT)
 
     def _remove_own(self) -> None:
-        for name in self.own_files:
+        for name in [*self.own_files, *self.copies]:
             with contextlib.suppress(CheckpointError):
                 self.directory.remove(name)
         with contextlib.suppress(CheckpointError):
             # With no marker, the leader has been here already, and has missed what this rank wrote since.
-            if self.leads or self.directory.size(f"{self.save_id}/{MARKER}") is None:
+            # Its neighbours stand in for it, since it may be the rank that died.
+            if abs(self.rank - self.leader) <= 2 or self.directory.size(f"{self.save_id}/{MARKER}") is None:
                 remove_save(self.directory, self.save_id)
         self.directory.remove_if_empty(self.save_id)
         # Only the directories that this rank saw missing: the last of `_grown` was there before.

@@ -112,6 +112,7 @@ class Staging:
         with self._lock:
             self._planned = True
         share, fence, room = share_of(), self._offer.fence, self._room()
+        saving.size = sum(item.size for item in share.items)
         staged: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
         streamed: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
         ready = []

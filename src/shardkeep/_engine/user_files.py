@@ -17,7 +17,8 @@ from shardkeep._errors import CheckpointError, name_ranks
 from shardkeep._formats.manifest import UserFile, is_safe_name
 from shardkeep._plan import keys
 from shardkeep._storage.base import Writer
-from shardkeep._storage.posix import Directory, reporting
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import reporting
 
 _MOST_FROZEN = 32 << 20
 
@@ -56,9 +57,12 @@ class UserFiles:
             if os.path.isfile(path) and (size := os.path.getsize(path)) <= room:
                 self._frozen[name] = list(self._pieces(name))
                 room -= size
+        self.claims(lambda: None)  # a larger file that changes from now on fails the save
 
     def claims(self, progress: Progress) -> Claims:
         for name, path in self._paths.items():
+            if name in self._claims:
+                continue
             if os.path.isdir(path):
                 raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
             if name not in self._frozen and not os.path.exists(path):

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import xxhash
@@ -22,12 +22,15 @@ from shardkeep._formats import datafile
 from shardkeep._formats.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
-from shardkeep._storage.posix import Directory
 
 Progress = Callable[[], None]
 
 #: Puts the bytes from an offset on into a buffer. Called from several threads, with ranges of whole blocks.
 Fill = Callable[[int, memoryview], None]
+
+
+class Creator(Protocol):
+    def create(self, name: str, size: int) -> Writer: ...
 
 
 class Item(NamedTuple):
@@ -86,9 +89,9 @@ def split_into_files(items: Sequence[Item]) -> list[list[Item]]:
 
 
 def write_file(
-    directory: Directory, name: str, rank: int, items: Sequence[Item], fence: Fence, progress: Progress
-) -> DataFile:
-    """Write and sync one file. The caller syncs its directory."""
+    directory: Creator, name: str, rank: int, items: Sequence[Item], fence: Fence, progress: Progress
+) -> tuple[DataFile, array[int]]:
+    """Write and sync one file, and give its record and the hashes of its blocks. The caller syncs its directory."""
     with collector.paused():
         header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
         jobs, hashes = _plan(items, len(header))
@@ -110,7 +113,7 @@ def write_file(
         writer.finish()
     finally:
         writer.close()
-    return DataFile(name, rank, size, len(header), xxhash.xxh3_64_hexdigest(header), xxhash.xxh3_64_hexdigest(table))
+    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table))), hashes
 
 
 def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
@@ -140,12 +143,17 @@ def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Progress) -
             hashes[number] = xxhash.xxh3_64_intdigest(block)
 
     run_jobs(jobs, hash_job)
+    return [digest for _, digest in sorted(zip(order, item_digests(items, hashes), strict=True))]
+
+
+def item_digests(items: Sequence[Item], hashes: array[int]) -> list[bytes]:
+    """One digest for each item, from the hashes of all their blocks."""
     found, first = [], 0
     for item in items:
         count = -(-item.size // BLOCK_SIZE)
         found.append(xxhash.xxh3_128_digest(hashes[first : first + count]))
         first += count
-    return [digest for _, digest in sorted(zip(order, found, strict=True))]
+    return found
 
 
 def _plan(items: Sequence[Item], offset: int) -> tuple[list[_Job], array[int]]:

@@ -11,7 +11,8 @@ import msgspec
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.manifest import Manifest
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import directory_at
 
 
 class Sighting(msgspec.Struct, array_like=True, frozen=True):
@@ -82,7 +83,7 @@ def find(directories: Sequence[Directory]) -> Found:
 def not_found(directory: Directory) -> NotFoundError:
     """An error that says what is at the path instead, and points at a checkpoint nearby."""
     path = directory.location
-    parent = Directory(os.path.dirname(path))
+    parent = directory_at(os.path.dirname(path))
     if os.path.islink(path) and not os.path.exists(path):
         return NotFoundError(f"No checkpoint at {path}: it is a link to {os.readlink(path)}, which does not exist.")
     if not os.path.exists(path):

@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterator
 
 from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.posix_files import PosixReader, PosixWriter, write_all
 
 _ADVICE = {
@@ -21,7 +22,6 @@ _ADVICE = {
 }
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.", "9p")
-TEMPORARY_PREFIX = ".shardkeep-tmp-"
 
 
 def storage_error(action: str, path: str, error: OSError) -> CheckpointError:
@@ -38,9 +38,7 @@ def reporting(action: str, path: str) -> Iterator[None]:
         raise storage_error(action, path, error) from error
 
 
-class Directory:
-    """A directory, which need not exist yet. Every failure is a `CheckpointError` that names the file."""
-
+class PosixDirectory(Directory):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
         if not isinstance(text, str) or not text or "\0" in text:
@@ -54,14 +52,10 @@ class Directory:
         text = os.path.expanduser(text)
         self.location = (text if os.path.isabs(text) else os.path.join(os.getcwd(), text)).rstrip("/") or "/"
 
-    def path(self, name: str) -> str:
-        return f"{self.location}/{name}" if name else self.location
-
     def child(self, name: str) -> Directory:
-        return Directory(self.path(name))
+        return PosixDirectory(self.path(name))
 
     def names(self, name: str = "") -> list[str]:
-        """What a subdirectory holds. Empty only if it is empty or absent: an unreadable one raises."""
         with reporting("list", self.path(name)):
             try:
                 return sorted(os.listdir(self.path(name)))
@@ -69,7 +63,6 @@ class Directory:
                 return []
 
     def size(self, name: str) -> int | None:
-        """The size of a regular file, or None if there is none."""
         with reporting("examine", self.path(name)):
             try:
                 status = os.stat(self.path(name))
@@ -78,7 +71,6 @@ class Directory:
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def modified(self, name: str) -> float:
-        """When a file was last written, or 0 if it is gone."""
         with reporting("examine", self.path(name)):
             try:
                 return os.stat(self.path(name)).st_mtime
@@ -86,7 +78,6 @@ class Directory:
                 return 0.0
 
     def usage(self, name: str) -> tuple[int, float]:
-        """The bytes under a subdirectory, and when anything there last changed."""
         with reporting("examine", self.path(name)):
             status = _status(self.path(name))
         if status is None:
@@ -97,13 +88,11 @@ class Directory:
         return sum(size for size, _ in below), max([status.st_mtime, *(changed for _, changed in below)])
 
     def is_folder(self, name: str) -> bool:
-        """Whether there is a subdirectory of that name. A link to one is not."""
         with reporting("examine", self.path(name)):
             status = _status(self.path(name))
         return status is not None and stat.S_ISDIR(status.st_mode)
 
     def identity(self) -> str:
-        """Equal for ranks of one host that see the same directory."""
         try:
             status = os.stat(self.location)
         except OSError:
@@ -112,7 +101,6 @@ class Directory:
 
     @property
     def is_remote(self) -> bool:
-        """Whether each read crosses a network."""
         with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
             device = os.stat(self.location).st_dev
             for line in mounts:
@@ -121,7 +109,6 @@ class Directory:
         return False
 
     def read(self, name: str, limit: int) -> bytes | None:
-        """A small file's contents, or None if there is no such file."""
         size = self.size(name)
         if size is None:
             return None
@@ -134,15 +121,6 @@ class Directory:
             except FileNotFoundError:
                 return None
 
-    def check(self, name: str, size: int) -> None:
-        """Raise `DamageError` unless the file is there with `size` bytes."""
-        found = self.size(name)
-        if found is None:
-            raise DamageError(f"{self.path(name)} is missing.")
-        if found != size:
-            fault = "cut short" if found < size else "too long"
-            raise DamageError(f"{self.path(name)} is {fault}: it has {found:,} bytes, and was saved with {size:,}.")
-
     def open(self, name: str, size: int) -> PosixReader:
         self.check(name, size)
         return PosixReader(self.path(name), size, reporting)
@@ -151,11 +129,11 @@ class Directory:
         return PosixWriter(self.path(name), size, reporting)
 
     def make(self, name: str = "") -> list[Directory]:
-        """Create a subdirectory and its parents. Gives the directories that gained an entry, to be synced."""
-        path, changed = self.path(name), []
+        path = self.path(name)
+        changed: list[Directory] = []
         while not os.path.isdir(path) and path != "/":
             path = os.path.dirname(path)
-            changed.append(Directory(path))
+            changed.append(PosixDirectory(path))
         with reporting("create the directory", self.path(name)):
             try:
                 os.makedirs(self.path(name), exist_ok=True)
@@ -164,15 +142,13 @@ class Directory:
         return changed
 
     def sync_parents(self) -> None:
-        """Make the way to this directory durable. Whoever created it, such as a save that died, may not have."""
         path = os.path.realpath(self.location)
         while not os.path.ismount(path):
             path = os.path.dirname(path)
             if os.access(path, os.R_OK | os.W_OK):  # this user added no entry to any other
-                Directory(path).sync()
+                PosixDirectory(path).sync()
 
     def sync(self, name: str = "") -> None:
-        """Make a subdirectory's entries durable."""
         with reporting("sync", self.path(name)):
             descriptor = os.open(self.path(name), os.O_RDONLY | os.O_DIRECTORY)
             try:
@@ -184,11 +160,6 @@ class Directory:
                 os.close(descriptor)
 
     def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
-        """Create a file that appears whole or not at all. False if the name is taken. The caller syncs the directory.
-
-        The contents are prepared in the subdirectory `scratch`, where a crash may leave them. After an error the
-        file may have appeared all the same: a network filesystem can lose the answer to a call that it carried out.
-        """
         path, temporary = self.path(name), f"{self.path(scratch)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         with reporting("write", path):
             descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -204,12 +175,20 @@ class Directory:
                 with contextlib.suppress(OSError):
                     os.unlink(temporary)
 
+    def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
+        if not isinstance(source, PosixDirectory) or source.size(source_name) != size:
+            return False
+        try:
+            os.link(source.path(source_name), self.path(name))
+        except OSError:
+            return False
+        return True
+
     def rename(self, name: str, new_name: str) -> None:
         with reporting("write", self.path(new_name)):
             os.replace(self.path(name), self.path(new_name))
 
     def remove(self, name: str) -> None:
-        """Remove a file or a whole subdirectory, if it is there. Other processes may be removing it too."""
         path = self.path(name)
         with reporting("remove", path):
             for _ in range(100):

@@ -12,7 +12,7 @@ from shardkeep._cluster.call import Call, Reply
 from shardkeep._errors import CheckpointError, printable
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
 
 _FOLDER = re.compile(r"step-([0-9]{8,20})\Z")
 
@@ -27,6 +27,7 @@ class Step(msgspec.Struct, array_like=True, frozen=True):
     bytes: int = 0
     world_size: int = 0
     damage: str = ""
+    serial: int = 0  # how many saves its Checkpointers had made
 
 
 #: A step with the generation of its manifest, and when that file was written.
@@ -110,8 +111,9 @@ class Catalog:
             return Step(number, modified, damage=found.sighting.damage) if found.sighting.damage else None
         manifest, metric = found.manifest, found.manifest.notes.get("metric")
         metric = float(metric) if isinstance(metric, int | float) else None
+        serial = serial if type(serial := manifest.notes.get("serial")) is int else 0
         size = sum(manifest.sizes().values())
-        return Step(number, manifest.committed_at, manifest.save_id, metric, size, manifest.world_size)
+        return Step(number, manifest.committed_at, manifest.save_id, metric, size, manifest.world_size, "", serial)
 
 
 def merge(lists: Sequence[list[Step]]) -> list[Step]:

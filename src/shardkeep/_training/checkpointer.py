@@ -7,7 +7,6 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
@@ -15,36 +14,21 @@ import torch.distributed as dist
 
 from shardkeep._api.loading import load_step
 from shardkeep._api.saving import check_staging_bytes, save_options, start_async, warm_staging
-from shardkeep._cluster.call import Call
 from shardkeep._cluster.groups import check_timeout, is_timeout, open_call, resolve_group, side_channel
 from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import Extras, PendingSave, wait_for_pending
-from shardkeep._engine.save import Save, SaveOptions, SaveReport
+from shardkeep._engine.pending import PendingSave, wait_for_pending
+from shardkeep._engine.save import SaveOptions
+from shardkeep._engine.unchanged import Memory
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
 from shardkeep._state.options import LoadOptions
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.places import StorageOptions, directory_at
 from shardkeep._training.agreement import Agreement
-from shardkeep._training.catalog import Catalog, Step, folder_of, merge
-from shardkeep._training.retention import Retention, prune
+from shardkeep._training.catalog import Catalog
+from shardkeep._training.retention import Retention
 from shardkeep._training.signals import Signals
-
-
-@dataclass(frozen=True)
-class SaveMetrics:
-    """The figures of one save, as this rank saw it.
-
-    Attributes:
-        bytes: The size of the checkpoint, over all ranks.
-        pause: The seconds that training waited.
-        seconds: The seconds from the call until the checkpoint was durable.
-    """
-
-    step: int
-    path: str
-    bytes: int
-    pause: float
-    seconds: float
-    bytes_per_second: float
+from shardkeep._training.step_save import SaveMetrics, Series, StepExtras
+from shardkeep._training.tier import Tier
+from shardkeep._training.uploads import Uploads
 
 
 class Checkpointer:
@@ -56,8 +40,12 @@ class Checkpointer:
         keep_every: Also keep the steps that are multiples of this.
         keep_best: Also keep this many steps with the best `metric`.
         best: Whether the "min" or the "max" metric is best.
+        local_dir: A fast directory on each node. Steps commit there first, and are copied to `root` in the background.
+        local_keep_last: How many of the latest steps `local_dir` keeps. The `keep_` options are for `root`.
+        upload_every: With `local_dir`, copy every so many saves to `root`. `close` copies the last one.
+        link_unchanged: Do not store again the tensors that are as in the last save. Linked steps share any damage.
         files: Local files, by name, that commit with every step.
-        replicas: How many nodes keep each byte.
+        replicas: How many nodes keep each byte: of `local_dir` if there is one, or else of `root`.
         overlap: Copy parameters and optimizer state beside the next forward and backward. See `save_async`.
         staging_bytes: A cap on the host memory that a save copies into.
         check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
@@ -65,6 +53,7 @@ class Checkpointer:
         save_every_seconds: `after_step` saves when this long has passed since the last save.
         continue_on_failure: A failed save is logged, and the next `save` does not raise it.
         on_save: Called on every rank, on the save's thread, with the figures of each committed save.
+        storage_options: Settings for an object store, beyond those in the environment.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part.
         collective: If false, this rank acts by itself, even inside a job.
@@ -78,6 +67,10 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_best: int | None = None,
         best: Literal["min", "max"] = "min",
+        local_dir: Path | None = None,
+        local_keep_last: int = 2,
+        upload_every: int = 1,
+        link_unchanged: bool = True,
         files: Mapping[str, Path] | None = None,
         replicas: int = 1,
         overlap: bool = False,
@@ -87,21 +80,33 @@ class Checkpointer:
         save_every_seconds: float | None = None,
         continue_on_failure: bool = False,
         on_save: Callable[[SaveMetrics], object] | None = None,
+        storage_options: StorageOptions = None,
         timeout: float = 300,
         group: dist.ProcessGroup | None = None,
         collective: bool = True,
     ) -> None:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
-        save_options(root, True, files, replicas, check_replicas)
+        self._root = Tier(
+            directory_at(root, storage_options, timeout), Retention(keep_last, keep_every, keep_best, best)
+        )
+        self._tiers = [self._root]  # nearest first
+        for name, count in (("local_keep_last", local_keep_last), ("upload_every", upload_every)):
+            if type(count) is not int or count < 1:
+                raise CheckpointError(f"{name} must be an int of at least 1, not {count!r}.")
+        if local_dir is not None:
+            self._tiers.insert(0, Tier(directory_at(local_dir, storage_options, timeout), Retention(local_keep_last)))
+            if self._tiers[0].root.location == self._root.root.location:
+                raise CheckpointError("local_dir and root are the same directory. Give each tier its own.")
+        save_options(self._root.root, True, files, replicas, check_replicas)
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
         if on_save is not None and not callable(on_save):
             raise CheckpointError(f"on_save must be a function, not {on_save!r}.")
-        self._history = _History(Catalog(Directory(root)), Retention(keep_last, keep_every, keep_best, best))
+        self._series = Series(self._tiers[0], on_save, Memory() if link_unchanged else None, upload_every=upload_every)
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
         self._overlap, self._staging_bytes = overlap, staging_bytes
-        self._continue, self._on_save, self._timeout = continue_on_failure, on_save, timeout
+        self._continue, self._timeout = continue_on_failure, timeout
         self._group_option, self._collective = group, collective
         self._pending: PendingSave | None = None
         self._pending_step: int | None = None
@@ -134,18 +139,25 @@ class Checkpointer:
 
     def _start_save(self, step: int, state: Any, metric: float | None, since: float) -> PendingSave:
         number = _as_step(step)
-        folder = self._history.root.child(folder_of(number or 0))
-        extras = _StepExtras(self._history, number or 0, since, self._on_save)
+        series = self._series
+        folder = series.tier.folder(number or 0)
+        extras = StepExtras(series, number or 0, since)
+        if series.tier is not self._root and series.uploads is None:
+            link = series.memory is not None
+            series.uploads = Uploads(series.tier, self._root, side_channel(self._group), self._timeout, link)
+        if series.uploads and number in series.uploads.pinned():
+            series.uploads.wait()  # saving the step again would remove the files that are being copied
 
         def options() -> SaveOptions:
             if number is None:
                 raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
-            chosen = save_options(folder.location, True, self._files, self._replicas, self._check_replicas)
+            chosen = save_options(folder, True, self._files, self._replicas, self._check_replicas)
             chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
+            chosen.earlier = series.memory
             return chosen
 
         call = open_call("save", folder.location, self._timeout, self._group, number)
-        self._pending, self._pending_step = _StepSave(call, folder.location, extras), number
+        self._pending, self._pending_step = PendingSave(call, folder.location, extras), number
         if self._agreement:
             self._agreement.note_save()
         return start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
@@ -184,33 +196,43 @@ class Checkpointer:
         self._check_open()
         self._finish_pending(raising=not self._continue)
         options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-        root = self._history.root
+        root = self._root.root
         with open_call("restore", root.location, self._timeout, self._group, _as_step(step)) as call:
             if step is not None and _as_step(step) is None:
                 raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
-            LoadOptions(**options)  # a mistake shows in the first run, and not at the first resume
-            steps = self._history.catalog.everywhere(call)
-        chosen = [each for each in steps if step is None or each.step == step]
+            # A mistake shows in the first run, and not at the first resume.
+            LoadOptions(**{name: value for name, value in options.items() if name != "share_reads"})
+            found = [(each, tier) for tier in reversed(self._tiers) for each in tier.catalog.everywhere(call)]
+        found.sort(key=lambda pair: pair[0].committed_at)
+        in_root = {each.save_id for each, tier in found if tier is self._root and not each.damage}
+        self._series.not_before = found[-1][0].committed_at if found else 0.0
+        steps = {each.step for each, _ in found}
+        chosen = [(each, tier) for each, tier in found if step is None or each.step == step]
         if not chosen and (required or step is not None):
-            others = f"It has steps {some(sorted(each.step for each in steps), 12)}." if steps else "It has none."
+            others = f"It has steps {some(sorted(steps), 12)}." if steps else "It has none."
             raise NotFoundError(f"{root.location} has no {'checkpoint' if step is None else f'step {step}'}. {others}")
         failures: list[CheckpointError] = []
-        for each in reversed(chosen):
+        for each, tier in reversed(chosen):
             try:
-                folder = root.child(folder_of(each.step))
-                load_step(state, folder.location, each.step, self._timeout, self._group, **options)
+                behind = self._root.folder(each.step) if tier is not self._root and each.save_id in in_root else None
+                load_step(state, tier.folder(each.step), each.step, self._timeout, self._group, behind, None, **options)
                 self._pending_step = None
                 if self._agreement:
                     self._agreement.note_save()
                 return each.step
             except CheckpointError as error:
                 error.target_modified |= any(failure.target_modified for failure in failures)
-                if step is not None or not isinstance(error, DamageError | NotFoundError):
+                if (step is not None and each is chosen[0][0]) or not isinstance(error, DamageError | NotFoundError):
                     raise
                 failures.append(error)
-                self._history.unusable.add(each.save_id)
+                tier.unusable.add(each.save_id)
                 if call.rank == 0:
-                    log.warning("Step %d cannot be restored, so an older one is tried. %s", each.step, error)
+                    log.warning(
+                        "Step %d in %s cannot be restored, so the next best is tried. %s",
+                        each.step,
+                        tier.root.location,
+                        error,
+                    )
         if failures:
             raise DamageError(
                 f"Every checkpoint in {root.location} is damaged. {some(failures, 3, ' ')}",
@@ -231,24 +253,27 @@ class Checkpointer:
         )
 
     def steps(self) -> list[int]:
-        """The committed steps in this rank's directory, ascending. Any rank may call this alone."""
-        return sorted(step.step for step in Catalog(self._history.root).here())
+        """The committed steps in this rank's directories, ascending. Any rank may call this alone."""
+        return sorted({step.step for tier in self._tiers for step in Catalog(tier.root).here()})
 
     def path(self, step: int) -> str:
-        """A step's directory, for `load`, `read`, `inspect` and the rest."""
-        return self._history.root.path(folder_of(operator.index(step)))
+        """A step's directory under the root, for `load`, `read`, `inspect` and the rest."""
+        return self._root.folder(operator.index(step)).location
 
     def wait(self) -> None:
-        """Wait until the last save is durable, or raise its error."""
+        """Wait until the last save is durable, or raise its error. Uploads from `local_dir` go on."""
         self._finish_pending(raising=True)
 
     def close(self, abort: bool = False) -> None:
-        """Finish the last save, or with `abort` stop it on all ranks. Raises an error that nobody has seen yet."""
+        """Finish the last save and its upload, or with `abort` stop them on all ranks. Raises any unseen error."""
         self._closed = True
         try:
             if abort and self._pending and not self._pending.done():
                 self._pending.abort()
-            self._finish_pending(raising=True)
+            try:
+                self._finish_pending(raising=True)
+            finally:
+                self._finish_uploads(abort)
         finally:
             atexit.unregister(self._stop_watching)
             self._stop_watching()
@@ -263,6 +288,20 @@ class Checkpointer:
             if error is None:
                 raise
             log.error("The last save failed too: %s", failure)  # the loop's own error is the one to see
+
+    def _finish_uploads(self, abort: bool) -> None:
+        series = self._series
+        uploads, series.uploads = series.uploads, None
+        if uploads is None:
+            return
+        if abort:
+            uploads.abort()
+            return
+        if series.not_uploaded is not None:
+            uploads.add(series.not_uploaded)
+        uploads.wait()
+        if uploads.error:
+            raise uploads.error
 
     def _stop_watching(self) -> None:
         if self._signals:
@@ -283,75 +322,6 @@ class Checkpointer:
         if raising and not self._pending._seen:
             self._pending.wait()
         return False
-
-
-class _History:
-    """What a Checkpointer knows about its root."""
-
-    def __init__(self, catalog: Catalog, retention: Retention) -> None:
-        self.catalog, self.retention, self.root = catalog, retention, catalog.root
-        self.unusable: set[str] = set()  # saves that a restore found damaged
-        self.failed: set[str] = set()  # saves of this job that did not end well
-        self._swept = False
-
-    def sweep_once(self, call: Call) -> None:
-        """Clear what crashes left before the first save writes: on a full disk, it could otherwise never commit."""
-        if not self._swept:
-            steps = self.catalog.everywhere(call)
-            prune(call, self.root, self.catalog.is_first_here(call), steps, (), self.failed)
-            self._swept = True
-
-
-class _StepSave(PendingSave):
-    _extras: _StepExtras
-
-    def _prepare(self, *args: Any, **options: Any) -> Callable[[], SaveReport]:
-        work = super()._prepare(*args, **options)
-
-        def sweep_and_work() -> SaveReport:
-            self._extras.history.sweep_once(self._call)
-            return work()
-
-        return sweep_and_work
-
-
-class _StepExtras(Extras):
-    def __init__(
-        self, history: _History, step: int, since: float, on_save: Callable[[SaveMetrics], object] | None
-    ) -> None:
-        self.history, self._step, self._since, self._on_save = history, step, since, on_save
-        self._steps: list[Step] = []
-        self._seconds = 0.0
-
-    def before_commit(self, saving: Save, options: SaveOptions) -> None:
-        self._steps = self.history.catalog.everywhere(saving.call)
-        # Commit order must hold even if the clock has been set back.
-        options.not_before = max((step.committed_at for step in self._steps), default=0.0)
-
-    def after_commit(self, saving: Save) -> None:
-        self._seconds = time.monotonic() - self._since
-        history, verdict = self.history, saving.verdict
-        new = Step(self._step, verdict.committed_at, saving.site.save_id, verdict.notes.get("metric"))
-        steps = merge([self._steps, [new]])
-        doomed = history.retention.doomed(steps, history.unusable)
-        prune(saving.call, history.root, saving.site.leads, steps, doomed, history.failed)
-
-    def ended(self, saving: Save, report: SaveReport | None) -> None:
-        if report is None:
-            self.history.failed.add(saving.save_id)
-            return
-        pause, seconds = report.seconds["pause"], self._seconds
-        metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)
-        if saving.call.rank == 0:
-            log.info(
-                "Saved step %d to %s: %.3g GB, paused %.3f s, durable after %.2f s, %.3g GB/s.",
-                *(self._step, report.path, report.bytes / 1e9, pause, seconds, metrics.bytes_per_second / 1e9),
-            )
-        try:
-            if self._on_save:
-                self._on_save(metrics)
-        except Exception:
-            log.exception("on_save raised. The checkpoint of step %d is whole.", self._step)
 
 
 def _as_step(step: Any) -> int | None:

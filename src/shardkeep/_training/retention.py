@@ -12,7 +12,7 @@ from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine.leftovers import clear_unfinished
 from shardkeep._errors import CheckpointError, log
 from shardkeep._formats import manifest as manifests
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Step, folder_of, folders_in
 
 

@@ -1,0 +1,160 @@
+"""Keep every data file on several nodes: each write of the ring also goes to partner ranks, who write it there."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from shardkeep._cluster.call import Call, Reply, Stopped
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.peers import Peers, Receive, Request
+from shardkeep._engine.ring import THREADS, borrowed_slot
+from shardkeep._engine.site import Site
+from shardkeep._errors import CheckpointError
+from shardkeep._storage.base import ALIGN, Writer
+from shardkeep._storage.directory import Directory
+
+_NEIGHBOURS = 32  # nodes that are weighed for each copy, so that the cost does not grow with the job
+
+
+class Member(NamedTuple):
+    """A rank: the leader of its directory, its host, and the bytes that it writes."""
+
+    leader: int
+    host: str
+    size: int
+
+
+def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
+    """For each rank, one rank in each of `copies` - 1 other directories: on other hosts, and least full, first."""
+    nodes: dict[int, list[int]] = {}
+    for rank, member in enumerate(members):
+        nodes.setdefault(member.leader, []).append(rank)
+    if copies > len(nodes):
+        raise CheckpointError(
+            f"replicas={copies} needs {copies} nodes, each with a directory of its own, but the ranks write to "
+            f"{len(nodes)}. Ask for fewer replicas; a shared filesystem counts as one node."
+        )
+    ring = list(nodes)
+    position = {leader: number for number, leader in enumerate(ring)}
+    stored = {leader: sum(members[rank].size for rank in ranks) for leader, ranks in nodes.items()}
+    received = [0] * len(members)
+    partners: list[list[int]] = [[] for _ in members]
+    # Largest first, and among equals one rank of each node in turn.
+    seats = {rank: seat for ranks in nodes.values() for seat, rank in enumerate(ranks)}
+    for rank in sorted(range(len(members)), key=lambda rank: (-members[rank].size, seats[rank])):
+        own = members[rank]
+        steps = range(1, min(len(ring), _NEIGHBOURS + copies))
+        near = [ring[(position[own.leader] + step) % len(ring)] for step in steps]
+        hosts = {own.host}
+        for _ in range(copies - 1):
+            node = min(near, key=lambda leader: (members[leader].host in hosts, stored[leader]))
+            partner = min(nodes[node][:256], key=received.__getitem__)
+            near.remove(node)
+            hosts.add(members[node].host)
+            stored[node] += own.size
+            received[partner] += own.size
+            partners[rank].append(partner)
+    return partners
+
+
+class Mirror:
+    """Creates files in this rank's directory and its partners' at once, and takes in the files of other ranks.
+
+    `earlier` is this rank's directory of the save before, from which unchanged files are linked.
+    """
+
+    def __init__(self, call: Call, site: Site, copies: int, size: int, earlier: Directory | None) -> None:
+        def decide(blobs: list[Sequence[bytes]]) -> Reply:
+            members = [msgspec.msgpack.decode(blob, type=Member) for (blob,) in blobs]
+            chosen = choose_partners(members, copies)
+            return Reply(parts={str(rank): msgspec.msgpack.encode(each) for rank, each in enumerate(chosen)})
+
+        call.exchange([msgspec.msgpack.encode(Member(site.leader, call.host, size))], decide)
+        assert isinstance(call, GroupCall)
+        self._call, self._site, self._earlier = call, site, earlier
+        self._partners: list[int] = msgspec.msgpack.decode(call.parts(str(call.rank))[0])
+        self._lock = threading.Lock()
+        self._incoming: dict[str, Writer] = {}
+        self._slots = threading.Semaphore(THREADS)
+        self._peers = Peers(call, self._serve)
+
+    def create(self, name: str, size: int) -> Writer:
+        return _Tee(self, self._site.directory.create(name, size), name, size)
+
+    def link(self, name: str, size: int, source: str) -> bool:
+        """Whether every copy could be made from an earlier file. If not, there is none."""
+        directory = self._site.directory
+        if self._earlier and directory.link(name, size, self._earlier, source):
+            if self.tell("link", name, size, source):
+                return True
+            self.tell("remove", name, size)
+            directory.remove(name)
+        return False
+
+    def tell(self, *request: int | str, data: memoryview | None = None) -> bool:
+        """Whether every partner did as asked."""
+        answer, done = memoryview(bytearray(ALIGN)), True
+        for partner in self._partners:
+            self._peers.request(partner, request, answer, data)
+            done &= bool(answer[0])
+        return done
+
+    @contextlib.contextmanager
+    def _serve(self, caller: int, request: Request, receive: Receive) -> Iterator[memoryview]:
+        action, name, size, *rest = request
+        directory, done = self._site.directory, True
+        if action == "write":
+            offset, digest = rest
+            with self._slots, borrowed_slot() as slot:
+                data = receive(slot.view)
+                if xxhash.xxh3_64_intdigest(data) != digest:
+                    raise CheckpointError(f"A block of {name} was damaged on its way from rank {caller}.")
+                self._writer(name, size).write(offset, data)
+        elif action == "finish":
+            self._writer(name, size).finish()
+            self._incoming.pop(name).close()
+        elif action == "link":
+            self._site.copies.append(name)
+            done = self._earlier is not None and directory.link(name, size, self._earlier, rest[0])
+        else:
+            directory.remove(name)
+        if action != "write":
+            directory.sync(self._site.save_id)
+        yield memoryview(bytearray([done]))
+
+    def _writer(self, name: str, size: int) -> Writer:
+        with self._lock:
+            if self._call.stopped:
+                raise Stopped
+            if name not in self._incoming:
+                self._site.copies.append(name)
+                self._incoming[name] = self._site.directory.create(name, size)
+            return self._incoming[name]
+
+    def close(self) -> None:
+        # A file that a stalled thread is still writing stays open: its descriptor must not be given to another.
+        if self._peers.close():
+            while self._incoming:
+                self._incoming.popitem()[1].close()
+
+
+class _Tee:
+    def __init__(self, mirror: Mirror, own: Writer, name: str, size: int) -> None:
+        self._mirror, self._own, self._name, self._size = mirror, own, name, size
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._mirror.tell("write", self._name, self._size, offset, xxhash.xxh3_64_intdigest(data), data=data)
+        self._own.write(offset, data)
+
+    def finish(self) -> None:
+        self._own.finish()
+        self._mirror.tell("finish", self._name, self._size)
+
+    def close(self) -> None:
+        self._own.close()

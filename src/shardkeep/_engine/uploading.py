@@ -1,0 +1,51 @@
+"""Copy a committed save to a slower place, all ranks together. It commits there as any save does."""
+
+from __future__ import annotations
+
+import contextlib
+
+from shardkeep._engine.duplicating import copy_data_file, copy_user_file
+from shardkeep._engine.fetching import Fetcher
+from shardkeep._engine.locate import locate
+from shardkeep._engine.save import Save, SaveOptions
+from shardkeep._engine.user_files import UserFiles
+from shardkeep._formats.manifest import DataFile, Manifest
+from shardkeep._plan import keys
+from shardkeep._storage.directory import Directory
+
+#: Where this rank put files before, by their hashes.
+Uploaded = dict[tuple[str, str], tuple[Directory, str]]
+
+
+def upload(
+    saving: Save, source: Directory, target: Directory, earlier: Uploaded, stack: contextlib.ExitStack
+) -> tuple[Manifest, Uploaded]:
+    """The ranks are those that made the save, and each copies the files that it wrote. `stack` outlives the call."""
+    call = saving.call
+    located = locate(call, source)
+    manifest, reader = located.manifest, stack.enter_context(contextlib.closing(Fetcher(call, located))).source
+    saving.adopt(manifest, target)
+    site, own = saving.site, [file for file in manifest.data_files if file.rank == call.rank]
+
+    def link(file: DataFile) -> bool:
+        known = earlier.get((file.header_hash, file.table_hash))
+        with call.excused():
+            return known is not None and target.link(file.name, file.size, *known)
+
+    def copy() -> None:
+        site.join(overwrite=True)
+        for file in own:
+            site.own_files.append(file.name)
+            if not link(file):
+                copy_data_file(reader, file, target, file.name, call.progress)
+        for name, record in manifest.user_files.items() if site.leads else ():
+            stored = manifest.user_file_name(name)
+            copy_user_file(reader.file(stored, record.size), record, target, stored, call.progress)
+            for folder in keys.lineage(keys.parent(stored)):
+                target.sync(folder)
+        site.sync()
+
+    call.run(copy, f"copying to {target.location}")
+    saving.lap("write")
+    saving.commit({}, SaveOptions(target, UserFiles(None), notes=manifest.notes, committed_at=manifest.committed_at))
+    return manifest, {(file.header_hash, file.table_hash): (target, file.name) for file in own}

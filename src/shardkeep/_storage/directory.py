@@ -1,0 +1,104 @@
+"""A place that keeps a checkpoint's files: a directory on a filesystem, or a prefix in an object store."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from shardkeep._errors import DamageError
+from shardkeep._storage.base import Reader, Writer
+
+TEMPORARY_PREFIX = ".shardkeep-tmp-"
+
+
+class Directory(ABC):
+    """It need not exist yet. Names are relative. Every failure is a `CheckpointError` that names the file."""
+
+    location: str
+
+    def path(self, name: str) -> str:
+        return f"{self.location}/{name}" if name else self.location
+
+    def check(self, name: str, size: int) -> None:
+        """Raise `DamageError` unless the file is there with `size` bytes."""
+        found = self.size(name)
+        if found is None:
+            raise DamageError(f"{self.path(name)} is missing.")
+        if found != size:
+            fault = "cut short" if found < size else "too long"
+            raise DamageError(f"{self.path(name)} is {fault}: it has {found:,} bytes, and was saved with {size:,}.")
+
+    @abstractmethod
+    def child(self, name: str) -> Directory: ...
+
+    @abstractmethod
+    def names(self, name: str = "") -> list[str]:
+        """What a subdirectory holds. Empty only if it is empty or absent: an unreadable one raises."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """The size of a regular file, or None if there is none."""
+
+    @abstractmethod
+    def modified(self, name: str) -> float:
+        """When a file was last written, or 0 if it is gone."""
+
+    @abstractmethod
+    def usage(self, name: str) -> tuple[int, float]:
+        """The bytes under a subdirectory, and when anything there last changed."""
+
+    @abstractmethod
+    def is_folder(self, name: str) -> bool:
+        """Whether there is a subdirectory of that name. A link to one is not."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Equal for ranks of one host that see the same directory."""
+
+    @property
+    @abstractmethod
+    def is_remote(self) -> bool:
+        """Whether each read crosses a network."""
+
+    @abstractmethod
+    def read(self, name: str, limit: int) -> bytes | None:
+        """A small file's contents, or None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str, size: int) -> Reader: ...
+
+    @abstractmethod
+    def create(self, name: str, size: int) -> Writer: ...
+
+    @abstractmethod
+    def make(self, name: str = "") -> list[Directory]:
+        """Create a subdirectory and its parents. Gives the directories that gained an entry, to be synced."""
+
+    @abstractmethod
+    def sync_parents(self) -> None:
+        """Make the way to this directory durable. Whoever created it, such as a save that died, may not have."""
+
+    @abstractmethod
+    def sync(self, name: str = "") -> None:
+        """Make a subdirectory's entries durable."""
+
+    @abstractmethod
+    def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
+        """Create a file that appears whole or not at all. False if the name is taken. The caller syncs the directory.
+
+        The contents are prepared in the subdirectory `scratch`, where a crash may leave them. After an error the
+        file may have appeared all the same: a network filesystem can lose the answer to a call that it carried out.
+        """
+
+    @abstractmethod
+    def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
+        """Create a file from an equal one without writing its bytes again. False if that cannot be done."""
+
+    @abstractmethod
+    def rename(self, name: str, new_name: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file or a whole subdirectory, if it is there. Other processes may be removing it too."""
+
+    @abstractmethod
+    def remove_if_empty(self, name: str = "") -> None: ...

@@ -1,0 +1,94 @@
+"""What a Checkpointer does around an async save: order it, prune after it, pass it on, and report it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardkeep._engine.pending import Extras
+from shardkeep._engine.save import Save, SaveOptions, SaveReport
+from shardkeep._engine.unchanged import Memory
+from shardkeep._errors import log
+from shardkeep._training.catalog import Step, merge
+from shardkeep._training.tier import Tier
+from shardkeep._training.uploads import Uploads
+
+
+@dataclass(frozen=True)
+class SaveMetrics:
+    """The figures of one save, as this rank saw it.
+
+    Attributes:
+        bytes: The size of the checkpoint, over all ranks.
+        pause: The seconds that training waited.
+        seconds: The seconds from the call until the checkpoint was durable.
+    """
+
+    step: int
+    path: str
+    bytes: int
+    pause: float
+    seconds: float
+    bytes_per_second: float
+
+
+@dataclass
+class Series:
+    """What one save of a Checkpointer leaves to the next. `tier` is the one that saves commit to."""
+
+    tier: Tier
+    on_save: Callable[[SaveMetrics], object] | None
+    memory: Memory | None  # None if unchanged tensors are stored again
+    uploads: Uploads | None = None
+    upload_every: int = 1
+    not_uploaded: int | None = None  # the last step, if it was not due
+    not_before: float = 0.0  # the latest commit that a restore saw in any tier
+
+
+class StepExtras(Extras):
+    def __init__(self, series: Series, step: int, since: float) -> None:
+        self.series, self._step, self._since = series, step, since
+        self._steps: list[Step] = []
+        self._seconds = 0.0
+
+    def before_plan(self, saving: Save) -> None:
+        self.series.tier.sweep_once(saving.call)
+
+    def before_commit(self, saving: Save, options: SaveOptions) -> None:
+        self._steps = self.series.tier.catalog.everywhere(saving.call)
+        # Commit order must hold even if the clock has been set back.
+        options.not_before = max([self.series.not_before, *(step.committed_at for step in self._steps)])
+        options.notes["serial"] = max((step.serial for step in self._steps), default=0) + 1
+
+    def after_commit(self, saving: Save) -> None:
+        self._seconds = time.monotonic() - self._since
+        series, verdict = self.series, saving.verdict
+        if saving.reuse:
+            series.memory = saving.reuse.memory
+        if series.uploads:
+            # Counted over restarts, or a job that never lives for N saves would never upload.
+            series.not_uploaded = self._step if verdict.notes["serial"] % series.upload_every else None
+            if series.not_uploaded is None:
+                series.uploads.add(self._step)
+        new = Step(self._step, verdict.committed_at, saving.site.save_id, verdict.notes.get("metric"))
+        pinned = series.uploads.pinned() if series.uploads else None
+        series.tier.prune(saving.call, saving.site.leads, merge([self._steps, [new]]), pinned)
+
+    def ended(self, saving: Save, report: SaveReport | None) -> None:
+        saving.reuse = None  # a handle that the caller keeps must not keep a record of every tensor
+        if report is None:
+            self.series.tier.failed.add(saving.save_id)
+            return
+        pause, seconds = report.seconds["pause"], self._seconds
+        metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)
+        if saving.call.rank == 0:
+            log.info(
+                "Saved step %d to %s: %.3g GB, paused %.3f s, durable after %.2f s, %.3g GB/s.",
+                *(self._step, report.path, report.bytes / 1e9, pause, seconds, metrics.bytes_per_second / 1e9),
+            )
+        try:
+            if self.series.on_save:
+                self.series.on_save(metrics)
+        except Exception:
+            log.exception("on_save raised. The checkpoint of step %d is whole.", self._step)
