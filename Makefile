@@ -5,10 +5,12 @@ READY := .venv/.ready
 .PHONY: demo test lint bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
+# Megatron Core, which the tests compare with, goes in without the GPU libraries that it asks for.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
 	touch $@
 
 demo: $(READY)

@@ -1,0 +1,1 @@
+"""Megatron Core's checkpoint API, on shardkeep's engine."""
