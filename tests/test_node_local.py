@@ -13,7 +13,7 @@ from nodes import LARGE, SMALL, data_file, failure_of, flip, load_and_check, sta
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.posix import PosixDirectory
 
 
 def save(root, nodes, shape=SMALL, **options):
@@ -184,13 +184,13 @@ def test_whole_copies_at_one_path_stand_in_for_each_other(tmp_path):
 
 def hide(is_hidden, seconds):
     """Like a network filesystem's cache, which for a time does not show what other hosts made."""
-    until, names, size = time.monotonic() + seconds, Directory.names, Directory.size
+    until, names, size = time.monotonic() + seconds, PosixDirectory.names, PosixDirectory.size
 
     def shown(name):
         return time.monotonic() > until or not is_hidden(name)
 
-    Directory.names = lambda self, name="": [each for each in names(self, name) if shown(f"{name}/{each}")]
-    Directory.size = lambda self, name: size(self, name) if shown(name) else None
+    PosixDirectory.names = lambda self, name="": [each for each in names(self, name) if shown(f"{name}/{each}")]
+    PosixDirectory.size = lambda self, name: size(self, name) if shown(name) else None
 
 
 @pytest.mark.parametrize("hidden", ["", "shardkeep-", "rank-00000"])
@@ -219,7 +219,7 @@ def test_a_cache_that_hides_the_other_ranks_files_during_a_save(tmp_path):
 def test_the_wait_for_files_that_no_rank_sees_is_bounded(tmp_path):
     def rank(rank):
         sk.save(state_of(), tmp_path)
-        Directory.is_remote = True
+        PosixDirectory.is_remote = True
         hide(lambda name: "rank-" in name, 0.4)
         load_and_check(tmp_path)
         hide(lambda name: "rank-" in name, 3600)

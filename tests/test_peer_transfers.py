@@ -17,7 +17,7 @@ from ranks import Job, run_ranks, serve_store
 
 import shardkeep as sk
 from shardkeep._engine import sharing
-from shardkeep._storage.posix import Directory
+from shardkeep._storage.posix import PosixDirectory
 
 MIB = 1 << 20
 HUGE = (8192, 4096)  # 128 MiB: more than all owners keep
@@ -41,7 +41,7 @@ def saved(tmp_path_factory):
 )
 def test_rows_to_columns_are_read_once_where_that_is_chosen(saved, remote, share_reads, times):
     def rank(rank):
-        Directory.is_remote = remote
+        PosixDirectory.is_remote = remote
         reads = watch_reads()
         load_and_check(saved / "shared", HUGE, 1, share_reads=share_reads)
         return sum(reads)

@@ -25,7 +25,7 @@ import shardkeep
 
 SIZE = 2 << 30
 REPEATS = 5
-LAYERS, BATCH, STEPS, SAVES = 100, 16, 2, 100
+LAYERS, BATCH, STEPS, SAVES = 100, 16, 10, 100
 
 _OVERLAP, _DCP = "shardkeep:overlap", ("dcp:thread", "dcp:process")
 _TIMED = [
@@ -147,7 +147,7 @@ def _time(plan):
     contenders = {name: CONTENDERS[name]() for name in plan.contenders}
 
     def trial(contender, steps):
-        """The pause, and the seconds until the save is durable and `steps` steps are done."""
+        """The pause, and the seconds until the save is durable and `steps` steps are done, which outlast it."""
         on_first_rank(remove, path)
         if contender.buffered:
             machine.recycle_memory(size * 13 // 10)
@@ -170,7 +170,7 @@ def _time(plan):
         if "pause" in rows or "durable" in rows:
             figures["pause"], figures["durable"] = trial(contenders[name], 0)
         if "overlap-pause" in rows or "time-lost" in rows:
-            alone = timed(train, STEPS)
+            alone = timed(train, STEPS // 2) * 2
             figures["overlap-pause"], total = trial(contenders[name], STEPS)
             figures["time-lost"] = total - alone
         return figures

@@ -35,6 +35,8 @@ class Arena:
         self._pinned = False
         self._cap: int | None = None
         self.used = 0
+        #: The bytes that this rank wrote in the last save.
+        self.share = 0
 
     @classmethod
     def take(cls, cap: int | None) -> Arena:
@@ -75,7 +77,9 @@ class Arena:
 
     def warm(self, share: Sequence[object]) -> None:
         """Make room for a share, and fault its pages in, which costs more than copying to them."""
-        self.reserve([data for data in share if isinstance(data, torch.Tensor)])
+        tensors = [data for data in share if isinstance(data, torch.Tensor)]
+        self.share = sum(tensor.nbytes for tensor in tensors)
+        self.reserve(tensors)
         if self._memory:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
 

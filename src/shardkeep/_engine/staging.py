@@ -1,8 +1,10 @@
 """Free the caller's tensors from an async save as early as possible.
 
-A rank copies only what it will write, and the plan says what that is. So the call waits for the plan, unless there is
-little to copy or the other ranks are late: then it copies all that it holds. With `overlap`, the tensors that only an
-optimizer changes are *deferred*: the call does not wait for them, and `optimizer.step` does, in the same way.
+A rank copies only what it will write, and the plan says what that is. So the call waits for the plan, unless the rank
+holds little more than it wrote last time, or the other ranks are late: then it copies all that it holds.
+
+With `overlap`, the tensors that only an optimizer changes are *deferred*: the call does not wait for them, and
+`optimizer.step` does, in the same way.
 """
 
 from __future__ import annotations
@@ -69,7 +71,8 @@ class Staging:
 
     def copy_if_little(self) -> None:
         """On the calling thread, before the save starts."""
-        self._copy_all(self._call, min(_LITTLE, _LITTLE if self._cap is None else self._cap))
+        limit = _LITTLE + (0 if self._deferred else self._arena.share)
+        self._copy_all(self._call, limit if self._cap is None else min(limit, self._cap))
 
     def hold_caller(self) -> None:
         """On the calling thread, once the save has started."""
@@ -112,7 +115,7 @@ class Staging:
         with self._lock:
             self._planned = True
         share, fence, room = share_of(), self._offer.fence, self._room()
-        saving.size = sum(item.size for item in share.items)
+        saving.size = self._arena.share = sum(item.size for item in share.items)
         staged: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
         streamed: dict[_Phase, list[Item]] = {self._call: [], self._step: []}
         ready = []
