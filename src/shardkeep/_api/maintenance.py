@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
@@ -21,11 +20,13 @@ def gather(sources: Paths, target: Path, *, timeout: float = DEFAULT_TIMEOUT) ->
     """Make one whole checkpoint from the directories of several nodes, and give the bytes copied."""
     from shardkeep._engine.duplicating import duplicate
 
+    directory = directory_at(target, None, timeout)
+
     def work() -> int:
-        return duplicate(open_checkpoint(sources, call.progress).whole(), directory_at(target), call.progress)
+        return duplicate(open_checkpoint(sources, call.progress).whole(), directory, call.progress)
 
     with Call("gather", timeout) as call:
-        return call.run(work, f"gathering into {target}")
+        return call.run(work, f"copying to {directory.location}")
 
 
 def gather_from_ranks(source: Path, target: Path, *, timeout: float = DEFAULT_TIMEOUT) -> int:
@@ -50,7 +51,7 @@ def collect_garbage(paths: Paths, *, remove: bool, stale_after: float = STALE_AF
     """Look in checkpoint directories, and in those directly below. Several paths are one place on several nodes."""
     roots = directories_of(paths)
     for root in roots:
-        if not os.path.isdir(root.location):
+        if root.kind() != "folder":
             raise NotFoundError(f"{root.location} is not a directory.")
     found = []
     for directories in _places(roots):
@@ -62,7 +63,7 @@ def collect_garbage(paths: Paths, *, remove: bool, stale_after: float = STALE_AF
 
 
 def _places(roots: Sequence[Directory]) -> Iterator[Sequence[Directory]]:
-    roots = list({os.path.realpath(root.location): root for root in roots}.values())
+    roots = list({root.resolved(): root for root in roots}.values())
     yield roots
     for name in sorted({name for root in roots for name in root.names() if not manifests.SAVE_ID.match(name)}):
         yield [root.child(name) for root in roots]

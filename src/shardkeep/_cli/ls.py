@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from typing import Annotated
@@ -42,7 +41,7 @@ def ls(locations: Roots, as_json: Json = False) -> Status:
     """
     roots = [directory_at(location) for location in locations]
     for root in roots:
-        if not os.path.lexists(root.location):
+        if root.kind() == "absent" and not root.link_target():
             raise NotFoundError(f"{root.location} does not exist.")
     with output.working("Listing"):
         steps = merge([Catalog(root).here() for root in roots])
@@ -70,8 +69,9 @@ def _count_missing(step: Step, roots: Sequence[Directory]) -> int:
     for folder in folders:
         manifest = discovery.look(folder).manifest
         if manifest and manifest.save_id == step.save_id:
-            files = manifest.sizes().items()
-            return sum(all(each.size(name) != length for each in folders) for name, length in files)
+            files = manifest.sizes()
+            found = [each.sizes(files) for each in folders]
+            return sum(all(each.get(name) != length for each in found) for name, length in files.items())
     return 0
 
 

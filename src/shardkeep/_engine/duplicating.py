@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import os
 import secrets
 import socket
+import stat
 import tempfile
+import time
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -28,6 +32,7 @@ from shardkeep._plan import keys
 from shardkeep._storage.base import ALIGN, Reader, Writer, align_down
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.places import directory_at
+from shardkeep._storage.posix import reporting
 
 Progress = Callable[[], None]
 
@@ -69,6 +74,9 @@ def duplicate(source: NativeSource, target: Directory, progress: Progress) -> in
 @contextlib.contextmanager
 def _replacing(directory: Directory, name: str) -> Iterator[str]:
     """Gives a name to write to. What is at `name` stays until that is whole: though damaged, it may be a source."""
+    if directory.is_object_store:
+        yield name
+        return
     scratch = f"{name.partition('/')[0]}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     directory.make(keys.parent(name))
     try:
@@ -141,6 +149,8 @@ def copy_data_file(source: NativeSource, record: DataFile, target: Directory, na
 
 def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, progress: Progress) -> str:
     """Give a node that lacks a saved file its own copy: where it belongs if that can be written, or else in /tmp."""
+    if directory.is_object_store:
+        return _download(file, record, progress)
     probe = f"{keys.parent(file.name)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     try:
         directory.make(keys.parent(probe))
@@ -153,9 +163,41 @@ def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, pr
     return directory.path(file.name)
 
 
+def _download(file: StoredFile, record: UserFile, progress: Progress) -> str:
+    """Copies are kept by content, so the ranks of a node and the steps of a run share one."""
+    with reporting("create a directory in", tempfile.gettempdir()):
+        top = os.path.join(tempfile.gettempdir(), f"shardkeep-{os.getuid()}")
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(top, 0o700)
+        status = os.lstat(top)
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+            top = tempfile.mkdtemp(prefix="shardkeep-")  # another user could change what is in that one
+        lock = os.open(top, os.O_RDONLY)
+    directory, name = directory_at(top), f"{xxhash.xxh3_64_hexdigest(record.hash)}/{file.name.rpartition('/')[2]}"
+    try:
+        while not _try_lock(lock):
+            progress()  # the holder has a deadline of its own
+            time.sleep(0.02)
+        if not _is_sound(directory, name, record, 0, progress):
+            with _replacing(directory, name) as scratch:
+                copy_user_file(file, record, directory, scratch, progress)
+    finally:
+        os.close(lock)
+    return directory.path(name)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # without locks, each rank downloads
+    return True
+
+
 def copy_user_file(file: StoredFile, record: UserFile, target: Directory, name: str, progress: Progress) -> None:
     def copy(reader: Reader, where: str) -> None:
-        target.remove(name)
+        if not target.is_object_store:
+            target.remove(name)
         writer: Writer = target.create(name, record.size)
         try:
             digest = xxhash.xxh3_64()

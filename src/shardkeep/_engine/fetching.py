@@ -60,13 +60,17 @@ class Fetcher:
         self._stripes.clear()
 
     def is_here(self, name: str) -> bool:
+        """Whether a file has a path on this node."""
+        return self._sees(name) and not self._located.directory.is_object_store
+
+    def _sees(self, name: str) -> bool:
         return self._own is None or _contains(self._own.files, self._numbers[name])
 
     def places(self, name: str) -> list[Files]:
         if name not in self._places:
             number, rank = self._numbers[name], self._call.rank
             others = [h for h in self._located.holdings or () if h is not self._own and _contains(h.files, number)]
-            places: list[Files] = [self._located.directory] * self.is_here(name)
+            places: list[Files] = [self._located.directory] * self._sees(name)
             # Readers of one file spread over its copies, and over the ranks that see each.
             for step in range(min(len(others), _MOST_COPIES)):
                 ranks = [
@@ -88,7 +92,7 @@ class Fetcher:
     def needs(self, spans: list[Span], forced: bool | None) -> bytes:
         """This rank's message in the round that decides which reads are shared."""
         remote = self._located.directory.is_remote
-        here = {self._numbers[span.file.name] for span in spans if self.is_here(span.file.name)}
+        here = {self._numbers[span.file.name] for span in spans if self._sees(span.file.name)}
         return sharing.needs(self._requests(spans), [size for _, size in self._files], here, remote, forced)
 
     def _requests(self, spans: list[Span]) -> list[tuple[int, int, int]]:

@@ -80,7 +80,9 @@ def _marker(directory: Directory, name: str) -> bytes | None:
 def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
     marker = _marker(directory, name)
     if marker is None:
-        return "unmarked"
+        # In an object store, other ranks write without waiting for the marker.
+        early = directory.is_object_store and time.time() - directory.usage(name)[1] < stale_after
+        return "unknown" if early else "unmarked"
     alive = liveness.is_alive(marker.partition(b" ")[2].strip().decode(errors="replace"))
     if alive is None:
         return "dead" if time.time() - directory.usage(name)[1] >= stale_after else "unknown"
@@ -144,7 +146,7 @@ def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]
         directory.sync()  # as in `remove_leftovers`
     for generation in manifests.generations(directory.names()) if dead else ():
         if generation < here.generation:
-            directory.remove(manifests.file_name(generation))
+            directory.remove_file(manifests.file_name(generation))
     for name in dead:
         if name != here.save_id:
             remove_save(directory, name, progress)

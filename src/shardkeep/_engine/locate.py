@@ -30,6 +30,7 @@ class _Choice(msgspec.Struct, array_like=True):
     sender: int | None  # of the manifest, if some ranks lack it
     one_path: bool
     firsts: Ranges  # the first rank of each host and path
+    one_store: bool  # all ranks gave one URL
 
 
 class Holding(msgspec.Struct, array_like=True):
@@ -44,17 +45,27 @@ class Holding(msgspec.Struct, array_like=True):
 class Located:
     manifest: Manifest
     directory: Directory
-    is_first: bool  # among the ranks with this host and path
+    is_first: bool  # among the ranks with this host and path; in an object store, each rank is
     holdings: list[Holding] | None  # None if every rank sees every file
     behind: Directory | None = None  # a slower place with the same save, tried last
 
 
 def locate(call: Call, directory: Directory, behind: Directory | None = None) -> Located:
+    """In an object store, only rank 0 looks, unless the ranks turn out to have given different places."""
+    located = _locate(call, directory, behind, looks=call.rank == 0 or not directory.is_object_store)
+    located = located or _locate(call, directory, behind, looks=True)
+    assert located is not None
+    return located
+
+
+def _locate(call: Call, directory: Directory, behind: Directory | None, *, looks: bool) -> Located | None:
     doing = f"looking in {directory.location}"
-    found = call.run(lambda: discovery.look(directory), doing)
+    found = call.run(lambda: discovery.look(directory), doing) if looks else discovery.Found(Sighting())
     absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
 
     def choose(blobs: list[Sequence[bytes]]) -> Reply:
+        if any(not looked and path != blobs[0][2] for _, _, path, looked in blobs):
+            return Reply()
         decoded = {blob: msgspec.msgpack.decode(blob, type=Sighting) for blob in {each[0] for each in blobs}}
         sightings = [decoded[each[0]] for each in blobs]
         chosen, warnings = discovery.choose(list(decoded.values()))
@@ -63,24 +74,45 @@ def locate(call: Call, directory: Directory, behind: Directory | None = None) ->
             raise absent
         for warning in warnings:
             log.warning("%s", warning)
-        firsts = {(host, path): rank for rank, (_, host, path) in reversed(list(enumerate(blobs)))}
+        firsts = {(host, path): rank for rank, (_, host, path, _) in reversed(list(enumerate(blobs)))}
         sender = sightings.index(chosen) if len(decoded) > 1 else None
         one_path = len({path for _, path in firsts}) == 1
-        return Reply(_encode(_Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())))))
+        one_store = one_path and directory.is_object_store
+        return Reply(_encode(_Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())), one_store)))
 
-    where = [call.host.encode(), directory.location.encode(errors="surrogateescape")]
-    choice = msgspec.msgpack.decode(call.exchange([_encode(found.sighting), *where], choose), type=_Choice)
+    where = [call.host.encode(), directory.location.encode(errors="surrogateescape"), b"1" * looks]
+    if not (reply := call.exchange([_encode(found.sighting), *where], choose)):
+        return None
+    choice = msgspec.msgpack.decode(reply, type=_Choice)
     manifest = found.manifest
     if (sender := choice.sender) is not None:
         call.exchange([found.data] * (call.rank == sender), lambda blobs: Reply(parts={"manifest": blobs[sender][0]}))
         if found.sighting.save_id != choice.save_id:
             manifest = manifests.decode(call.parts("manifest")[0], f"The manifest that rank {sender} sent")
     assert manifest is not None
+    if choice.one_store:
+        if call.rank == 0 and behind is None:
+            call.run(lambda: _check_whole(directory, manifest), f"checking the files in {directory.location}")
+        call.exchange()
+        return Located(manifest, directory, True, None, behind)
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
-    is_first = any(start <= call.rank < stop for start, stop in choice.firsts)
+    is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
     if maybe_shared and _all_is_here(call, directory, manifest, is_first):
         return Located(manifest, directory, is_first, None, behind)
     return Located(manifest, directory, is_first, _survey(call, directory, manifest, behind is None), behind)
+
+
+def _check_whole(directory: Directory, manifest: Manifest) -> None:
+    sizes = manifest.sizes()
+    found = directory.sizes(sizes)
+    faults = {}
+    for name, size in found.items():
+        try:
+            directory.check_size(name, sizes[name], size)
+        except DamageError as error:
+            faults[name] = str(error)
+    if lost := [name for name, size in sizes.items() if found.get(name) != size]:
+        raise lost_files(manifest, directory.location, lost, faults)
 
 
 def _listed(directory: Directory, names: Iterable[str]) -> set[str]:
@@ -144,7 +176,8 @@ def _survey(call: Call, directory: Directory, manifest: Manifest, need_all: bool
         seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
         lost = [name for number, name in enumerate(sizes) if number not in seen]
         if lost and need_all:
-            if time.monotonic() < deadline and len(manifest.places) == 1 and directory.is_remote:
+            cached = directory.is_remote and not directory.is_object_store
+            if time.monotonic() < deadline and len(manifest.places) == 1 and cached:
                 return Reply()
             faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
             raise lost_files(manifest, directory.location, lost, faults)

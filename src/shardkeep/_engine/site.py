@@ -23,10 +23,7 @@ _CLEAN_UP_WAIT = 0.4
 
 def remove_save(directory: Directory, save_id: str, progress: Callable[[], None] = lambda: None) -> None:
     """The marker goes last, so that `gc` can tell what a crash here leaves. Of a link, only the link goes."""
-    if directory.is_folder(save_id):
-        for name in sorted(directory.names(save_id), key=lambda name: name == MARKER):
-            directory.remove(f"{save_id}/{name}")
-            progress()
+    directory.empty(save_id, MARKER, progress)
     directory.remove(save_id)
 
 
@@ -47,8 +44,13 @@ class Site:
         """Create the save's folder, and find who else writes here. Host names and paths do not tell."""
         directory, marker = self.directory, f"{self.save_id}/{MARKER}"
         self._grown = directory.make(self.save_id)
-        seen = directory.read(marker, 4096)
         own = f"{self.rank} {liveness.own_signature()}\n".encode()
+        if directory.is_object_store:  # all ranks share it, so none need ask
+            self.leader = 0
+            if self.leads:
+                directory.publish(marker, own, durable=False)
+            return
+        seen = directory.read(marker, 4096)
         if seen is None and not directory.publish(marker, own, scratch=self.save_id, durable=False):
             seen = directory.read(marker, 4096)
         # If caching hides the marker, this directory gets two leaders, who then publish the same bytes.
@@ -56,14 +58,21 @@ class Site:
         self.leader = int(leader) if leader.isdigit() else self.rank
 
     def join(self, overwrite: bool) -> None:
-        self.claim()
-        directory = self.directory
-        if self.leads:
-            self.found = discovery.look(directory).sighting
-            if self.found.generation and not overwrite:
-                raise ExistsError(
-                    f"{directory.location} already holds a checkpoint. Pass overwrite=True to replace it."
-                )
+        if self.directory.is_object_store:
+            if self.rank == 0:  # before the first write: some stores create a bucket whose name was mistyped
+                self._look(overwrite)
+            self.claim()
+        else:
+            self.claim()
+            if self.leads:
+                self._look(overwrite)
+
+    def _look(self, overwrite: bool) -> None:
+        self.found = discovery.look(self.directory).sighting
+        if self.found.generation and not overwrite:
+            raise ExistsError(
+                f"{self.directory.location} already holds a checkpoint. Pass overwrite=True to replace it."
+            )
 
     def sync(self) -> None:
         """Make the names of this rank's files durable, and those of the directories above them."""
@@ -92,7 +101,7 @@ class Site:
         """Withdraw a manifest that came too late: a free name may be one that another job has used and replaced."""
         if max(manifests.generations(self.directory.names()), default=0) > generation:
             self.directory.sync()  # or a power loss could leave this manifest the newest, with its data gone
-            self.directory.remove(manifests.file_name(generation))
+            self.directory.remove_file(manifests.file_name(generation))
             raise self._overtaken()
 
     def _overtaken(self) -> ExistsError:
@@ -103,11 +112,11 @@ class Site:
         directory = self.directory
         try:
             for name in (MARKER, PREPARED):
-                directory.remove(f"{self.save_id}/{name}")
+                directory.remove_file(f"{self.save_id}/{name}")
             names = directory.names()
             older = [number for number in manifests.generations(names) if number < generation]
             for number in older:
-                directory.remove(manifests.file_name(number))
+                directory.remove_file(manifests.file_name(number))
             if older:
                 directory.sync()
             for save_id in set(save_ids).intersection(names):
@@ -124,11 +133,13 @@ class Site:
     def _remove_own(self) -> None:
         for name in [*self.own_files, *self.copies]:
             with contextlib.suppress(CheckpointError):
-                self.directory.remove(name)
+                self.directory.remove_file(name)
         with contextlib.suppress(CheckpointError):
             # With no marker, the leader has been here already, and has missed what this rank wrote since.
             # Its neighbours stand in for it, since it may be the rank that died.
-            if abs(self.rank - self.leader) <= 2 or self.directory.size(f"{self.save_id}/{MARKER}") is None:
+            if abs(self.rank - self.leader) <= 2 or (
+                not self.directory.is_object_store and self.directory.size(f"{self.save_id}/{MARKER}") is None
+            ):
                 remove_save(self.directory, self.save_id)
         self.directory.remove_if_empty(self.save_id)
         # Only the directories that this rank saw missing: the last of `_grown` was there before.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, 
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.manifest import Manifest
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import directory_at
 
 
 class Sighting(msgspec.Struct, array_like=True, frozen=True):
@@ -83,15 +81,15 @@ def find(directories: Sequence[Directory]) -> Found:
 def not_found(directory: Directory) -> NotFoundError:
     """An error that says what is at the path instead, and points at a checkpoint nearby."""
     path = directory.location
-    parent = directory_at(os.path.dirname(path))
-    if os.path.islink(path) and not os.path.exists(path):
-        return NotFoundError(f"No checkpoint at {path}: it is a link to {os.readlink(path)}, which does not exist.")
-    if not os.path.exists(path):
+    parent, kind = directory.parent(), directory.kind()
+    if kind == "absent" and (target := directory.link_target()):
+        return NotFoundError(f"No checkpoint at {path}: it is a link to {target}, which does not exist.")
+    if kind == "absent":
         nearby = _checkpoints_in(parent)
         hint = f" Checkpoints beside it: {some(nearby, 4)}." if nearby else ""
         return NotFoundError(f"No checkpoint at {path}: it does not exist.{hint}")
     names = directory.names()
-    if not os.path.isdir(path):
+    if kind == "file":
         what = "it is a file, and a checkpoint is a directory"
     else:
         what = f"it has no shardkeep-*.json manifest, only {some(names, 6)}" if names else "the directory is empty"
@@ -116,7 +114,7 @@ def _is_checkpoint(directory: Directory) -> bool:
 
 def _checkpoints_in(directory: Directory) -> list[str]:
     try:
-        names = directory.names()[-200:]
+        names = directory.names()[-8 if directory.is_object_store else -200 :]
     except CheckpointError:
         return []
     names.sort(key=lambda name: (len(name), name))

@@ -3,32 +3,75 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 from shardkeep._errors import DamageError
 from shardkeep._storage.base import Reader, Writer
 
 TEMPORARY_PREFIX = ".shardkeep-tmp-"
 
+Kind = Literal["folder", "file", "absent"]
+
 
 class Directory(ABC):
     """It need not exist yet. Names are relative. Every failure is a `CheckpointError` that names the file."""
 
     location: str
+    #: If so, all hosts see the same at this location, a file appears whole at `finish`, and requests are dear.
+    is_object_store = False
 
     def path(self, name: str) -> str:
         return f"{self.location}/{name}" if name else self.location
 
     def check(self, name: str, size: int) -> None:
         """Raise `DamageError` unless the file is there with `size` bytes."""
-        found = self.size(name)
+        self.check_size(name, size, self.size(name))
+
+    def check_size(self, name: str, size: int, found: int | None) -> None:
         if found is None:
             raise DamageError(f"{self.path(name)} is missing.")
         if found != size:
             fault = "cut short" if found < size else "too long"
             raise DamageError(f"{self.path(name)} is {fault}: it has {found:,} bytes, and was saved with {size:,}.")
 
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """The sizes of those of the files that are there."""
+        return {name: size for name in names if (size := self.size(name)) is not None}
+
+    def link_target(self) -> str | None:
+        """Where this location leads, if it is a symbolic link."""
+        return None
+
+    def resolved(self) -> str:
+        """The location with no links in it."""
+        return self.location
+
+    def check_usable(self) -> None:
+        """Raise if something that is no directory stands at this location or on the way to it."""
+        return None
+
+    def remove_file(self, name: str) -> None:
+        """As `remove`, for what is known to be no subdirectory."""
+        self.remove(name)
+
+    def empty(self, name: str, last: str = "", progress: Callable[[], None] = lambda: None) -> None:
+        """Remove what a subdirectory holds, and its entry `last` after all others. A link is not followed."""
+        if self.is_folder(name):
+            for entry in sorted(self.names(name), key=lambda entry: entry == last):
+                self.remove(f"{name}/{entry}")
+                progress()
+
     @abstractmethod
     def child(self, name: str) -> Directory: ...
+
+    @abstractmethod
+    def parent(self) -> Directory:
+        """The top is its own parent."""
+
+    @abstractmethod
+    def kind(self) -> Kind:
+        """What is at this location, with links followed."""
 
     @abstractmethod
     def names(self, name: str = "") -> list[str]:
@@ -64,7 +107,8 @@ class Directory(ABC):
         """A small file's contents, or None if there is no such file."""
 
     @abstractmethod
-    def open(self, name: str, size: int) -> Reader: ...
+    def open(self, name: str, size: int) -> Reader:
+        """If the file is missing or has another size, this or the first read raises `DamageError`."""
 
     @abstractmethod
     def create(self, name: str, size: int) -> Writer: ...
@@ -94,7 +138,8 @@ class Directory(ABC):
         """Create a file from an equal one without writing its bytes again. False if that cannot be done."""
 
     @abstractmethod
-    def rename(self, name: str, new_name: str) -> None: ...
+    def rename(self, name: str, new_name: str) -> None:
+        """Not in an object store."""
 
     @abstractmethod
     def remove(self, name: str) -> None:

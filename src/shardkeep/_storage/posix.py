@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterator
 
 from shardkeep._errors import CheckpointError, DamageError
-from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
+from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory, Kind
 from shardkeep._storage.posix_files import PosixReader, PosixWriter, write_all
 
 _ADVICE = {
@@ -46,7 +46,9 @@ class PosixDirectory(Directory):
         scheme, is_url, rest = text.partition("://")
         if is_url and scheme.isalnum():
             if scheme != "file":
-                raise CheckpointError(f"{scheme}:// paths are not supported. Give a path on a filesystem.")
+                raise CheckpointError(
+                    f"{scheme}:// paths are not supported. Give a local path, or s3://, gs:// or az://."
+                )
             text = rest
         # Not normalised: `link/..` is not the directory that holds `link`.
         text = os.path.expanduser(text)
@@ -54,6 +56,29 @@ class PosixDirectory(Directory):
 
     def child(self, name: str) -> Directory:
         return PosixDirectory(self.path(name))
+
+    def parent(self) -> Directory:
+        return PosixDirectory(os.path.dirname(self.location))
+
+    def kind(self) -> Kind:
+        with reporting("examine", self.location):
+            try:
+                return "folder" if stat.S_ISDIR(os.stat(self.location).st_mode) else "file"
+            except (FileNotFoundError, NotADirectoryError):
+                return "absent"
+
+    def link_target(self) -> str | None:
+        return os.readlink(self.location) if os.path.islink(self.location) else None
+
+    def resolved(self) -> str:
+        return os.path.realpath(self.location)
+
+    def check_usable(self) -> None:
+        path = self.location
+        while not os.path.lexists(path):
+            path = os.path.dirname(path)
+        if not os.path.isdir(path):
+            raise CheckpointError(f"{path} is not a directory: it is a file, or a link to nothing.")
 
     def names(self, name: str = "") -> list[str]:
         with reporting("list", self.path(name)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Sequence
 
@@ -44,16 +43,9 @@ def folders_in(root: Directory) -> list[int]:
     if manifests.generations(names):
         raise CheckpointError(f"{root.location} is a checkpoint. A Checkpointer's root is the directory above them.")
     if not names:
-        _check_is_directory(root.location)
+        root.check_usable()
     steps = (int(match[1]) for name in names if (match := _FOLDER.match(name)))
     return sorted(step for step in set(steps) if folder_of(step) in names)
-
-
-def _check_is_directory(path: str) -> None:
-    while not os.path.lexists(path):
-        path = os.path.dirname(path)
-    if not os.path.isdir(path):
-        raise CheckpointError(f"{path} is not a directory: it is a file, or a link to nothing.")
 
 
 class Catalog:
@@ -81,10 +73,11 @@ class Catalog:
         return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(steps)], pool), type=list[Step])
 
     def is_first_here(self, call: Call) -> bool:
-        """One round: whether no lower rank of this host has the same directory."""
+        """One round: whether no lower rank of this host has the same directory. An object store has one host."""
         root = self.root
         identity = call.run(root.identity, f"examining {root.location}")
-        return _is_first_with(call, msgspec.msgpack.encode((call.host, printable(root.location), identity)))
+        host = "" if root.is_object_store else call.host
+        return _is_first_with(call, msgspec.msgpack.encode((host, printable(root.location), identity)))
 
     def _stamps(self, progress: Callable[[], None]) -> list[_Stamp]:
         stamps = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -56,12 +55,12 @@ def prune(
     def remove_manifests() -> None:
         for name in map(folder_of, doomed):
             folder = root.child(name)
-            if os.path.islink(folder.location):  # what it leads to is not ours
+            if folder.link_target():  # what it leads to is not ours
                 root.remove(name)
                 continue
             generations = manifests.generations(folder.names())
             for generation in generations:
-                folder.remove(manifests.file_name(generation))
+                folder.remove_file(manifests.file_name(generation))
             if generations:
                 folder.sync()
             call.progress()
@@ -71,7 +70,7 @@ def prune(
         for number in folders_in(root):
             step = committed.get(number)
             folder = root.child(folder_of(number))
-            if (step is None or not step.damage) and not os.path.islink(folder.location):
+            if (step is None or not step.damage) and not folder.link_target():
                 attempt(partial(clear_unfinished, folder, step.save_id if step else "", failed, call.progress))
             call.progress()
 

@@ -1,0 +1,134 @@
+"""Requests to one bucket: retried while there is hope, and ended in time to say why."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from shardkeep._errors import CheckpointError
+from shardkeep._storage.cloud_errors import Fault, diagnose, redact
+from shardkeep._storage.cloud_settings import cloud_environment, settings_for
+
+T = TypeVar("T")
+
+SCHEMES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
+
+# Shares of `timeout`. A call gives up on a silent rank at 1, and a request must have told its cause by then.
+_RETRY_SHARE, _REQUEST_SHARE = 0.8, 0.22
+_SIGNATURE_LIFE = 600.0  # obstore repeats a part with the signature that it had, which S3 takes for 15 minutes
+_MOST_CACHED = 16
+
+_buckets: dict[tuple[object, ...], Bucket] = {}
+_used_in: int | None = None
+
+
+class Bucket:
+    def __init__(self, scheme: str, name: str, options: Mapping[str, Any], timeout: float) -> None:
+        try:
+            import obstore.store
+        except ImportError:
+            raise CheckpointError(f"{scheme}:// paths need obstore: pip install 'shardkeep[cloud]'.") from None
+        self.scheme, self.name, self.timeout = scheme, name, min(timeout, 1e6)
+        #: Whether the store refuses to create a name twice. None until that has been tried.
+        self.creates_once: bool | None = None
+        self._options = options  # keeps alive the objects whose addresses are in the cache's key
+        self._settings = settings = settings_for(scheme, options)
+        self._patience = _RETRY_SHARE * self.timeout
+        self._longest_pause = min(15.0, self.timeout / 20)
+        limit = timedelta(seconds=min(300.0, max(_REQUEST_SHARE * self.timeout, min(2.0, 0.42 * self.timeout))))
+
+        def build(retries: int, limit: timedelta) -> Any:
+            pauses = {"init_backoff": min(0.1, self._longest_pause / 2), "max_backoff": self._longest_pause}
+            return getattr(obstore.store, SCHEMES[scheme])(
+                name,
+                config=settings.config,
+                client_options={"timeout": limit, "connect_timeout": min(limit, timedelta(seconds=10))}
+                | settings.client_options,
+                retry_config={
+                    "max_retries": retries,
+                    "retry_timeout": timedelta(seconds=min(self._patience, _SIGNATURE_LIFE)),
+                    "backoff": {"base": 2} | {key: timedelta(seconds=value) for key, value in pauses.items()},
+                },
+                credential_provider=settings.credential_provider,
+            )
+
+        self._build = build
+        try:
+            # obstore repeats neither a cut listing nor a create-only put, and does repeat a 501. So `request` does
+            # the retries, except of the parts of an upload, which only obstore can reach.
+            self._store, self.uploader = build(0, limit), build(1_000_000, limit)
+        except Exception as error:
+            cause = redact(str(error).partition("\n")[0], settings.secrets).rstrip(".")
+        else:
+            return
+        raise CheckpointError(f"The settings for {scheme}://{name} are not valid: {cause}. Check storage_options.")
+
+    def shares_store_with(self, other: Bucket) -> bool:
+        mine, theirs = ((each.scheme, each.name, each._settings.config) for each in (self, other))
+        return mine == theirs
+
+    def request(self, action: str, path: str, send: Callable[[Any], T], answers: Mapping[int, T] | None = None) -> T:
+        """Give `send(store)`, which must be safe to repeat. `answers` has results for statuses that are no errors."""
+        check_process()
+        started, pause = time.monotonic(), 0.05
+        while True:
+            try:
+                return send(self._store)
+            except CheckpointError:
+                raise
+            except Exception as error:  # not chained: its text may hold credentials
+                fault = self.diagnose(error)
+            if answers and fault.status in answers and not fault.transient:
+                return answers[fault.status]
+            waited = time.monotonic() - started
+            if not fault.transient or waited >= self._patience:
+                raise self.refusal(action, path, fault, waited)
+            pause = min(2 * pause, self._longest_pause)
+            time.sleep(min(_jitter.uniform(pause / 2, pause), self._patience - waited))
+
+    def diagnose(self, error: Exception) -> Fault:
+        return diagnose(error, self.scheme, self.name, self._settings.secrets)
+
+    def refusal(self, action: str, path: str, fault: Fault, waited: float) -> CheckpointError:
+        tried = f" Gave up after {waited:.1f} s of retries; a larger timeout waits longer." * fault.transient
+        return CheckpointError(f"Cannot {action} {path}: {fault.cause}.{tried}")
+
+    def probe(self, key: str) -> Fault:
+        """Why an upload is stuck, as far as one quick request shows. obstore tells only once it has tried to abort."""
+        try:
+            self._build(0, timedelta(seconds=min(2.0, self.timeout / 20))).head(key)
+        except Exception as error:
+            if (fault := self.diagnose(error)).transient:
+                return fault
+        return Fault("the store takes no more data: it is throttling, stalled or cut off", transient=True)
+
+
+_jitter = random.SystemRandom()  # leaves the training's random stream alone, and differs between seeded ranks
+
+
+def check_process() -> None:
+    global _used_in
+    _used_in = _used_in or os.getpid()
+    if _used_in != os.getpid():
+        raise CheckpointError(
+            "This process was forked from one that had used an object store, and obstore would hang in it. Start it "
+            "with the 'spawn' or 'forkserver' method."
+        )
+
+
+def bucket_for(scheme: str, name: str, options: Mapping[str, Any] | None, timeout: float) -> Bucket:
+    """Calls with equal settings share their connections and credentials."""
+    if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+        raise CheckpointError(f"storage_options must be a dict with str keys, not this {type(options).__name__}.")
+    options = dict(options or {})
+    provider = id(options.get("credential_provider"))
+    key = (scheme, name, repr(options), provider, repr(cloud_environment()), timeout, os.getpid())
+    if (bucket := _buckets.get(key)) is None:
+        if len(_buckets) >= _MOST_CACHED:
+            _buckets.clear()
+        bucket = _buckets[key] = Bucket(scheme, name, options, timeout)
+    return bucket

@@ -1,0 +1,69 @@
+"""What an error of obstore means. It has few types, so the status and the server's code are read from its text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_STATUS = re.compile(r"status code: (\d{3})(?: ([A-Za-z ]+))?")
+_CODE = re.compile(r"<Code>([\w.]{1,60})</Code>")
+_NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
+_BUSY = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict")
+_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "AuthenticationFailed")
+_METADATA = re.compile(r"/latest/api/token|/latest/meta-data|/computeMetadata/|/metadata/identity/")
+_NETWORK = re.compile(r"error sending request|HTTP error|response body|timed out", re.IGNORECASE)
+_CREDENTIALS = {
+    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`cause` is safe to show. It never quotes a response, since those echo keys and session tokens."""
+
+    cause: str
+    status: int = 0
+    transient: bool = False
+
+
+def diagnose(error: Exception, scheme: str, bucket: str, secrets: Iterable[str]) -> Fault:
+    text = str(error)
+    headline = text.partition("\n\nDebug source")[0]
+    code = match[1] if (match := _CODE.search(text)) else ""
+    status, phrase = (int(match[1]), match[2] or "") if (match := _STATUS.search(headline)) else (0, "")
+    answer = f"{status} {code or phrase.strip()}".strip() if status else code
+    settings = f"{_CREDENTIALS[scheme]}, or storage_options"
+    if isinstance(error, NotImplementedError):  # obstore's own, for what its settings rule out
+        return Fault("the store does not support that", 501)
+    if code in _NO_BUCKET:
+        return Fault(f"the bucket {bucket!r} does not exist. Create it, or check its name and the endpoint")
+    if _METADATA.search(headline):
+        return Fault(f"no credentials were found, and no metadata service gave any. Set {settings}")
+    if code in _BAD_KEYS or status == 401:
+        return Fault(f"the store refused the credentials ({answer}). Check {settings}", status)
+    if code in ("PermanentRedirect", "AuthorizationHeaderMalformed") or "redirect without LOCATION" in headline:
+        return Fault(f"the bucket {bucket!r} is in another region. Set AWS_REGION, or region in storage_options")
+    if status == 403:
+        return Fault(f"access was denied ({answer}). Check the credentials ({settings}) and what they permit", status)
+    if answer:
+        transient = code in _BUSY or status in (408, 429) or (status >= 500 and status != 501)
+        return Fault(f"the store answered {answer}", status, transient)
+    if _NETWORK.search(headline):
+        host = f" at {match[1]}" if (match := re.search(r"https?://([^/\s?@]+)[/\s?]", headline)) else ""
+        if match := re.search(r"InvalidCertificate\(\s*(\w+)", text):
+            return Fault(f"the certificate of the store{host} is not trusted ({match[1]})")
+        if re.search(r"TimedOut|timed out", text):
+            return Fault(f"the store{host} did not answer in time", transient=True)
+        if re.search(r"ConnectError|kind: Connect\b", text):
+            return Fault(f"the store{host} cannot be reached. Check the endpoint and the network", transient=True)
+        return Fault(f"the connection to the store{host} was cut", transient=True)
+    return Fault(redact(headline.partition("\n")[0].partition("<")[0], secrets)[:300].rstrip(". "))
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(filter(None, list(secrets)), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return re.sub(r"(://)[^/\s]*@|(?<=\S)\?\S+", lambda match: match[1] or "", text)

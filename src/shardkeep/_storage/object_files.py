@@ -1,0 +1,143 @@
+"""Large objects: ranged reads, and uploads that stream from writes which come nearly in order."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._storage.bucket import Bucket, check_process
+
+LARGEST_OBJECT = 5 << 40
+_MOST_PARTS = 10_000
+_PART = 16 << 20
+_IN_FLIGHT = 96 << 20
+_WINDOW = 40 << 20  # how far writes may run ahead of the upload: more than all the ring's threads hold
+_STUCK_SHARE = 0.88  # of `timeout`: after obstore has stopped retrying a part, and before the call gives up
+
+
+def part_size(size: int) -> int:
+    """Whole MiB, and within S3's 10,000 parts of 5 MiB to 5 GiB."""
+    return max(_PART, -(-size // (_MOST_PARTS << 20)) << 20)
+
+
+class ObjectReader:
+    """Opening costs no request: every answer tells the object's size. `check` raises if that is wrong."""
+
+    def __init__(self, bucket: Bucket, key: str, path: str, size: int, check: Callable[[], None]) -> None:
+        self._bucket, self._key, self._path, self._size, self._check = bucket, key, path, size, check
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        stop = min(offset + len(buffer), self._size)
+        if stop <= offset:
+            return 0
+
+        def get(store: Any) -> int | None:
+            answer = store.get(self._key, options={"range": (offset, stop)})
+            if answer.meta["size"] != self._size:
+                return None
+            data = memoryview(answer.bytes())
+            buffer[: len(data)] = data
+            return len(data)
+
+        count = self._bucket.request("read", self._path, get, {404: None, 416: None})
+        if count is None:
+            self._check()
+            raise DamageError(f"{self._path} changed while it was being read.")
+        return count
+
+    def close(self) -> None:
+        pass
+
+
+class _Abandoned(Exception):
+    """Raised into obstore, which then aborts the upload."""
+
+
+class ObjectWriter:
+    """The object appears whole at `finish`, or never. One that fits a part is sent then, in one request."""
+
+    def __init__(self, bucket: Bucket, key: str, path: str, size: int) -> None:
+        check_process()
+        if size > LARGEST_OBJECT:
+            raise CheckpointError(f"{path} would have {size:,} bytes, and an object holds 5 TiB. Save on more ranks.")
+        self._bucket, self._key, self._path, self._size = bucket, key, path, size
+        self._changed = threading.Condition()
+        self._waiting: dict[int, bytes] = {}
+        self._taken = 0
+        self._moved = time.monotonic()
+        self._finishing = self._closed = self._done = False
+        self._failure: CheckpointError | None = None
+        self._thread: threading.Thread | None = None
+        if size > _PART:
+            self._thread = threading.Thread(target=self._upload, name="shardkeep-upload", daemon=True)
+            self._thread.start()
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._wait_until(lambda: offset < self._taken + _WINDOW)
+        if piece := bytes(data[: max(0, self._size - offset)]):  # the caller reuses its buffer
+            with self._changed:
+                self._waiting[offset] = piece
+                self._changed.notify_all()
+
+    def finish(self) -> None:
+        with self._changed:
+            if self._taken + sum(map(len, self._waiting.values())) != self._size:
+                raise self._failure or CheckpointError(f"Cannot write {self._path}: some of its bytes never came.")
+            self._finishing = True
+            self._changed.notify_all()
+        if self._thread:
+            self._wait_until(lambda: self._done)
+        else:
+            data = b"".join(self._pieces())
+            self._bucket.request("write", self._path, lambda store: store.put(self._key, data, use_multipart=False))
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._waiting.clear()
+            self._changed.notify_all()
+        if self._thread and not self._failure:
+            self._thread.join(min(5.0, self._bucket.timeout / 10))  # so that the abort is sent before an exit
+
+    def _wait_until(self, ready: Callable[[], bool]) -> None:
+        started, patience = time.monotonic(), _STUCK_SHARE * self._bucket.timeout
+        with self._changed:
+            while not (self._failure or ready()):
+                waited = time.monotonic() - max(started, self._moved)
+                if waited < patience:
+                    self._changed.wait(patience - waited)
+                else:
+                    self._failure = self._bucket.refusal("write", self._path, self._bucket.probe(self._key), waited)
+                    self._changed.notify_all()
+            if self._failure:
+                raise self._failure
+
+    def _pieces(self) -> Iterator[bytes]:
+        while True:
+            with self._changed:
+                while self._taken not in self._waiting or self._failure:
+                    if self._closed or self._failure:
+                        raise _Abandoned
+                    if self._finishing and self._taken == self._size:
+                        return
+                    self._changed.wait()
+                piece = self._waiting.pop(self._taken)
+                self._taken, self._moved = self._taken + len(piece), time.monotonic()
+                self._changed.notify_all()
+            yield piece
+
+    def _upload(self) -> None:
+        part, failure = part_size(self._size), None
+        try:
+            self._bucket.uploader.put(
+                self._key, self._pieces(), chunk_size=part, max_concurrency=max(2, _IN_FLIGHT // part)
+            )
+        except Exception as error:
+            waited = time.monotonic() - self._moved
+            failure = self._bucket.refusal("write", self._path, self._bucket.diagnose(error), waited)
+        with self._changed:
+            self._failure, self._done = self._failure or failure, True
+            self._changed.notify_all()
