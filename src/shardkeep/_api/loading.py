@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch.distributed as dist
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
 from shardkeep._engine.copying import Fence
+from shardkeep._engine.formats import agree_on_foreign
 from shardkeep._engine.load import Load, LoadReport
 from shardkeep._engine.locate import locate
-from shardkeep._engine.opening import Path, Paths, check_user_file, open_checkpoint
+from shardkeep._engine.opening import Path, Paths, check_user_file, open_source
 from shardkeep._engine.pending import wait_for_pending
 from shardkeep._engine.reading import Reads
 from shardkeep._errors import CheckpointError, StateError, log, some
+from shardkeep._formats.native import NativeSource
 from shardkeep._formats.source import Source
 from shardkeep._plan import keys as keypaths
 from shardkeep._plan.tree import RankLocal, Tree
@@ -46,7 +49,8 @@ def load(
 
     Args:
         state: The target. Its top-level keys select what is read. Tensors are filled and values are replaced.
-        path: The directory that was saved to. On node-local disks, this node's.
+        path: The directory that was saved to. On node-local disks, this node's. It may also be a DCP, Megatron or
+            Hugging Face checkpoint, or a file of `torch.save`.
         allow_missing: Glob patterns of target keys that may be absent from the checkpoint.
         extra: What to do with saved entries that no rank asks for: "restore", "ignore" or "error".
         per_rank: What a rank gets of per-rank state at another world size: "error", "first", "keep", or the result
@@ -89,9 +93,9 @@ def load_step(
         if share_reads is not None and not isinstance(share_reads, bool):
             raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
         matching = LoadOptions(**options)
-        return loading.run(
-            state, locate(call, directory_at(path, storage_options, timeout), behind), matching, share_reads
-        )
+        directory = directory_at(path, storage_options, timeout)
+        foreign = agree_on_foreign(call, directory, storage_options) if step is None else None
+        return loading.run(state, foreign or locate(call, directory, behind), matching, share_reads)
 
 
 def read(
@@ -108,12 +112,12 @@ def read(
     """
 
     def work() -> dict[Any, Any]:
-        opened = open_checkpoint(path, call.progress, storage_options)
-        source = opened.whole()
-        if keys is None:
-            for name, record in opened.manifest.user_files.items():
-                check_user_file(source.file(opened.manifest.user_file_name(name), record.size), record, call.progress)
-        return read_tree(source, keys, call.progress)
+        with contextlib.closing(open_source(path, call.progress, storage_options)) as source:
+            if keys is None and isinstance(source, NativeSource):
+                for name, record in source.manifest.user_files.items():
+                    file = source.file(source.manifest.user_file_name(name), record.size)
+                    check_user_file(file, record, call.progress)
+            return read_tree(source, keys, call.progress)
 
     with Call("read", DEFAULT_TIMEOUT) as call:
         return call.run(work, f"reading {path}")

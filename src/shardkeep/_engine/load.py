@@ -20,7 +20,10 @@ from shardkeep._engine.locate import Located
 from shardkeep._engine.opening import check_user_file
 from shardkeep._engine.reading import Reads, check_equal
 from shardkeep._errors import CheckpointError, log, some
-from shardkeep._formats.native import NativeSource
+from shardkeep._foreign.base import ForeignSource
+from shardkeep._foreign.fitting import Fitted
+from shardkeep._formats.source import Source
+from shardkeep._plan.tree import Tree
 from shardkeep._state.build import Wanted
 from shardkeep._state.capture import Capture
 from shardkeep._state.match import Match
@@ -39,7 +42,7 @@ class LoadReport:
         bytes: The bytes of tensors that were read.
         peer_bytes: The bytes that came from other ranks, headers included.
         seconds: The time in each phase: "plan", "read" and "restore".
-        files: The local path of each file that was saved with `files=`.
+        files: The local path of each file that was saved with `files=`, or that lies beside another format's weights.
     """
 
     loaded: list[str]
@@ -59,6 +62,7 @@ class Load:
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
         self._fetcher: Fetcher | None = None
+        self._foreign: ForeignSource | None = None
 
     def __enter__(self) -> Load:
         return self
@@ -66,15 +70,25 @@ class Load:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._fetcher:
             self._fetcher.close()
+        if self._foreign:
+            self._foreign.close()
         if isinstance(error, CheckpointError):
             error.target_modified = self._touched()
 
-    def run(self, state: Any, located: Located, options: LoadOptions, share_reads: bool | None = None) -> LoadReport:
-        call, directory = self.call, located.directory
-        doing = f"reading {directory.location}"
-        fetcher = self._fetcher = Fetcher(call, located)
-        source = fetcher.source
+    def run(
+        self, state: Any, located: Located | ForeignSource, options: LoadOptions, share_reads: bool | None = None
+    ) -> LoadReport:
+        call = self.call
+        source: Source
+        if isinstance(located, Located):
+            self._fetcher = Fetcher(call, located)
+            source = self._fetcher.source
+        else:
+            source = self._foreign = located
+        fetcher, doing = self._fetcher, f"reading {source.location}"
         capture = Capture(state, loading=True)
+        if isinstance(located, ForeignSource):
+            source = call.run(lambda: Fitted(located).fit(capture, options.rename), doing)
 
         def read_now(wanted: list[Wanted]) -> None:
             Reads(source, wanted).run(Fence(), call.progress)
@@ -83,13 +97,18 @@ class Load:
         asked_by_any = self._pool_requests(match, source)
 
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
-            return match.add_extras(asked_by_any), Reads(source, match.wanted, call.rank), self._files(located, fetcher)
+            skipped, reads = match.add_extras(asked_by_any), Reads(source, match.wanted, call.rank)
+            if fetcher and isinstance(located, Located):
+                return skipped, reads, self._files(located, fetcher)
+            return skipped, reads, source.files
 
         skipped, reads, files = call.run(prepare, doing)
         targets = [want.target for want in match.wanted]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.
-        if call.world_size > 1 and call.exchange([fetcher.needs(reads.spans, share_reads)], sharing.form_teams):
+        if fetcher is None:
+            call.exchange()
+        elif call.world_size > 1 and call.exchange([fetcher.needs(reads.spans, share_reads)], sharing.form_teams):
             fetcher.share(reads.spans, msgspec.msgpack.decode(call.parts(str(call.rank))[0], type=sharing.Shared))
         planned = time.monotonic()
 
@@ -110,16 +129,20 @@ class Load:
         self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
         loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
-        return LoadReport(
-            loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, fetcher.peer_bytes, seconds, files
-        )
+        peer_bytes = fetcher.peer_bytes if fetcher else 0
+        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
-    def _pool_requests(self, match: Match, source: NativeSource) -> Callable[[str], bool]:
+    def _pool_requests(self, match: Match, source: Source) -> Callable[[str], bool]:
         """A test for the saved keys that any rank asks for."""
         asked = set(map(match.saved.origin, match.asked))
+        if not isinstance(source, Fitted):
+            return self._pool(asked, source.tree)
+        pooled = self._pool(set(map(source.origin, asked)), source.base.tree)
+        return lambda key: pooled(source.origin(key))
+
+    def _pool(self, asked: set[str], tree: Tree) -> Callable[[str], bool]:
         if self.call.world_size == 1:
             return asked.__contains__
-        tree = source.tree
         mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
         pooled = self.call.exchange([mine], _union)
         if pooled != mine:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import xxhash
+from typing import TYPE_CHECKING
 
 from shardkeep._engine.locate import lost_files
-from shardkeep._engine.ring import REQUEST
 from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._foreign import detect
 from shardkeep._formats import discovery
-from shardkeep._formats.datafile import StoredFile, read_exactly
-from shardkeep._formats.manifest import Manifest, UserFile
+from shardkeep._formats.datafile import check_user_file as check_user_file
+from shardkeep._formats.manifest import Manifest
 from shardkeep._formats.native import NativeSource
-from shardkeep._storage.base import Reader
+from shardkeep._formats.source import Source
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.places import StorageOptions, directory_at
+
+if TYPE_CHECKING:
+    from shardkeep._foreign.base import ForeignSource
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
@@ -78,19 +80,29 @@ def open_checkpoint(path: Paths, progress: Callable[[], None], storage_options: 
     return Opened(source, directories, copies, faults)
 
 
-def check_user_file(file: StoredFile, record: UserFile, progress: Callable[[], None]) -> str:
-    """The path of the first sound copy."""
+def open_any(
+    path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None
+) -> Opened | ForeignSource:
+    """A checkpoint of any format, which may lack some of its data files."""
+    directories = directories_of(path, storage_options)
+    seen = [each for directory in directories if (each := detect.detect(directory, storage_options))]
+    if not seen and (error := detect.explain(directories[0])):
+        raise error
+    if not seen or any(each.format == detect.NATIVE for each in seen):
+        return open_checkpoint(directories, progress, storage_options)  # type: ignore[arg-type]
+    others = [directory for directory in directories if directory.location != seen[0].location]
+    source = detect.open_foreign(seen[0], others, progress)
+    for other in seen[1:]:
+        if detect.open_foreign(other, directories, progress).digest.digest() != source.digest.digest():
+            raise CheckpointError(f"{source.location} and {other.location} hold different checkpoints. Give one.")
+    return source
 
-    def check(reader: Reader, where: str) -> str:
-        digest = xxhash.xxh3_64()
-        for offset in range(0, record.size, REQUEST):
-            progress()
-            digest.update(read_exactly(reader, offset, min(REQUEST, record.size - offset), where))
-        if digest.hexdigest() != record.hash:
-            raise DamageError(f"{where} is damaged: it does not match its hash.")
-        return where
 
-    try:
-        return file.attempt(check)
-    finally:
-        file.release()
+def open_source(path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None) -> Source:
+    """A whole checkpoint of any format."""
+    opened = open_any(path, progress, storage_options)
+    if isinstance(opened, Opened):
+        return opened.whole()
+    for name in opened.data_files:
+        opened.file(name)
+    return opened

@@ -20,7 +20,7 @@ from shardkeep._state.values import DTYPES
 SLAB_BYTES = 8 << 20
 
 # A piece's `use` is the address that its chunk is copied to as it is, or else a list of these: the position in the
-# chunk of a slab, the slab, the part of it to copy, and where to.
+# chunk of a slab, the slab, the part of it to copy, and where to. For a chunk with strides it is a part and where to.
 _Copy = tuple[int, Box, Box, Wanted]
 
 
@@ -31,12 +31,15 @@ class Reads:
         self._wanted = wanted  # keeps alive the tensors whose addresses are noted
         pieces: list[Piece] = []
         overlaps: dict[tuple[object, int], tuple[Chunk, list[Wanted]]] = {}
+        source.look_up([want[:3] for want in wanted])
         for want in wanted:
             key, node, box, target = want
             if node.dtype not in DTYPES:
                 raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
             for chunk in source.chunks(key, node, box):
-                if chunk.box == box and target.dtype is DTYPES[node.dtype] and is_flat(target):
+                if chunk.strides is not None:
+                    pieces += _strided_pieces(chunk, want, intersect(box, chunk.box))
+                elif chunk.box == box and target.dtype is DTYPES[node.dtype] and is_flat(target):
                     address, start = target.data_ptr(), 0
                     while chunk.size - start > REQUEST:
                         pieces.append(Piece(key, chunk, start, start + REQUEST, address))
@@ -58,6 +61,13 @@ class Reads:
                     shift = chunk.offset - span.base
                     if isinstance(use, int):
                         copy_memory(use + start, slot.address + shift + start, stop - start)
+                        continue
+                    if chunk.strides is not None:
+                        part, want = use
+                        dtype = DTYPES[want.node.dtype]
+                        flat = copier.tensor(shift + start, dtype, ((stop - start) // dtype.itemsize,))
+                        target = want.target.detach()[part.within(want.box)]
+                        copier.copy(target, flat.as_strided(part.shape, chunk.strides))
                         continue
                     for at, slab, part, want in use:
                         copier.give(shift + at, DTYPES[want.node.dtype], slab, part, want.target, want.box)
@@ -86,6 +96,25 @@ def _pieces_of(chunk: Chunk, wants: list[Wanted]) -> Iterator[Piece]:
         if copies:
             low, high = low // block * block, min(chunk.size, -(-high // block) * block)
             yield Piece(wants[0].key, chunk, low, high, copies)
+
+
+def _strided_pieces(chunk: Chunk, want: Wanted, part: Box | None) -> Iterator[Piece]:
+    """Halve a part of a chunk across its widest stride, until each half lies within one request."""
+    assert chunk.strides is not None
+    if part is None:
+        return
+    itemsize = ITEMSIZE[want.node.dtype]
+    first = sum((at - base) * step for at, base, step in zip(part.offset, chunk.box.offset, chunk.strides, strict=True))
+    reach = [(size - 1) * step for size, step in zip(part.shape, chunk.strides, strict=True)]
+    if (sum(reach) + 1) * itemsize <= REQUEST:
+        yield Piece(want.key, chunk, first * itemsize, (first + sum(reach) + 1) * itemsize, (part, want))
+        return
+    axis = reach.index(max(reach))
+    at, size = part.offset[axis], part.shape[axis]
+    for start, length in ((at, size // 2), (at + size // 2, size - size // 2)):
+        offset, shape = list(part.offset), list(part.shape)
+        offset[axis], shape[axis] = start, length
+        yield from _strided_pieces(chunk, want, Box(tuple(offset), tuple(shape)))
 
 
 def read_box(

@@ -103,6 +103,8 @@ def _fetch(span: Span, slot: Slot, reader: Reader, where: str) -> None:
         raise DamageError(f"{where} is cut short.")
     for key, chunk, start, stop, _ in span.pieces:
         hashes, block_size = chunk.hashes, chunk.block_size
+        if not hashes:
+            continue
         shift = chunk.offset - span.base
         for at in range(start, stop, block_size):
             block = view[shift + at : shift + min(stop, at + block_size)]

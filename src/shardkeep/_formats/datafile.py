@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import os
+import shutil
 import struct
 import sys
+import tempfile
 import threading
 from array import array
 from collections.abc import Callable, Sequence
@@ -14,7 +18,7 @@ import msgspec
 import xxhash
 
 from shardkeep._errors import CheckpointError, DamageError, log
-from shardkeep._formats.manifest import DataFile
+from shardkeep._formats.manifest import DataFile, UserFile
 from shardkeep._plan.boxes import Shape
 from shardkeep._plan.dtypes import SAFETENSORS_NAME
 from shardkeep._plan.tree import Count
@@ -159,3 +163,40 @@ class StoredFile:
                     self._readers.popitem()[1].close()
             finally:
                 self._lock.release()
+
+
+def check_user_file(file: StoredFile, record: UserFile, progress: Callable[[], None]) -> str:
+    """The path of the first sound copy."""
+
+    def check(reader: Reader, where: str) -> str:
+        digest = xxhash.xxh3_64()
+        for offset in range(0, record.size, _SMALL_READ):
+            progress()
+            digest.update(read_exactly(reader, offset, min(_SMALL_READ, record.size - offset), where))
+        if digest.hexdigest() != record.hash:
+            raise DamageError(f"{where} is damaged: it does not match its hash.")
+        return where
+
+    try:
+        return file.attempt(check)
+    finally:
+        file.release()
+
+
+def local_path(file: StoredFile, path: str) -> str:
+    """`path` if it is on a filesystem, or else that of a copy which lasts as long as this process."""
+    if os.path.isabs(path):
+        return path
+    folder, owner = tempfile.mkdtemp(prefix="shardkeep-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+
+    def copy(reader: Reader, where: str) -> str:
+        with open(os.path.join(folder, os.path.basename(file.name)), "wb") as local:
+            for offset in range(0, file.size, _SMALL_READ):
+                local.write(read_exactly(reader, offset, min(_SMALL_READ, file.size - offset), where))
+        return local.name
+
+    try:
+        return file.attempt(copy)
+    finally:
+        file.release()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import xxhash
 
@@ -25,6 +25,8 @@ _Stored = list[tuple[int, Box, str, int]]
 class NativeSource:
     """Reads headers as they are needed. `places` says where to look for a file, nearest first."""
 
+    format = "shardkeep"
+
     def __init__(self, manifest: Manifest, location: str, places: Callable[[str], Sequence[Files]]) -> None:
         self.manifest, self.location = manifest, location
         self.tree, self.world_size = manifest.tree, manifest.world_size
@@ -39,6 +41,17 @@ class NativeSource:
         self._rank_trees: dict[int, Tree] = {}
         self._layouts: dict[int, BoxIndex] = {}
         self._stored: dict[tuple[object, ...], _Stored] = {}
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        paths = {}
+        for name, record in self.manifest.user_files.items():
+            file = self.file(self.manifest.user_file_name(name), record.size)
+            paths[name] = datafile.local_path(file, datafile.check_user_file(file, record, self.on_progress))
+        return paths
+
+    def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
+        """Nothing to do: one header serves all of a file's chunks."""
 
     def file(self, name: str, size: int) -> StoredFile:
         if name not in self._files:

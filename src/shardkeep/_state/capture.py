@@ -35,7 +35,7 @@ from shardkeep._state.records import Classes
 from shardkeep._state.tensors import Lowering
 from shardkeep._state.values import Encoder, NotPlain, factory_name, is_stateful, is_tensor_like
 
-_LARGE_DICT = 1024  # a dict of plain values with more entries is data, like a list, and is stored as one value
+LARGE_DICT = 1024  # a dict of plain values with more entries is data, like a list, and is stored as one value
 
 
 class Capture:
@@ -126,7 +126,7 @@ class Capture:
             self._scheduled.add(id(getattr(obj, "optimizer", None)))
             return self.walk_object(key, obj, obj.state_dict())
         record = self.classes.take_apart(obj)
-        if record or not isinstance(obj, dict) or isinstance(obj, Counter) or len(obj) > _LARGE_DICT:
+        if record or not isinstance(obj, dict) or isinstance(obj, Counter) or len(obj) > LARGE_DICT:
             try:
                 return HeldValue(key, obj, self._encoder.encode(obj, key))
             except NotPlain:

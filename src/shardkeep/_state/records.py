@@ -99,7 +99,8 @@ def _build(cls: Any, record: Record) -> Any:
     if record.kind == "enum":
         return cls[data["name"]] if data["name"] in cls.__members__ else cls(data["value"])
     if record.kind == "namedtuple":
-        return cls(**data)
+        by_position = list(data) == [f"_{position}" for position in range(len(data))]  # as a pickle has them
+        return cls(*data.values()) if by_position else cls(**data)
     if special := [name for name in data if name.startswith("__")]:
         raise ValueError(f"{some(special)} cannot be a field")
     obj = object.__new__(cls)  # the saved fields already hold what `__post_init__` made of them
