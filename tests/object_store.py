@@ -30,11 +30,11 @@ from urllib.parse import quote, unquote, urlencode
 import pytest
 
 KEY, SECRET, BUCKET = "dummy-key-id", "dummy-secret-key", "checkpoints"
-NO_SERVER = "needs SeaweedFS: micromamba create -p .seaweedfs -c conda-forge seaweedfs, or set SHARDKEEP_WEED"
+NO_SERVER = "needs SeaweedFS: micromamba create -p build/seaweedfs -c conda-forge seaweedfs, or set SHARDKEEP_WEED"
 
 
 def find_weed():
-    beside = Path(__file__).parent.parent / ".seaweedfs/bin/weed"
+    beside = Path(__file__).parent.parent / "build/seaweedfs/bin/weed"
     return next(filter(None, (shutil.which(each) for each in (os.environ.get("SHARDKEEP_WEED", "weed"), beside))), None)
 
 

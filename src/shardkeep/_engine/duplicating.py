@@ -173,7 +173,8 @@ def _download(file: StoredFile, record: UserFile, progress: Progress) -> str:
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
             top = tempfile.mkdtemp(prefix="shardkeep-")  # another user could change what is in that one
         lock = os.open(top, os.O_RDONLY)
-    directory, name = directory_at(top), f"{xxhash.xxh3_64_hexdigest(record.hash)}/{file.name.rpartition('/')[2]}"
+    folder = xxhash.xxh3_64_hexdigest(record.hash.encode())  # a manifest's text must not choose a path
+    directory, name = directory_at(top), f"{folder}/{file.name.rpartition('/')[2]}"
     try:
         while not _try_lock(lock):
             progress()  # the holder has a deadline of its own

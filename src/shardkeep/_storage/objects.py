@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -173,13 +174,15 @@ class ObjectDirectory(Directory):
 
     def empty(self, name: str, last: str = "", progress: Callable[[], None] = lambda: None) -> None:
         spared, seen = self._key(f"{name}/{last}"), False
+        top, folders = self._key(name), set()
         for page in self._pages(name):
             keys = [meta["path"] for meta in page]
             seen |= spared in keys
+            folders |= {key[:at] for key in keys for at in range(len(top) + 1, len(key)) if key[at] == "/"}
             self._delete([key for key in keys if key != spared], name)
             progress()
-        if seen:
-            self._delete([spared], name)
+        # Stores that are built on a filesystem, such as SeaweedFS, go on listing a folder that was emptied.
+        self._delete([*sorted(folders, reverse=True), *[spared] * seen], name)
 
     def _delete(self, keys: list[str], name: str) -> None:
         def delete(store: Any) -> bool:
@@ -192,4 +195,7 @@ class ObjectDirectory(Directory):
                 self._delete([key], name)
 
     def remove_if_empty(self, name: str = "") -> None:
-        pass
+        """Deleting a folder's own key removes nothing below it."""
+        with contextlib.suppress(CheckpointError):
+            if self._key(name) and self.size(name) is None:
+                self.remove_file(name)
