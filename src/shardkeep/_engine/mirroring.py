@@ -15,11 +15,13 @@ from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.peers import Peers, Receive, Request
 from shardkeep._engine.ring import THREADS, borrowed_slot
 from shardkeep._engine.site import Site
+from shardkeep._engine.unchanged import link_file
 from shardkeep._errors import CheckpointError
 from shardkeep._storage.base import ALIGN, Writer
 from shardkeep._storage.directory import Directory
 
 _NEIGHBOURS = 32  # nodes that are weighed for each copy, so that the cost does not grow with the job
+_SIZE_BITS = 6  # a few bytes more or less must not change the partners, who hold the files to link from
 
 
 class Member(NamedTuple):
@@ -32,6 +34,7 @@ class Member(NamedTuple):
 
 def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
     """For each rank, one rank in each of `copies` - 1 other directories: on other hosts, and least full, first."""
+    members = [member._replace(size=_rounded(member.size)) for member in members]
     nodes: dict[int, list[int]] = {}
     for rank, member in enumerate(members):
         nodes.setdefault(member.leader, []).append(rank)
@@ -63,6 +66,11 @@ def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
     return partners
 
 
+def _rounded(size: int) -> int:
+    unit = 1 << max(0, size.bit_length() - _SIZE_BITS)
+    return (size + unit // 2) // unit * unit
+
+
 class Mirror:
     """Creates files in this rank's directory and its partners' at once, and takes in the files of other ranks.
 
@@ -90,7 +98,7 @@ class Mirror:
     def link(self, name: str, size: int, source: str) -> bool:
         """Whether every copy could be made from an earlier file. If not, there is none."""
         directory = self._site.directory
-        if self._earlier and directory.link(name, size, self._earlier, source):
+        if self._earlier and link_file(self._call, directory, name, size, self._earlier, source):
             if self.tell("link", name, size, source):
                 return True
             self.tell("remove", name, size)

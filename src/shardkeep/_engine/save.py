@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,20 +13,16 @@ import msgspec
 
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine import replicas, user_files, writing
+from shardkeep._engine.committing import Draft, Publisher, Verdict, Vote, count_votes
 from shardkeep._engine.copying import Fence
 from shardkeep._engine.mirroring import Mirror
 from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.site import Site
-from shardkeep._engine.unchanged import Memory, Reuse
-from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
-from shardkeep._formats import manifest as manifests
-from shardkeep._formats.discovery import Sighting
-from shardkeep._formats.manifest import DataFile, Manifest, Place, UserFile
+from shardkeep._engine.unchanged import Memory, Reuse, link_file
+from shardkeep._errors import CheckpointError, ExistsError, printable
+from shardkeep._formats.manifest import DataFile, Manifest, UserFile
 from shardkeep._plan.planner import Plan
-from shardkeep._plan.tree import as_ranges
 from shardkeep._storage.directory import Directory
-
-_ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
 
 _encode = msgspec.msgpack.encode
 
@@ -62,28 +58,6 @@ class SaveOptions:
     committed_at: float | None = None  # of the save that this one is a copy of
 
 
-class _Vote(msgspec.Struct, array_like=True):
-    host: str
-    path: str
-    leader: int
-    found: Sighting
-    files: list[DataFile]
-    seconds: float
-    replicas: replicas.Summary
-
-
-class Verdict(msgspec.Struct, array_like=True):
-    dispute: replicas.Dispute | None = None
-    generation: int = 0
-    supersedes: list[str] = []
-    arbiter: int = 0  # the leader that publishes first, and so settles a race with another job
-    places: int = 1
-    size: int = 0
-    slowest: int = 0
-    committed_at: float = 0.0
-    notes: dict[str, Any] = {}
-
-
 class Save:
     """One rank's part in a save. Use it as a context manager around the call, so that a failure is cleared up."""
 
@@ -96,8 +70,7 @@ class Save:
         self.abandoned = False
         self._clock = time.monotonic()
         self._site: Site | None = None
-        self._lost = False  # the vote passed, and yet nothing was published
-        self._published = False
+        self._publisher = Publisher(call)
         self._plan = Plan()
         self._user_files: dict[str, UserFile] = {}
         self._files: list[DataFile] = []
@@ -122,14 +95,14 @@ class Save:
             self._mirror = None
         if error is None:
             return
-        if call.commit_round is None or self._lost or (call.settled and call.rounds < call.commit_round):
+        if call.commit_round is None or self._publisher.lost or (call.settled and call.rounds < call.commit_round):
             self.abandoned = True
             if self._site:
                 self._site.abandon()
         elif isinstance(error, CheckpointError):
             outcome = (
                 "The new checkpoint is committed all the same."
-                if self._published and not isinstance(error, ExistsError)
+                if self._publisher.published and not isinstance(error, ExistsError)
                 else "The outcome is unknown: the path holds the old checkpoint or the new one, whole."
             )
             error.args = (f"{error} {outcome}",)
@@ -152,7 +125,7 @@ class Save:
         """Meet the other ranks, and give this rank's orders and seats."""
         call = self.call
         claims = call.run(lambda: options.files.claims(call.progress), "reading files=") if options.files else {}
-        reply = call.exchange([*blobs, _encode(claims)], self._decide_plan, memo="offer")
+        reply = call.exchange([*blobs, b"%d" % options.copies, _encode(claims)], self._decide_plan, memo="offer")
         self.save_id, self._user_files = msgspec.msgpack.decode(reply, type=tuple[str, dict[str, UserFile]])
         self._site = Site(options.directory, self.save_id, call.rank)
         orders, seats = call.parts(*part_names(blobs, call.rank))
@@ -160,6 +133,12 @@ class Save:
         return orders, seats
 
     def _decide_plan(self, offers: list[Sequence[bytes]]) -> Reply:
+        if other := next((rank for rank, blobs in enumerate(offers) if blobs[-2] != offers[0][-2]), None):
+            raise CheckpointError(
+                f"replicas is {int(offers[0][-2])} on rank 0 and {int(offers[other][-2])} on rank {other}. "
+                "Give all ranks the same.",
+                ranks=[0, other],
+            )
         claims = {blobs[-1]: msgspec.msgpack.decode(blobs[-1], type=user_files.Claims) for blobs in offers}
         agreed = user_files.agree([claims[blobs[-1]] for blobs in offers])
         self._plan, parts = plan_offers(offers)
@@ -205,13 +184,13 @@ class Save:
     def _link(self, earlier: DataFile, items: list[writing.Item]) -> bool:
         assert self.reuse is not None and self.reuse.earlier.directory is not None
         name = self._next_name()
-        with self.call.excused():  # an object store copies in one request, with a deadline of its own
-            if self._mirror:
-                linked = self._mirror.link(name, earlier.size, earlier.name)
-            else:
-                linked = self.site.directory.link(name, earlier.size, self.reuse.earlier.directory, earlier.name)
+        if self._mirror:
+            linked = self._mirror.link(name, earlier.size, earlier.name)
+        else:
+            source = self.reuse.earlier.directory
+            linked = link_file(self.call, self.site.directory, name, earlier.size, source, earlier.name)
         if linked:
-            self._files.append(msgspec.structs.replace(earlier, name=name))
+            self._files.append(msgspec.structs.replace(earlier, name=name, rank=self.call.rank))
             self.reuse.stored(self._files[-1], items, None)
         return linked
 
@@ -228,115 +207,18 @@ class Save:
         if self._user_files and options.committed_at is None:
             options.files.copy(call, site.directory, f"{site.save_id}/files", self._user_files, site.leader)
         summary = replicas.summarise(found)
-        vote = _Vote(
+        vote = Vote(
             call.host, printable(location), site.leader, site.found, self._files, self.seconds["write"], summary
         )
         reply = call.vote([_encode(vote)], lambda votes: self._decide_commit(votes, site.save_id, options))
         verdict = self.verdict = msgspec.msgpack.decode(reply, type=Verdict)
         if verdict.dispute:
-            self._lost = True
+            self._publisher.lost = True
             replicas.raise_dispute(call, verdict.dispute, found)
-        self._publish(site, verdict)
+        self._publisher.publish(site, verdict)
         self.lap("commit")
         return SaveReport(location, verdict.size, self.seconds, call.global_rank(verdict.slowest))
 
-    def _decide_commit(self, blobs: list[Sequence[bytes]], save_id: str, options: SaveOptions) -> Reply:
-        decode = msgspec.msgpack.Decoder(_Vote).decode
-        votes = [decode(blob) for (blob,) in blobs]
-        if dispute := replicas.find_dispute([vote.replicas for vote in votes]):
-            return Reply(_encode(Verdict(dispute)))
-        members: dict[int, list[int]] = {}
-        hosts: dict[str, list[int]] = {}
-        for rank, vote in enumerate(votes):
-            members.setdefault(vote.leader, []).append(rank)
-            hosts.setdefault(vote.host, []).append(rank)
-        if len(paths := list(dict.fromkeys(vote.path for vote in votes))) > 1:
-            log.info("The ranks save to different paths (%s). Together these hold one checkpoint.", some(paths, 4))
-        found = sorted((votes[leader].found for leader in members), key=lambda sighting: -sighting.generation)
-        older = [each.save_id for each in found if each.save_id]
-        ancestors = [*dict.fromkeys(ancestor for each in found for ancestor in each.supersedes)][:_ANCESTORS]
-        manifest = Manifest(
-            save_id=save_id,
-            generation=found[0].generation + 1,
-            committed_at=options.committed_at
-            or max(time.time(), options.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
-            supersedes=list(dict.fromkeys(older + ancestors)),
-            world_size=len(votes),
-            hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},
-            places=[Place(votes[rank].host, votes[rank].path, as_ranges(ranks)) for rank, ranks in members.items()],
-            data_files=[file for vote in votes for file in vote.files],
-            user_files=self._user_files,
-            notes=options.notes,
-            layouts=self._plan.layouts,
-            values=list(map(msgspec.Raw, self._plan.values)),
-            tree=self._plan.tree,
-        )
-        data = manifests.encode(manifest)
-        verdict = Verdict(
-            generation=manifest.generation,
-            supersedes=manifest.supersedes,
-            arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
-            places=len(members),
-            size=len(data) + sum(manifest.sizes().values()),
-            committed_at=manifest.committed_at,
-            notes=manifest.notes,
-            slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
-        )
-        return Reply(_encode(verdict), {"manifest": data})
-
-    def _publish(self, site: Site, verdict: Verdict) -> None:
-        """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
-        call, generation = self.call, verdict.generation
-        manifest = call.parts("manifest")[0] if site.leads else b""
-        doing = f"committing {site.directory.location}"
-
-        def prepare() -> CheckpointError | None:
-            return _failure_of(site.prepare, manifest)
-
-        def publish() -> CheckpointError | None:
-            failure = _failure_of(site.publish, manifest, generation)
-            if failure and not site.holds(manifest, generation):
-                return failure
-            site.directory.sync()
-            try:
-                site.confirm(generation)
-            except ExistsError as overtaken:
-                return overtaken
-            return None
-
-        def clear() -> None:
-            site.remove_superseded(generation, verdict.supersedes, call.progress)
-
-        if verdict.places > 1:
-            self._give_up_on(call.run(prepare, doing) if site.leads else None)
-        self._give_up_on(call.run(publish, doing) if call.rank == verdict.arbiter else None)
-        self._published = True
-        if verdict.places > 1:
-            if site.leads and call.rank != verdict.arbiter and (failure := call.run(publish, doing)):
-                raise failure
-            call.exchange()
-        if site.leads:
-            call.run(clear, f"removing the checkpoint that {site.directory.location} held before")
-        call.exchange()
-
-    def _give_up_on(self, error: CheckpointError | None) -> None:
-        """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
-        call = self.call
-        own = [
-            _encode(
-                (type(error).__name__, f"On rank {call.rank} (host {call.host}): {printable(str(error))}", call.rank)
-            )
-        ]
-        failure = call.exchange(own if error else [], lambda blobs: Reply(next((b[0] for b in blobs if b), b"")))
-        if failure:
-            self._lost = True
-            kind, message, rank = msgspec.msgpack.decode(failure)
-            raise error if error and call.world_size == 1 else ERROR_TYPES[kind](message, ranks=[rank])
-
-
-def _failure_of(step: Callable[..., None], *args: object) -> CheckpointError | None:
-    try:
-        step(*args)
-    except CheckpointError as error:
-        return error
-    return None
+    def _decide_commit(self, votes: list[Sequence[bytes]], save_id: str, options: SaveOptions) -> Reply:
+        draft = Draft(save_id, self._plan, self._user_files, options.notes, options.not_before, options.committed_at)
+        return count_votes(votes, draft)

@@ -6,11 +6,13 @@ every tensor is the same is linked. Expectation only decides the grouping; conte
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from shardkeep._cluster.call import Call
 from shardkeep._engine.copying import Fence
 from shardkeep._engine.offering import Offer
 from shardkeep._engine.writing import Item, digests
@@ -18,6 +20,7 @@ from shardkeep._formats.manifest import DataFile
 from shardkeep._plan import keys
 from shardkeep._state.held import HeldOptimizer, nodes_of
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import PosixDirectory
 
 _WORTH_A_FILE = 256 << 10
 _MOST_GUESSES = 4  # files for tensors of which nothing is known yet
@@ -33,6 +36,12 @@ class Memory:
     digests: dict[_Entry, bytes] = field(default_factory=dict)
     changing: dict[_Entry, bool] = field(default_factory=dict)  # since the save before that
     files: list[tuple[DataFile, list[_Entry]]] = field(default_factory=list)
+
+
+def link_file(call: Call, target: Directory, name: str, size: int, source: Directory, source_name: str) -> bool:
+    """An object store copies in one long request, with a deadline of its own. A filesystem has none."""
+    with contextlib.nullcontext() if isinstance(target, PosixDirectory) else call.excused():
+        return target.link(name, size, source, source_name)
 
 
 def _entry(item: Item) -> _Entry:

@@ -8,6 +8,7 @@ from shardkeep._engine.duplicating import copy_data_file, copy_user_file
 from shardkeep._engine.fetching import Fetcher
 from shardkeep._engine.locate import locate
 from shardkeep._engine.save import Save, SaveOptions
+from shardkeep._engine.unchanged import link_file
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._formats.manifest import DataFile, Manifest
 from shardkeep._plan import keys
@@ -20,7 +21,7 @@ Uploaded = dict[tuple[str, str], tuple[Directory, str]]
 def upload(
     saving: Save, source: Directory, target: Directory, earlier: Uploaded, stack: contextlib.ExitStack
 ) -> tuple[Manifest, Uploaded]:
-    """The ranks are those that made the save, and each copies the files that it wrote. `stack` outlives the call."""
+    """There are as many ranks as made the save, and each copies the files of its number. `stack` outlives the call."""
     call = saving.call
     located = locate(call, source)
     manifest, reader = located.manifest, stack.enter_context(contextlib.closing(Fetcher(call, located))).source
@@ -29,13 +30,13 @@ def upload(
 
     def link(file: DataFile) -> bool:
         known = earlier.get((file.header_hash, file.table_hash))
-        with call.excused():
-            return known is not None and target.link(file.name, file.size, *known)
+        return known is not None and link_file(call, target, file.name, file.size, *known)
 
     def copy() -> None:
         site.join(overwrite=True)
         for file in own:
             site.own_files.append(file.name)
+            target.remove(file.name)  # an upload of this save may have been cut off
             if not link(file):
                 copy_data_file(reader, file, target, file.name, call.progress)
         for name, record in manifest.user_files.items() if site.leads else ():
