@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import math
 import operator
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
@@ -42,7 +44,8 @@ class Checkpointer:
         best: Whether the "min" or the "max" metric is best.
         local_dir: A fast directory on each node. Steps commit there first, and are copied to `root` in the background.
         local_keep_last: How many of the latest steps `local_dir` keeps. The `keep_` options are for `root`.
-        upload_every: With `local_dir`, copy every so many saves to `root`. `close` copies the last one.
+        upload_every: With `local_dir`, copy every so many saves to `root`, besides those that `keep_every` or
+            `keep_best` keeps. `close` copies the last one.
         link_unchanged: Do not store again the tensors that are as in the last save. Linked steps share any damage.
         files: Local files, by name, that commit with every step.
         replicas: How many nodes keep each byte: of `local_dir` if there is one, or else of `root`.
@@ -96,14 +99,15 @@ class Checkpointer:
                 raise CheckpointError(f"{name} must be an int of at least 1, not {count!r}.")
         if local_dir is not None:
             self._tiers.insert(0, Tier(directory_at(local_dir, storage_options, timeout), Retention(local_keep_last)))
-            if self._tiers[0].root.location == self._root.root.location:
+            if len({os.path.realpath(tier.root.location) for tier in self._tiers}) == 1:
                 raise CheckpointError("local_dir and root are the same directory. Give each tier its own.")
         save_options(self._root.root, True, files, replicas, check_replicas)
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
         if on_save is not None and not callable(on_save):
             raise CheckpointError(f"on_save must be a function, not {on_save!r}.")
-        self._series = Series(self._tiers[0], on_save, Memory() if link_unchanged else None, upload_every=upload_every)
+        self._series = Series(self._tiers[0], on_save, Memory() if link_unchanged else None)
+        self._upload_every = upload_every
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
         self._overlap, self._staging_bytes = overlap, staging_bytes
         self._continue, self._timeout = continue_on_failure, timeout
@@ -143,10 +147,8 @@ class Checkpointer:
         folder = series.tier.folder(number or 0)
         extras = StepExtras(series, number or 0, since)
         if series.tier is not self._root and series.uploads is None:
-            link = series.memory is not None
-            series.uploads = Uploads(series.tier, self._root, side_channel(self._group), self._timeout, link)
-        if series.uploads and number in series.uploads.pinned():
-            series.uploads.wait()  # saving the step again would remove the files that are being copied
+            channel, link = side_channel(self._group), series.memory is not None
+            series.uploads = Uploads(series.tier, self._root, self._upload_every, channel, self._timeout, link)
 
         def options() -> SaveOptions:
             if number is None:
@@ -160,7 +162,10 @@ class Checkpointer:
         self._pending, self._pending_step = PendingSave(call, folder.location, extras), number
         if self._agreement:
             self._agreement.note_save()
-        return start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
+        pending = start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
+        if series.uploads and not threading.main_thread().is_alive():
+            series.uploads.wait()  # Python no longer waits for threads once it runs `atexit` functions
+        return pending
 
     def after_step(self, step: int, state: Any) -> bool:
         """Call this on every rank after every step, for `preemption` and `save_every_seconds`. It rarely waits.
@@ -182,6 +187,9 @@ class Checkpointer:
             # An earlier failure must not cost the last chance to save.
             if not self._finish_pending(raising=False) or self._pending_step != step:
                 self._start_save(step, state, None, since).wait()
+            if self._series.uploads:  # the local disks may go with the job
+                self._series.uploads.add_last()
+                self._series.uploads.wait()
             self._stopped = True
         elif wish.save and self._pending_step != step:
             self.save(step, state)
@@ -206,6 +214,7 @@ class Checkpointer:
         found.sort(key=lambda pair: pair[0].committed_at)
         in_root = {each.save_id for each, tier in found if tier is self._root and not each.damage}
         self._series.not_before = found[-1][0].committed_at if found else 0.0
+        self._forget_files()
         steps = {each.step for each, _ in found}
         chosen = [(each, tier) for each, tier in found if step is None or each.step == step]
         if not chosen and (required or step is not None):
@@ -241,6 +250,13 @@ class Checkpointer:
             )
         return None
 
+    def _forget_files(self) -> None:
+        """A restore may meet damage, which later steps must not inherit through links."""
+        if self._series.memory:
+            self._series.memory.files = []
+        if self._series.uploads:
+            self._series.uploads.forget_files()
+
     def warm(self, state: Any) -> None:
         """Allocate and pin the memory that saving `state` needs, so that the first save is as quick as the rest."""
         self._check_open()
@@ -257,8 +273,10 @@ class Checkpointer:
         return sorted({step.step for tier in self._tiers for step in Catalog(tier.root).here()})
 
     def path(self, step: int) -> str:
-        """A step's directory under the root, for `load`, `read`, `inspect` and the rest."""
-        return self._root.folder(operator.index(step)).location
+        """A step's directory, for `load`, `read` and the rest: under the root, unless only `local_dir` has it."""
+        number, local = operator.index(step), self._tiers[0]
+        only_local = local is not self._root and local.holds(number) and not self._root.holds(number)
+        return (local if only_local else self._root).folder(number).location
 
     def wait(self) -> None:
         """Wait until the last save is durable, or raise its error. Uploads from `local_dir` go on."""
@@ -266,6 +284,9 @@ class Checkpointer:
 
     def close(self, abort: bool = False) -> None:
         """Finish the last save and its upload, or with `abort` stop them on all ranks. Raises any unseen error."""
+        self._close(abort, upload_last=True)
+
+    def _close(self, abort: bool, upload_last: bool) -> None:
         self._closed = True
         try:
             if abort and self._pending and not self._pending.done():
@@ -273,7 +294,7 @@ class Checkpointer:
             try:
                 self._finish_pending(raising=True)
             finally:
-                self._finish_uploads(abort)
+                self._finish_uploads(abort, upload_last)
         finally:
             atexit.unregister(self._stop_watching)
             self._stop_watching()
@@ -283,13 +304,14 @@ class Checkpointer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            self.close()
+            # After an error the other ranks may not be closing, and a new upload would wait for them.
+            self._close(False, upload_last=error is None or isinstance(error, SystemExit))
         except CheckpointError as failure:
             if error is None:
                 raise
             log.error("The last save failed too: %s", failure)  # the loop's own error is the one to see
 
-    def _finish_uploads(self, abort: bool) -> None:
+    def _finish_uploads(self, abort: bool, upload_last: bool) -> None:
         series = self._series
         uploads, series.uploads = series.uploads, None
         if uploads is None:
@@ -297,8 +319,8 @@ class Checkpointer:
         if abort:
             uploads.abort()
             return
-        if series.not_uploaded is not None:
-            uploads.add(series.not_uploaded)
+        if upload_last:
+            uploads.add_last()
         uploads.wait()
         if uploads.error:
             raise uploads.error

@@ -41,8 +41,6 @@ class Series:
     on_save: Callable[[SaveMetrics], object] | None
     memory: Memory | None  # None if unchanged tensors are stored again
     uploads: Uploads | None = None
-    upload_every: int = 1
-    not_uploaded: int | None = None  # the last step, if it was not due
     not_before: float = 0.0  # the latest commit that a restore saw in any tier
 
 
@@ -56,9 +54,13 @@ class StepExtras(Extras):
         self.series.tier.sweep_once(saving.call)
 
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
-        self._steps = self.series.tier.catalog.everywhere(saving.call)
+        call, uploads = saving.call, self.series.uploads
+        if uploads and self._step in uploads.pinned():  # this commit would remove the files that are being copied
+            call.run(lambda: uploads.wait_for_step(self._step, call.progress), "waiting for an upload")
+        self._steps = self.series.tier.catalog.everywhere(call)
         # Commit order must hold even if the clock has been set back.
         options.not_before = max([self.series.not_before, *(step.committed_at for step in self._steps)])
+        # Counted over restarts, or a job that never lives for N saves would never upload.
         options.notes["serial"] = max((step.serial for step in self._steps), default=0) + 1
 
     def after_commit(self, saving: Save) -> None:
@@ -66,14 +68,11 @@ class StepExtras(Extras):
         series, verdict = self.series, saving.verdict
         if saving.reuse:
             series.memory = saving.reuse.memory
-        if series.uploads:
-            # Counted over restarts, or a job that never lives for N saves would never upload.
-            series.not_uploaded = self._step if verdict.notes["serial"] % series.upload_every else None
-            if series.not_uploaded is None:
-                series.uploads.add(self._step)
-        new = Step(self._step, verdict.committed_at, saving.site.save_id, verdict.notes.get("metric"))
-        pinned = series.uploads.pinned() if series.uploads else None
-        series.tier.prune(saving.call, saving.site.leads, merge([self._steps, [new]]), pinned)
+        metric, serial = verdict.notes.get("metric"), verdict.notes["serial"]
+        new = Step(self._step, verdict.committed_at, saving.site.save_id, metric, serial=serial)
+        steps = merge([self._steps, [new]])
+        pinned = series.uploads.committed(saving.call, steps) if series.uploads else ()
+        series.tier.prune(saving.call, saving.site.leads, steps, pinned)
 
     def ended(self, saving: Save, report: SaveReport | None) -> None:
         saving.reuse = None  # a handle that the caller keeps must not keep a record of every tensor

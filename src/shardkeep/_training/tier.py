@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import msgspec
-
-from shardkeep._cluster.call import Call, Reply
+from shardkeep._cluster.call import Call
+from shardkeep._formats import manifest as manifests
 from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Catalog, Step, folder_of
 from shardkeep._training.retention import Retention, prune
@@ -29,15 +28,13 @@ class Tier:
             prune(call, self.root, self.catalog.is_first_here(call), steps, (), self.failed)
             self._swept = True
 
-    def prune(self, call: Call, leads: bool, steps: Sequence[Step], pinned: Collection[int] | None = None) -> None:
-        """After a commit. A step stays if any rank pins it; all ranks give `pinned`, or none does."""
-        doomed = self.retention.doomed(steps, self.unusable)
-        if pinned is not None:
-            kept = msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(sorted(pinned))], _union))
-            doomed = [step for step in doomed if step not in kept]
-        prune(call, self.root, leads, steps, doomed, self.failed)
+    def holds(self, step: int) -> bool:
+        """Whether a step is committed in this rank's directory."""
+        return bool(manifests.generations(self.folder(step).names()))
 
+    def doomed(self, steps: Sequence[Step]) -> list[int]:
+        return self.retention.doomed(steps, self.unusable)
 
-def _union(blobs: list[Sequence[bytes]]) -> Reply:
-    steps = {step for blob in {each[0] for each in blobs} for step in msgspec.msgpack.decode(blob)}
-    return Reply(msgspec.msgpack.encode(sorted(steps)))
+    def prune(self, call: Call, leads: bool, steps: Sequence[Step], pinned: Collection[int] = ()) -> None:
+        """After a commit. All ranks give the same `steps` and `pinned`."""
+        prune(call, self.root, leads, steps, [step for step in self.doomed(steps) if step not in pinned], self.failed)

@@ -1,7 +1,7 @@
 """Copy steps from the local tier to the root, on a thread and a channel of their own.
 
-One upload runs at a time. Of the steps that come due meanwhile only the newest goes next, with any that the root keeps
-for good, so a slow root neither stops training nor fills the local disk.
+One upload runs at a time. Of the steps that come due meanwhile only the newest goes next, after any that the root keeps
+by its number or its metric, so a slow root neither stops training nor fills the local disk.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._cluster.channel import Channel
@@ -18,49 +20,110 @@ from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.messages import Identity
 from shardkeep._engine.save import Save
 from shardkeep._engine.uploading import Uploaded, upload
-from shardkeep._errors import CheckpointError, log
+from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 
+_encode = msgspec.msgpack.encode
 
-class _Due(NamedTuple):
-    number: int  # counts what was added, which is the same on all ranks
-    step: int
-    milestone: bool
+
+class _Standing(NamedTuple):
+    """Of one rank's uploads, or of all together."""
+
+    busy: bool
+    calls: int
+    pinned: list[int]
 
 
 class Uploads:
-    def __init__(self, local: Tier, root: Tier, channel: Channel | None, timeout: float, link: bool) -> None:
-        self._local, self._root, self._channel, self._timeout, self._link = local, root, channel, timeout, link
+    def __init__(
+        self, local: Tier, root: Tier, every: int, channel: Channel | None, timeout: float, link: bool
+    ) -> None:
+        self._local, self._root, self._every = local, root, every
+        self._channel, self._timeout, self._link = channel, timeout, link
         self._changed = threading.Condition()
-        self._added = 0
-        self._queue: list[_Due] = []
-        self._offered: _Due | None = None
+        self._queue: list[Step] = []  # in commit order
+        self._best: list[Step] = []
+        self._offered: Step | None = None
+        self._not_due: Step | None = None  # the last step, if it is not in the queue
+        self._first: Step | None = None  # of this job
         self._busy = self._aborted = False
         self._call: Call | None = None
         self._uploaded: Uploaded = {}
-        #: Why the last upload failed, if it did.
-        self.error: CheckpointError | None = None
+        self._failure: CheckpointError | None = None
+        self._missed: dict[Step, CheckpointError] = {}
 
-    def add(self, step: int) -> None:
-        every = self._root.retention.every
+    @property
+    def error(self) -> CheckpointError | None:
+        """Why the root lacks the last step that was due, or one of this job's that it would keep."""
+        return self._failure or next((error for step, error in self._missed.items() if self._is_kept(step)), None)
+
+    def committed(self, call: Call, steps: Sequence[Step]) -> set[int]:
+        """One round of the save that committed the last of the local `steps`. Gives those that must not be pruned."""
+        *earlier, new = steps
+        self._not_due = new
         with self._changed:
-            self._added += 1
-            self._queue.append(_Due(self._added, step, bool(every and step % every == 0)))
-            if not self._busy:
-                # Not a daemon, so that a script that ends finishes its uploads.
-                threading.Thread(target=self._work, name="shardkeep-upload", daemon=False).start()
-                self._busy = True
+            own = _Standing(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
+        standing = msgspec.msgpack.decode(call.exchange([_encode(own)], _pool), type=_Standing)
+        if self._channel and not standing.busy:
+            self._channel.calls = standing.calls  # after a failure that only some ranks saw, the counts may differ
+        inherited = []
+        if self._first is None:  # the job before may have been killed ahead of its uploads
+            self._first = new
+            sound = [step for step in earlier if not step.damage and step.save_id not in self._local.unusable]
+            inherited = [step for step in sound if step.world_size == call.world_size]
+        with self._changed:
+            for step in (*inherited, new):
+                self._rank(step)
+            due = [step for step in (*inherited, new) if step.serial % self._every == 0 or self._is_kept(step)]
+            self._not_due = None if new in due else new
+            self._add(due)
+        return {*standing.pinned, *(step.step for step in due)}
+
+    def _rank(self, step: Step) -> None:
+        retention = self._root.retention
+        if retention.best and step.metric is not None:
+            sign = 1 if retention.mode == "min" else -1
+            scored = [*(each for each in self._best if each.step != step.step), step]
+            scored.sort(key=lambda each: (sign * (each.metric or 0.0), -each.committed_at))
+            self._best = scored[: retention.best]
+
+    def _is_kept(self, step: Step) -> bool:
+        every = self._root.retention.every
+        return bool(every and step.step % every == 0) or step in self._best
+
+    def add_last(self) -> None:
+        """Upload the last step even if it was not due."""
+        with self._changed:
+            last, self._not_due = self._not_due, None
+            self._add([last] if last else [])
+
+    def _add(self, steps: Sequence[Step]) -> None:
+        self._queue += steps
+        if self._queue and not self._busy:
+            # Not a daemon, so that a script that ends finishes its uploads.
+            threading.Thread(target=self._work, name="shardkeep-upload", daemon=False).start()
+            self._busy = True
 
     def pinned(self) -> set[int]:
         """The steps that this rank may still upload. What the ranks choose is always what one of them offered."""
         with self._changed:
-            due = [*self._queue[-1:], *(each for each in self._queue if each.milestone)]
-            return {each.step for each in [*due, *filter(None, [self._offered])]}
+            due = [*self._queue[-1:], *filter(self._is_kept, self._queue), *filter(None, [self._offered])]
+            return {each.step for each in due}
+
+    def forget_files(self) -> None:
+        self._uploaded = {}
 
     def wait(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._busy)
+
+    def wait_for_step(self, step: int, progress: Callable[[], None]) -> None:
+        """An upload has a deadline of its own, so waiting for it counts as progress."""
+        with self._changed:
+            while self._busy and step in self.pinned():
+                self._changed.wait(0.05)
+                progress()
 
     def abort(self) -> None:
         with self._changed:
@@ -68,7 +131,6 @@ class Uploads:
             if call := self._call:
                 call.interrupt(CheckpointError(f"Rank {call.rank} aborted this upload.", ranks=[call.rank]))
         self.wait()
-        self.error = None
 
     def _work(self) -> None:
         while True:
@@ -77,7 +139,7 @@ class Uploads:
                     self._busy, self._offered, self._call = False, None, None
                     self._changed.notify_all()
                     return
-                offered = self._offered = next((each for each in self._queue if each.milestone), self._queue[-1])
+                offered = self._offered = next(filter(self._is_kept, self._queue), self._queue[-1])
                 call = self._call = self._open_call()
             self._upload_next(call, offered)
 
@@ -86,32 +148,62 @@ class Uploads:
             return Call("upload", self._timeout)
         return GroupCall(self._channel, Identity("upload"), self._timeout)
 
-    def _upload_next(self, call: Call, offered: _Due) -> None:
-        root, saving, due, started = self._root, Save(call), self._queue[0], time.monotonic()
+    def _upload_next(self, call: Call, offered: Step) -> None:
+        saving, due, error = Save(call), None, None
         try:
             with contextlib.ExitStack() as stack, saving, call:
-                number = int(call.exchange([b"%d" % offered.number], _lowest))
-                due = next(each for each in self._queue if each.number == number)
-                root.sweep_once(call)
-                steps = root.catalog.everywhere(call)
-                source, target = self._local.folder(due.step), root.folder(due.step)
-                manifest, uploaded = upload(saving, source, target, self._uploaded, stack)
-                self._uploaded = uploaded if self._link else {}
-                new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
-                root.prune(call, saving.site.leads, merge([steps, [new]]))
-            self.error = None
-            if call.rank == 0:
-                log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
-        except CheckpointError as error:
-            root.failed.add(saving.save_id)
-            self.error = type(error)(
-                f"Step {due.step} was not copied to {root.root.location}. {error}", ranks=error.ranks
-            )
-            if not self._aborted:
-                log.error("%s", self.error)
+                due = msgspec.msgpack.decode(call.exchange([_encode(offered)], _oldest), type=Step)
+                self._upload(saving, due, stack)
+        except BaseException as cause:  # whoever waits for this thread must not wait for ever
+            error = as_checkpoint_error(cause)
+            self._root.failed.add(saving.save_id)
         with self._changed:
-            self._queue = [each for each in self._queue if each.number > due.number]
+            # If the ranks did not even meet, each further try would only wait out another timeout.
+            tried = [due] if due else [*filter(self._is_kept, self._queue[:-1]), self._queue[-1]]
+            self._queue = [each for each in self._queue if each.committed_at > tried[-1].committed_at]
+            for step in tried:
+                self._note(step, error)
+
+    def _note(self, step: Step, error: CheckpointError | None) -> None:
+        self._failure = None
+        self._missed = {each: failure for each, failure in self._missed.items() if each.step != step.step}
+        if error and not self._aborted:
+            message = f"Step {step.step} was not copied to {self._root.root.location}. {error}"
+            self._failure = type(error)(message, ranks=error.ranks)
+            if self._is_kept(step) and not self._is_inherited(step):
+                self._missed[step] = self._failure
+            log.error("%s", message)
+
+    def _is_inherited(self, step: Step) -> bool:
+        return self._first is not None and step.committed_at < self._first.committed_at
+
+    def _upload(self, saving: Save, due: Step, stack: contextlib.ExitStack) -> None:
+        call, root, started = saving.call, self._root, time.monotonic()
+        root.sweep_once(call)
+        steps = root.catalog.everywhere(call)
+        # A second upload of a save would write over, and on failure remove, the files of a committed checkpoint.
+        if any(each.save_id == due.save_id for each in steps):
+            return
+        if self._is_inherited(due):
+            after = merge([steps, [due]])
+            if due not in after or due.step in root.doomed(after):
+                return
+        source, target = self._local.folder(due.step), root.folder(due.step)
+        known = self._uploaded
+        manifest, uploaded = upload(saving, source, target, known, stack)
+        self._uploaded = uploaded if self._link and known is self._uploaded else {}
+        new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
+        root.prune(call, saving.site.leads, merge([[each for each in steps if each.step != due.step], [new]]))
+        if call.rank == 0:
+            log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
 
 
-def _lowest(blobs: list[Sequence[bytes]]) -> Reply:
-    return Reply(min((each[0] for each in blobs), key=int))
+def _oldest(blobs: list[Sequence[bytes]]) -> Reply:
+    offers = {each[0] for each in blobs}
+    return Reply(min(offers, key=lambda blob: msgspec.msgpack.decode(blob, type=Step).committed_at))
+
+
+def _pool(blobs: list[Sequence[bytes]]) -> Reply:
+    ranks = [msgspec.msgpack.decode(blob, type=_Standing) for blob in {each[0] for each in blobs}]
+    pinned = sorted({step for each in ranks for step in each.pinned})
+    return Reply(_encode(_Standing(any(each.busy for each in ranks), max(each.calls for each in ranks), pinned)))
