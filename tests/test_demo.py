@@ -61,7 +61,9 @@ def test_the_demo_passes(tmp_path):
     assert (process.returncode, err) == (0, "")
     report = json.loads(out)
     assert (report["ok"], report["saved_on"], report["resumed_on"]) == (True, 2, 3)
-    assert all(report["peer_bytes"]) and max(report["peer_bytes"]) == report["peer_bytes"][1]
+    # The rank with the surviving disk has everything. The one whose disk was deleted fetches as the new one does.
+    kept, new, emptied = report["peer_bytes"]
+    assert kept == 0 and new > 0 and emptied > 0
     assert [check["name"] for check in report["checks"]] == ["weights", "optimizer state", "loss"]
     assert all(loss["resumed"] == pytest.approx(loss["unbroken"], abs=1e-4) for loss in report["losses"])
     assert report["losses"][-1]["resumed"] < math.log(128) / 2

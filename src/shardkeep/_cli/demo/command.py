@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -17,12 +18,12 @@ from shardkeep._cli.output import Status, Style, Styled, say, size
 
 
 def demo(as_json: Json = False) -> Status:
-    """Train on 2 ranks, resume on 3, and check the result.
+    """Train on 2 ranks, lose a disk, resume on 3, and check the result.
 
-    Trains a small transformer with FSDP2 on the CPU and saves half way, each rank to a private directory. A new job
-    resumes with the directories in another order, and one rank that has none. Its weights and optimizer state must be
-    bit-equal, and its loss must go on as in the unbroken run. It downloads nothing, uses only loopback, and leaves
-    nothing behind.
+    Trains a small transformer with FSDP2 on the CPU and saves half way with replicas=2, each rank to a private
+    directory. One directory is then deleted, and a new job resumes with two ranks that have none. Its weights and
+    optimizer state must be bit-equal, and its loss must go on as in the unbroken run. It downloads nothing, uses only
+    loopback, and leaves nothing behind.
 
     \b
     Example:
@@ -54,6 +55,8 @@ def run(save_paths: Sequence[str], resume_paths: Sequence[str], tell: Callable[[
     first = unbroken[0]
     tell(f"  Loss {first.first_loss:.3f} at step 1. Saved {size(first.bytes)} at step {first.step}, and trained on.")
     tell(f"  The checkpoint lies in {len(set(save_paths))} private directories, as on disks that no other node sees.")
+    shutil.rmtree(os.path.dirname(save_paths[0]))
+    tell("Deleted the first node's disk. With replicas=2, another node has each of its bytes.")
     tell(f"Starting {len(resume_paths)} new ranks with other random weights, and loading the checkpoint...")
     resumed: list[Resumed] = run_job(training.load_and_train, resume_paths)
     fetched = sum(rank.peer_bytes for rank in resumed)

@@ -28,7 +28,7 @@ def train_and_save(path: str) -> Unbroken:
     state = _new_state(seed=1)
     first_loss = _train(state, _SAVE_AT)[1]
     hashes = _hashes(state)
-    report = save(state, path)
+    report = save(state, path, replicas=2)
     return Unbroken(_SAVE_AT, hashes, _train(state, _STEPS), first_loss, report.bytes)
 
 
