@@ -36,7 +36,7 @@ def upload(
         site.join(overwrite=True)
         for file in own:
             site.own_files.append(file.name)
-            target.remove(file.name)  # an upload of this save may have been cut off
+            target.remove_file(file.name)  # an upload of this save may have been cut off
             if not link(file):
                 copy_data_file(reader, file, target, file.name, call.progress)
         for name, record in manifest.user_files.items() if site.leads else ():
