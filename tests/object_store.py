@@ -62,6 +62,8 @@ class Seaweed:
         self._log = Path(self._directory, "log")
         with self._log.open("wb") as log:
             settings = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "HOME": self._directory}
+            # A young server takes 15 s over every volume but the first, and by default a write waits for seven.
+            settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
             self._process = subprocess.Popen(command, env=settings, cwd=self._directory, stdout=log, stderr=log)
         try:
             self._wait_until_ready()
