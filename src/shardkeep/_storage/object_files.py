@@ -106,6 +106,8 @@ class ObjectWriter:
         started, patience = time.monotonic(), _STUCK_SHARE * self._bucket.timeout
         with self._changed:
             while not (self._failure or ready()):
+                if self._closed:
+                    raise CheckpointError(f"Cannot write {self._path}: it was closed.")
                 waited = time.monotonic() - max(started, self._moved)
                 if waited < patience:
                     self._changed.wait(patience - waited)
