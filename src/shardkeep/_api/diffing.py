@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.opening import Opened, Paths, open_checkpoint
+from shardkeep._engine.opening import Paths, open_source
 from shardkeep._engine.reading import read_box
 from shardkeep._errors import StateError
+from shardkeep._foreign.base import ForeignSource
 from shardkeep._formats.manifest import UserFile
+from shardkeep._formats.native import NativeSource
 from shardkeep._formats.source import Source
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import slabs, whole
@@ -76,10 +80,16 @@ _SHARED, _FILE = -1, -2
 
 
 def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffReport:
-    """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts."""
+    """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts and formats."""
 
     def work() -> DiffReport:
-        left, right = (_leaves(open_checkpoint(path, call.progress, storage_options)) for path in (a, b))
+        with contextlib.ExitStack() as stack:
+            sources = [open_source(path, call.progress, storage_options) for path in (a, b)]
+            for source in sources:
+                stack.callback(source.close)
+            return compare(_leaves(*sources), _leaves(*sources[::-1]))
+
+    def compare(left: dict[_Name, _Leaf], right: dict[_Name, _Leaf]) -> DiffReport:
         both = [key for key in left if key in right]
         changes = [_compare(key[0], left[key], right[key], call.progress) for key in both]
         only_in_a, only_in_b = _only_in(left, right), _only_in(right, left)
@@ -98,20 +108,34 @@ def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
     return [name[0] for name in alone]
 
 
-def _leaves(opened: Opened) -> dict[_Name, _Leaf]:
-    source = opened.whole()
+def _leaves(source: Source, other: Source) -> dict[_Name, _Leaf]:
+    """Hugging Face's bare weights are compared with the other side's "model"."""
+    prefix = "model/" if source.format == "hf" and isinstance(other.tree.get("model"), Branch) else ""
     found: dict[_Name, _Leaf] = {}
     ranks: set[int] = set()
     for key, node in _tips(source.tree):
         if isinstance(node, RankLocal):
             ranks.update(node.holders())
         else:
-            found[key, _SHARED] = _Leaf(source, key, node)
+            found[prefix + key, _SHARED] = _Leaf(source, key, node)
     for rank in sorted(ranks):
         found |= {(f"{key}@{rank}", rank): _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
-    for name, file in opened.manifest.user_files.items():
+    for name, file in _files(source).items():
         found[f"files[{name!r}]", _FILE] = _Leaf(source, name, file)
     return found
+
+
+def _files(source: Source) -> dict[str, UserFile]:
+    if isinstance(source, NativeSource):
+        return source.manifest.user_files
+    assert isinstance(source, ForeignSource)
+    records = {}
+    for name in source.companions:
+        digest = xxhash.xxh3_64()
+        for piece in source.contents(name):
+            digest.update(piece)
+        records[name] = UserFile(source.file(name).size, digest.hexdigest())
+    return records
 
 
 def _tips(tree: Tree) -> Iterator[tuple[str, Node]]:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import TYPE_CHECKING
 
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.opening import Opened, Paths, open_checkpoint
+from shardkeep._engine.opening import Opened, Paths, open_any
+from shardkeep._errors import DamageError
 from shardkeep._formats.manifest import Manifest
 from shardkeep._plan.tree import Node, RankLocal, Tensor, Value
 from shardkeep._storage.places import StorageOptions
+
+if TYPE_CHECKING:
+    from shardkeep._foreign.base import ForeignSource
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class CheckpointInfo:
     """What a checkpoint holds.
 
     Attributes:
+        format: "shardkeep", "dcp", "megatron", "hf" or "torch". For the last four, `version` is 0, `save_id` is a
+            hash of what lists the entries, `committed_at` is when that was last written, and `parts` is empty.
         bytes: The size of its data files and of those saved with `files=`.
         entries: The leaves, by key.
         files: The local path of each file saved with `files=`.
@@ -72,7 +80,9 @@ class CheckpointInfo:
 def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
     """Describe a checkpoint from its manifest, without reading its data. `path` may be a list of node directories."""
     with Call("inspect", DEFAULT_TIMEOUT) as call:
-        opened = call.run(lambda: open_checkpoint(path, call.progress, storage_options), f"opening {path}")
+        opened = call.run(lambda: open_any(path, call.progress, storage_options), f"opening {path}")
+        if not isinstance(opened, Opened):
+            return call.run(lambda: _foreign_info(opened), f"opening {path}")
     manifest = opened.manifest
     stored = {name: manifest.user_file_name(name) for name in manifest.user_files}
     return CheckpointInfo(
@@ -87,6 +97,34 @@ def inspect(path: Paths, *, storage_options: StorageOptions = None) -> Checkpoin
         files={name: opened.copies[at][0].path(at) for name, at in stored.items() if opened.copies[at]},
         parts=parts_of(opened),
         complete=not opened.lost,
+    )
+
+
+def _foreign_info(source: ForeignSource) -> CheckpointInfo:
+    sizes = {}
+    for name in (*source.data_files, *source.companions):
+        with contextlib.suppress(DamageError):
+            sizes[name] = source.file(name).size
+    entries = {}
+    for key, node in source.tree.items():
+        if isinstance(node, Tensor):
+            stored, shards = 0 if node.same_as else node.nbytes, source.shards.get(key, 1)
+            entries[key] = EntryInfo("tensor", node.dtype, node.shape, stored, shards, node.same_as)
+        elif isinstance(node, Value):
+            entries[key] = EntryInfo("value")
+    written = max(directory.modified(source.listing) for directory in source.directories)
+    return CheckpointInfo(
+        path=source.location,
+        format=source.format,
+        version=0,
+        save_id=source.digest.hexdigest(),
+        committed_at=datetime.fromtimestamp(written, timezone.utc),
+        world_size=source.world_size,
+        bytes=sum(sizes.values()),
+        entries=entries,
+        files={name: source.holders(name)[0].path(name) for name in source.companions},
+        parts=[],
+        complete=sizes.keys() >= source.data_files.keys(),
     )
 
 

@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from shardkeep._api.inspecting import PartInfo, parts_of
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.opening import Opened, Paths, check_user_file, open_checkpoint
+from shardkeep._engine.opening import Opened, Paths, check_user_file, open_any
 from shardkeep._engine.spans import read_spans, whole_file
 from shardkeep._errors import DamageError
 from shardkeep._formats import discovery
 from shardkeep._formats.datafile import StoredFile, read_index
 from shardkeep._formats.manifest import DataFile
-from shardkeep._formats.native import NativeSource
+from shardkeep._formats.source import Source
 from shardkeep._plan.boxes import whole
 from shardkeep._plan.tree import RankLocal, Tensor, Value
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.places import StorageOptions
+
+if TYPE_CHECKING:
+    from shardkeep._foreign.base import ForeignSource
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,15 @@ class VerifyReport:
         problems: One message for each damaged or missing file.
         bytes: The size of the files that were read and found sound.
         parts: The directories that the checkpoint was saved to, with the files of each that are not here.
+        copies: The redundancy that is left: the fewest sound copies of any data file among the directories given.
+        checked: What was checked, in words. Other formats have weaker checksums, or none.
     """
 
     problems: list[str]
     bytes: int = 0
     parts: list[PartInfo] = field(default_factory=list)
+    copies: int = 0
+    checked: str = "every byte, against its hash"
 
     @property
     def ok(self) -> bool:
@@ -48,13 +56,41 @@ def verify(path: Paths, *, storage_options: StorageOptions = None) -> VerifyRepo
 
     def work() -> VerifyReport:
         try:
-            opened = open_checkpoint(path, call.progress, storage_options)
+            opened = open_any(path, call.progress, storage_options)
         except DamageError as error:
             return VerifyReport([str(error)])
-        return _Verifier(opened, call.progress).report()
+        return _Verifier(opened, call.progress).report() if isinstance(opened, Opened) else _verify_foreign(opened)
 
     with Call("verify", DEFAULT_TIMEOUT) as call:
         return call.run(work, f"verifying {path}")
+
+
+def _distinct(directories: list[Directory]) -> int:
+    """Two paths to one directory are one copy."""
+    return len({directory.identity() or directory.location for directory in directories})
+
+
+def _verify_foreign(source: ForeignSource) -> VerifyReport:
+    problems: list[str] = []
+    sound, counts = 0, []
+    for name in source.data_files:
+        good = []
+        for directory in source.holders(name) or source.directories[:1]:
+            try:
+                with source.only_in(directory, name):
+                    source.check(name)
+                    sound += source.file(name).size
+                good.append(directory)
+            except DamageError as error:
+                problems.append(str(error))
+        counts.append(_distinct(good))
+    if not problems:
+        try:
+            _check_tree(source)
+        except DamageError as error:
+            problems.append(str(error))
+    source.close()
+    return VerifyReport(problems, sound, [], min(counts, default=1), source.checks)
 
 
 class _Verifier:
@@ -81,12 +117,15 @@ class _Verifier:
         self._problems += opened.faults.values()
         if len(opened.directories) > 1:
             self._problems += filter(None, (discovery.look(each).sighting.damage for each in opened.directories))
-        sound = 0
+        sound, counts = 0, []
         for record in manifest.data_files:
-            for file in self._copies(record.name, record.size):
+            good = []
+            for directory, file in zip(opened.copies[record.name], self._copies(record.name, record.size), strict=True):
                 with self._noting():
                     self._check_blocks(file, record)
                     sound += record.size
+                    good.append(directory)
+            counts.append(_distinct(good))
         for name, user_file in manifest.user_files.items():
             for file in self._copies(manifest.user_file_name(name), user_file.size):
                 with self._noting():
@@ -95,7 +134,10 @@ class _Verifier:
         if not self._problems:
             with self._noting():
                 _check_tree(opened.source)
-        return VerifyReport(self._problems, sound, parts)
+        if not counts:  # all that was saved is in the manifest
+            found = [(each, discovery.look(each).sighting.save_id) for each in opened.directories]
+            counts.append(_distinct([each for each, save_id in found if save_id == manifest.save_id]))
+        return VerifyReport(self._problems, sound, parts, min(counts))
 
     def _copies(self, name: str, size: int) -> Iterator[StoredFile]:
         def only(directory: Directory) -> StoredFile:
@@ -112,13 +154,13 @@ class _Verifier:
         read_spans(whole_file(file, index, block_size), lambda span, slot: None, self._progress)
 
 
-def _check_tree(source: NativeSource) -> None:
+def _check_tree(source: Source) -> None:
     """Every entry that the manifest lists must be in the files."""
     ranks = set()
     for key, node in source.tree.items():
         if isinstance(node, Tensor) and node.nbytes:
             source.chunks(key, node, whole(node.shape))
-        elif isinstance(node, Value) and node.index is None:
+        elif isinstance(node, Value) and (node.index is None or source.format != "shardkeep"):
             source.value(key, node)
         elif isinstance(node, RankLocal):
             ranks.update(node.holders())

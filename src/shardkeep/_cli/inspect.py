@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from shardkeep._plan.tree import Layout
 
 _VALUE_WIDTH = 22
+_FORMATS = {
+    "dcp": "PyTorch DCP",
+    "megatron": "Megatron torch_dist",
+    "hf": "Hugging Face safetensors",
+    "torch": "torch.save",
+}
 
 Keys = Annotated[
     list[str] | None,
@@ -36,7 +42,8 @@ def inspect(directories: Directories, keys: Keys = None, everything: All = False
     """Show what a checkpoint holds.
 
     Gives a tree with sizes, dtypes and layouts, from the manifest alone. For a checkpoint on several nodes, it says
-    which parts are here and where the rest was written.
+    which parts are here and where the rest was written. It also shows DCP, Megatron and Hugging Face checkpoints, and
+    files of torch.save.
 
     \b
     Examples:
@@ -64,7 +71,7 @@ def _inspect(directories: list[str], keys: list[str] | None, everything: bool, a
     say()
     if keys:
         say(f"{len(chosen):,} of {counted(len(info.entries), 'entry', 'entries')} selected:")
-    leaves = _leaves(chosen, _manifest(directories, info.save_id))
+    leaves = _leaves(chosen, _manifest(directories, info.save_id) if info.format == "shardkeep" else None)
     if everything:
         output.table((leaf_row(key, leaf) for key, leaf in leaves), right=[1])
     elif not show_tree(leaves):
@@ -88,9 +95,11 @@ def _matching(entries: dict[str, EntryInfo], globs: list[str]) -> dict[str, Entr
 def _show_heading(info: CheckpointInfo, everything: bool) -> None:
     tensors = sum(entry.kind == "tensor" for entry in info.entries.values())
     others = counted(len(info.entries) - tensors, "other entry", "other entries")
+    is_ours = info.format == "shardkeep"
+    ranks = f" by {counted(info.world_size, 'rank')}" if info.format not in ("hf", "torch") else ""
     rows = [
-        ["saved", f"{info.committed_at:%Y-%m-%d %H:%M:%S} UTC by {counted(info.world_size, 'rank')}"],
-        ["format", f"{info.format} {info.version}, save {info.save_id}"],
+        ["saved", f"{info.committed_at:%Y-%m-%d %H:%M:%S} UTC{ranks}"],
+        ["format", f"{info.format} {info.version}, save {info.save_id}" if is_ours else _FORMATS[info.format]],
         ["size", f"{size(info.bytes)}: {counted(tensors, 'tensor')}, {others}"],
     ]
     if info.files:

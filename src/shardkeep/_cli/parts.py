@@ -17,7 +17,7 @@ _SHOWN = 8
 def show_parts(parts: Sequence[PartInfo], everything: bool) -> None:
     """Prints nothing for a whole checkpoint that was saved to one directory."""
     here, away = [part for part in parts if not part.absent], [part for part in parts if part.absent]
-    if len(parts) == 1 and not away:
+    if len(parts) <= 1 and not away:
         return
     say()
     if len(parts) > 1:

@@ -15,7 +15,8 @@ def verify(directories: Directories, as_json: Json = False) -> Status:
     """Check every byte of a checkpoint against its hashes.
 
     Names each file that is damaged or missing. Given only some nodes' directories, it checks the files that are here,
-    says where the rest was written, and fails.
+    says where the rest was written, and fails. Given several, it says how many sound copies are left. For another
+    library's checkpoint, it says what that format lets it check.
 
     \b
     Examples:
@@ -38,6 +39,11 @@ def verify(directories: Directories, as_json: Json = False) -> Status:
             say(Styled("FAILED", Style.BAD), f": {counted(len(report.problems), 'problem')}.{sound}")
             for problem in report.problems:
                 say("  - ", problem)
+        if report.checked != type(report).checked:
+            say(f"This is not shardkeep's format. Checked {report.checked}.")
+        if len(directories) > 1 or len(report.parts) > 1:
+            left = f"at least {counted(report.copies, 'sound copy', 'sound copies')} of every data file"
+            say(f"Redundancy: {left if report.copies else 'none; a data file has no sound copy here'}.")
         if len(report.parts) > 1:
             show_parts(report.parts, everything=False)
     return Status.FINE if report.ok else Status.FOUND

@@ -72,15 +72,12 @@ class Archive:
             if _WIDE in (size, packed, header):
                 size, packed, header = _widened(listing[at : at + extra], [size, packed, header])
             if method:
-                raise CheckpointError(
-                    f"{self._source.path(self.file.name)} is a compressed archive, which torch.save does not write. "
-                    "If it holds a checkpoint, unpack it."
-                )
+                raise ValueError("its archive is compressed, which torch.save never does")
             self._records[name] = _Record(header, size, crc)
             at += extra + comment
         if "data.pkl" not in self._records:
             raise ValueError("its archive has no data.pkl, so torch.save did not write it")
-        if "byteorder" in self._records and self._records["byteorder"].size != len("little"):
+        if "byteorder" in self._records and self._records["byteorder"].size == len("big"):
             raise CheckpointError(f"{self._source.path(self.file.name)} is big-endian. Save it again with torch.")
 
     def _place(self, name: str) -> int:

@@ -94,6 +94,19 @@ class ForeignSource:
         for _ in self.contents(name):
             pass
 
+    @contextlib.contextmanager
+    def only_in(self, directory: Directory, name: str) -> Iterator[None]:
+        """Read a file from this copy and no other."""
+        everywhere, usual = self.directories, self._files.pop(name, None)
+        self.directories, self._kept = [directory], {}
+        try:
+            yield
+        finally:
+            if file := self._files.pop(name, None):
+                file.release()
+            self.directories, self._kept = everywhere, {}
+            self._files |= {name: usual} if usual else {}
+
     def path(self, name: str) -> str:
         return self.directories[0].path(name)
 

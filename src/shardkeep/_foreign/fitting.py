@@ -154,17 +154,24 @@ class Fitted:
         """From torch's `state` and `param_groups`, by number or by name, to state by parameter key."""
         key = saved.origin(held.key)
         groups_key, state_key = keys.join(key, _PARAM_GROUPS), keys.join(key, STATE)
+        is_flat = groups_key not in self.tree and self._unflatten(key)
         if groups_key not in self.tree:
             return
         children = children_of(self.tree)
         groups = self._build(groups_key, children)
+        if is_flat:
+            groups = [{**options, "params": [name]} for name, options in groups.items()]
         if type(groups) is not list or not all(type(g) is dict and type(g.get("params")) is list for g in groups):
             return
         names = self._parameter_names(held, saved, [group["params"] for group in groups])
         entries = {keys.last(child).strip("'"): child for child in children.get(state_key, ())}
         moves, made = {}, {}
+        members = ((index, each) for index, group in enumerate(held.groups) for _, found in group for each in found)
+        positions = {name_of(saved.origin(parameter.key)): index for index, parameter in members}
         for index, group in enumerate(groups):
             options = {name: value for name, value in group.items() if name not in NOT_OPTIONS}
+            if is_flat and group["params"][0] in names:  # the flat form does not keep the groups' positions
+                index = positions[names[group["params"][0]][0]]
             encoded = values.Encoder(Classes(), arrays=True).encode({"index": index, "options": options}, groups_key)
             for parameter in group["params"]:
                 for name in names.get(parameter, ()):
@@ -178,6 +185,18 @@ class Fitted:
             self._put(keys.join(key, part), Branch("dict"))
         self.tree |= dict.fromkeys(made, Value())
         self._made |= made
+
+    def _unflatten(self, key: str) -> bool:
+        """DCP can flatten an optimizer to `state.<parameter>.<slot>` and `param_groups.<parameter>.<option>`."""
+        moves = {}
+        for child in children_of(self.tree).get(key, ()):
+            part, _, rest = keys.last(child).partition(".")
+            parameter, _, field = rest.rpartition(".")
+            if part in (STATE, _PARAM_GROUPS) and parameter:
+                moves[child] = f"{keys.join(key, part)}/{keys.component(parameter)}/{field}"
+        if moves:
+            self.move(moves)
+        return bool(moves)
 
     def _parameter_names(self, held: HeldOptimizer, saved: Saved, listed: list[list[Any]]) -> dict[Any, list[str]]:
         """Our names for each of the saved optimizer's parameters. A tied one has several."""

@@ -84,9 +84,7 @@ class HfSource(ForeignSource):
                     self.add_tensor(keys.component(tensor), node, constant([chunk]))
             if start + position != file.size:
                 fault = "cut short" if file.size < start + position else "too long"
-                raise ValueError(
-                    f"it is {fault}: it has {file.size:,} bytes, and should have {start + position:,}"
-                )
+                raise ValueError(f"it is {fault}: it has {file.size:,} bytes, and should have {start + position:,}")
         return set(header)
 
 

@@ -85,12 +85,12 @@ class MegatronSource(DcpSource):
 
     def check(self, name: str) -> None:
         super().check(name)
-        if self._hashes is None:
-            self._hashes = self._read_hashes()
-            for listed in self._hashes.keys() - self.data_files.keys():
-                self._check_hash(listed, self._hashes[listed])
-        if name in self._hashes:
-            self._check_hash(name, self._hashes[name])
+        hashes = self._hashes = self._read_hashes() if self._hashes is None else self._hashes
+        if name == next(iter(self.data_files)):  # once is enough for those that list the others
+            for listed in sorted(hashes.keys() - self.data_files.keys()):
+                self._check_hash(listed, hashes[listed])
+        if name in hashes:
+            self._check_hash(name, hashes[name])
             self.checks = f"the structure, and the SHA-256 of each file in {_INTEGRITY}"
 
     def _read_hashes(self) -> dict[str, str]:

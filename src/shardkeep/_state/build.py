@@ -106,4 +106,7 @@ class Builder:
 def allocate(key: str, node: Tensor, dtype: str, device: torch.device) -> torch.Tensor:
     if dtype not in values.DTYPES:
         raise StateError(f"{key!r} has the dtype {dtype}, which this version of torch lacks.")
-    return torch.empty(node.shape, dtype=values.DTYPES[dtype], device=device)
+    try:
+        return torch.empty(node.shape, dtype=values.DTYPES[dtype], device=device)
+    except RuntimeError as error:
+        raise StateError(f"There is no memory for {key!r}, of {node.nbytes:,} bytes, on {device}.") from error
