@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shardkeep._api.loading import load, read
     from shardkeep._api.saving import save, save_async, warm_staging
     from shardkeep._api.verifying import verify
+    from shardkeep._convert.converting import convert
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
     from shardkeep._training.checkpointer import Checkpointer
@@ -33,6 +34,7 @@ __all__ = [
     "Record",
     "Shard",
     "StateError",
+    "convert",
     "diff",
     "inspect",
     "load",
@@ -51,6 +53,7 @@ _HOMES = {
     "_api.loading": ["load", "read"],
     "_api.saving": ["save", "save_async", "warm_staging"],
     "_api.verifying": ["verify"],
+    "_convert.converting": ["convert"],
     "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
     "_state.records": ["Record", "register"],
     "_training.checkpointer": ["Checkpointer"],

@@ -16,6 +16,8 @@ import typer
 
 from shardkeep import __version__
 from shardkeep._cli import output
+from shardkeep._cli.convert import convert
+from shardkeep._cli.copy import copy
 from shardkeep._cli.demo.command import demo
 from shardkeep._cli.diff import diff
 from shardkeep._cli.gather import gather
@@ -26,7 +28,7 @@ from shardkeep._cli.output import Status
 from shardkeep._cli.verify import verify
 from shardkeep._errors import DamageError, as_checkpoint_error, log
 
-_COMMANDS: list[Callable[..., Status]] = [ls, inspect, verify, diff, gather, gc, demo]
+_COMMANDS: list[Callable[..., Status]] = [ls, inspect, verify, diff, convert, copy, gather, gc, demo]
 
 
 def main() -> None:
@@ -58,7 +60,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Look into, check, compare and maintain shardkeep checkpoints.
+    """Look into, check, compare, convert and maintain checkpoints.
 
     \b
     Examples:

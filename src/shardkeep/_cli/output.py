@@ -14,7 +14,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
 import msgspec
@@ -123,6 +123,27 @@ def working(doing: str) -> Iterator[None]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         progress.add_task(_printable(doing), total=None)
         yield
+
+
+@contextlib.contextmanager
+def transferring(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """In a terminal, show a bar until the block ends. Gives a function that takes the bytes done, and those in all."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.DownloadColumn(binary_units=True),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(_printable(doing), total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
 def size(count: float) -> str:

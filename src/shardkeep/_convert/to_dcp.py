@@ -1,0 +1,134 @@
+"""Write PyTorch's distributed checkpoint format, which Megatron's `torch_dist` extends."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+
+from shardkeep._convert.archives import ALIGNMENT, Values, tensor_archive
+from shardkeep._convert.contents import add_once, flatten, holds_tensor
+from shardkeep._convert.files import Part, write_parts
+from shardkeep._convert.views import Reader, View
+from shardkeep._engine.ring import THREADS, run_jobs
+from shardkeep._plan.boxes import Box, flat_span, slabs, whole
+from shardkeep._plan.dtypes import ITEMSIZE
+from shardkeep._state.values import DTYPES
+from shardkeep._storage.directory import Directory
+
+#: The name under which Megatron stores one cell of a `ShardedObject`.
+OBJECT_KEY = re.compile(r".+/shard_[0-9.]*_[0-9.]*\Z", re.DOTALL)
+
+_CHUNK_BYTES = 64 << 20  # DCP loads a whole chunk for any part of it
+_MEGATRON_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+_Path = tuple[str | int, ...]
+
+
+def write_dcp(directory: Directory, state: dict[Any, Any], reader: Reader) -> None:
+    entries: dict[str, Any] = {}
+    paths = {}
+    for name, member in state.items():
+        for path, value in _leaves((str(name),), member):
+            key = ".".join(map(str, path))
+            add_once(entries, key, value)
+            paths[key] = path
+    values = Values(reader)
+    _write(directory, entries, values, reader, {"planner_data": paths})
+    values.warn()
+
+
+def _leaves(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
+    """The entries that DCP asks for when it loads such a state: it walks dicts, and lists with a dict or tensor."""
+    if isinstance(value, dict) and value:
+        for name, member in value.items():
+            yield from _leaves((*path, str(name)), member)
+    elif isinstance(value, list) and _is_walked(value):
+        for position, member in enumerate(value):
+            yield from _leaves((*path, position), member)
+    else:
+        yield path, value
+
+
+def _is_walked(value: Any) -> bool:
+    return isinstance(value, View | dict) or (isinstance(value, list) and any(map(_is_walked, value)))
+
+
+def write_megatron(directory: Directory, state: dict[Any, Any], reader: Reader, *, nested_is_common: bool) -> None:
+    """Tensors and objects at the top are sharded entries. So are nested tensors, unless they are common."""
+    entries: dict[str, Any] = {}
+    common: dict[Any, Any] = {}
+    for name, value in state.items():
+        if isinstance(name, str) and OBJECT_KEY.match(name):
+            add_once(entries, name, [value])
+        elif isinstance(value, View) or (holds_tensor(value) and not nested_is_common):
+            for key, leaf in flatten({name: value}).items():
+                add_once(entries if isinstance(leaf, View) else common, key, leaf)
+        else:
+            common[name] = value
+    values = Values(reader)
+    pickled = values.archive("Megatron's common state", common)
+    notes: dict[str, Any] = {key: {} for key, value in entries.items() if isinstance(value, View)}
+    _write(directory, entries, values, reader, {"mcore_data": notes})
+    values.warn()
+    for name, data in ("common.pt", pickled), ("metadata.json", msgspec.json.encode(_MEGATRON_BACKENDS)):
+        write_parts(directory, name, [Part.of_bytes(data)], reader.progress)
+
+
+def _write(
+    directory: Directory, entries: dict[str, Any], values: Values, reader: Reader, extras: dict[str, Any]
+) -> None:
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    reader.expect([value for value in entries.values() if isinstance(value, View)])
+    # A zip member's checksum is taken front to back, so each thread has a file of its own.
+    names = [f"__0_{number}.distcp" for number in range(THREADS)]
+    files: dict[str, list[Part]] = {name: [] for name in names}
+    sizes = dict.fromkeys(names, 0)
+    described: dict[str, Any] = {}
+    stored = {}
+
+    def store(index: dcp.MetadataIndex, parts: list[Part]) -> None:
+        name, size = min(names, key=sizes.__getitem__), sum(part.size for part in parts)
+        stored[index] = _StorageInfo(name, sizes[name], size)
+        files[name] += [*parts, Part.of_bytes(bytes(-size % ALIGNMENT))]
+        sizes[name] += size + -size % ALIGNMENT
+
+    for key, value in entries.items():
+        reader.progress()
+        if not isinstance(value, View):
+            described[key] = dcp.BytesStorageMetadata()
+            store(dcp.MetadataIndex(key), [Part.of_bytes(values.archive(repr(key), value))])
+            continue
+        chunks = []
+        for box, chunk in _chunks(value):
+            chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
+            store(dcp.MetadataIndex(key, box.offset), tensor_archive(chunk, reader))
+        properties = dcp.TensorProperties(DTYPES[value.dtype])
+        described[key] = dcp.TensorStorageMetadata(properties, torch.Size(value.shape), chunks)
+    run_jobs(
+        [name for name in names if sizes[name]],
+        lambda name, slot: write_parts(directory, name, files[name], reader.progress, in_order=True),
+    )
+    metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())), "1.0.0")
+    vars(metadata).update(extras)
+    write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))], reader.progress)
+
+
+def _chunks(view: View) -> Iterator[tuple[Box, View]]:
+    everything = whole(view.shape)
+    if not view.numel:
+        yield everything, view
+    for box in slabs(everything, _CHUNK_BYTES // ITEMSIZE[view.dtype]):
+        yield box, View(view.dtype, box.shape, view.between(*flat_span(box, everything)))

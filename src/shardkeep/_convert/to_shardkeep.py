@@ -1,0 +1,120 @@
+"""Write shardkeep's own format. Each tensor is one chunk, and per-rank state stays with its rank."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+import time
+
+import msgspec
+
+from shardkeep._convert.contents import Contents
+from shardkeep._convert.files import Extras, write_extra
+from shardkeep._convert.views import Reader, View
+from shardkeep._engine import writing
+from shardkeep._engine.copying import Fence
+from shardkeep._engine.site import Site, remove_save
+from shardkeep._errors import CheckpointError, printable
+from shardkeep._formats import datafile
+from shardkeep._formats import manifest as manifests
+from shardkeep._formats.manifest import Manifest, Place, RankTree
+from shardkeep._formats.native import NativeSource
+from shardkeep._plan import keys
+from shardkeep._plan.boxes import whole
+from shardkeep._plan.tree import RankLocal, Tensor, Tree, Value
+from shardkeep._storage.directory import Directory
+
+_LARGEST_INLINE = 4096
+
+
+class _Plan:
+    """The shared tree, whose data goes to the files of rank 0, or else what `rank` keeps for itself."""
+
+    def __init__(self, contents: Contents, reader: Reader, rank: int | None = None) -> None:
+        self.tree: Tree = {}
+        self.values: dict[bytes, int] = {}
+        self.items: list[writing.Item] = []
+        self.written: dict[View, str] = {}
+        self.ranks: dict[int, _Plan] = {}
+        self._contents, self._reader, self._rank = contents, reader, rank or 0
+
+    def add(self, origin: str, key: str) -> None:
+        saved = self._contents.saved
+        node = self.tree[key] = saved.nodes[origin]
+        if isinstance(node, RankLocal):
+            for rank in node.holders():
+                saved.take_from(origin, rank)
+                self.ranks.setdefault(rank, _Plan(self._contents, self._reader, rank)).add(origin, key)
+        elif isinstance(node, Tensor):
+            self._add_tensor(key, self._contents.build(origin), node.numpy)
+        elif isinstance(node, Value):
+            data = saved.source.value(origin, node)
+            if len(data) > _LARGEST_INLINE:
+                self.items.append(writing.Item.of_bytes(datafile.value_entry(key), data))
+                self.tree[key] = Value(rank=self._rank)
+            else:
+                self.tree[key] = Value(self.values.setdefault(data, len(self.values)))
+        else:
+            for child in list(saved.children(origin)):
+                self.add(child, keys.join(key, keys.last(child)))
+
+    def _add_tensor(self, key: str, view: View, numpy: bool) -> None:
+        numpy = numpy and view.dtype != "bfloat16"  # which NumPy lacks
+        self.tree[key] = Tensor(view.dtype, view.shape, rank=self._rank, same_as=self.written.get(view), numpy=numpy)
+        if self.written.setdefault(view, key) == key and view.nbytes:
+            name = f"{key}{whole(view.shape)}"
+            self.items.append(writing.Item(name, view.dtype, view.shape, view.nbytes, self._reader.filler(view)))
+
+    def items_by_rank(self) -> dict[int, list[writing.Item]]:
+        items = {0: list(self.items)}
+        for rank, own in self.ranks.items():
+            tree = msgspec.json.encode(RankTree(list(map(msgspec.Raw, own.values)), own.tree))
+            items.setdefault(rank, []).extend([*own.items, writing.Item.of_bytes(datafile.RANK_TREE, tree)])
+        return items
+
+
+def write(directory: Directory, location: str, contents: Contents, root: str, extras: Extras, reader: Reader) -> None:
+    """The manifest comes last, so this is whole or absent on any storage. `location` is where it will be found."""
+    plan = _Plan(contents, reader)
+    plan.add(root, keys.ROOT)
+    reader.expect([view for each in (plan, *plan.ranks.values()) for view in each.written])
+    source = reader.source
+    world_size = source.world_size if plan.ranks else 1
+    save_id, host, progress = secrets.token_hex(8), socket.gethostname(), reader.progress
+    site = Site(directory, save_id, 0)
+    try:
+        site.join(overwrite=False)
+        data_files = []
+        for rank, share in plan.items_by_rank().items():
+            for number, items in enumerate(writing.split_into_files(share)):
+                site.own_files.append(writing.file_name(save_id, rank, number))
+                data_files.append(writing.write_file(directory, site.own_files[-1], rank, items, Fence(), progress)[0])
+        user_files = {
+            name: write_extra(directory, f"{save_id}/files/{name}", extra, progress) for name, extra in extras.items()
+        }
+        site.sync()
+        manifest = Manifest(
+            save_id=save_id,
+            generation=1,
+            committed_at=time.time(),
+            supersedes=[],
+            world_size=world_size,
+            hosts={host: ((0, world_size),)},
+            places=[Place(host, printable(location), ((0, world_size),))],
+            data_files=data_files,
+            user_files=user_files,
+            notes=source.manifest.notes if isinstance(source, NativeSource) and root == keys.ROOT else {},
+            layouts=[],
+            values=list(map(msgspec.Raw, plan.values)),
+            tree=plan.tree,
+        )
+        encoded = manifests.encode(manifest)
+        progress()
+    except BaseException:
+        with contextlib.suppress(CheckpointError):
+            remove_save(directory, save_id)
+        raise
+    site.publish(encoded, 1)
+    directory.sync()
+    site.remove_superseded(1, [], progress)
