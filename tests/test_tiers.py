@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from faults import mark, wait_for
 from nodes import SMALL, data_file, failure_of, flip, part, state_of, whole
+from object_store import s3, seaweed  # noqa: F401
 from ranks import Died, Job, run_ranks
 from soak import soak_tiers
 
@@ -333,6 +334,39 @@ def test_a_root_with_another_save_of_the_step_lends_no_block(tmp_path):
     state = state_at(-1)
     assert tiered(tmp_path).restore(state) == 1
     assert state["value"] == 10 and state["w"].tolist() == [10] * 8
+
+
+def test_an_object_store_as_the_root_gets_frozen_tensors_once(tmp_path, s3):  # noqa: F811
+    shape = (512, 512)
+
+    def train(rank):
+        options = {"replicas": 2, "keep_last": 1}
+        with sk.Checkpointer(s3_root, local_dir=tmp_path / "ab"[rank], **options) as ckpt:
+            for step in (1, 2):
+                save_and_upload(ckpt, step, {"base": part(shape, 0), "head": part(SMALL, 0, seed=step)})
+
+    def resume(rank):
+        state = {"base": part(shape, 1, filled=False), "head": part(SMALL, 1, filled=False)}
+        assert sk.Checkpointer(s3_root, local_dir=tmp_path / "xyz"[rank]).restore(state) == 2
+        assert torch.equal(state["base"].tensor, part(shape, 1).tensor)
+        assert torch.equal(state["head"].tensor, part(SMALL, 1, seed=2).tensor)
+
+    s3_root = s3.url("run")
+    run_ranks(2, train)
+    assert len(s3.proxy.seen("COPY", "step-00000002")) == 2
+    assert sum(request.received for request in s3.proxy.seen("PUT", "step-00000002")) < 50_000
+    assert {key.split("/")[1] for key in s3.keys("run")} == {"step-00000002"}
+    run_ranks(3, resume)
+
+
+def test_links_in_an_object_store_with_no_local_tier(s3):  # noqa: F811
+    base = torch.nn.Parameter(torch.rand(100_000), requires_grad=False)
+    with sk.Checkpointer(s3.url("run"), keep_last=1) as ckpt:
+        for step in range(3):
+            base.data[-1] = step // 2
+            ckpt.save(step, {"base": base}).wait()
+            assert torch.equal(sk.read(ckpt.path(step))["base"], base)
+    assert [len(s3.proxy.seen("COPY", f"step-0000000{step}")) for step in range(3)] == [0, 1, 0]
 
 
 def test_a_crash_at_any_point_of_linking_uploading_and_pruning(tmp_path, monkeypatch):
