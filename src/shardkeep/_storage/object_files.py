@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ from shardkeep._errors import CheckpointError, DamageError
 from shardkeep._storage.bucket import Bucket, check_process
 
 LARGEST_OBJECT = 5 << 40
+_MARK = "upload"  # metadata that tells this upload's object from an earlier one
 _MOST_PARTS = 10_000
 _PART = 16 << 20
 _IN_FLIGHT = 96 << 20
@@ -132,14 +135,29 @@ class ObjectWriter:
             yield piece
 
     def _upload(self) -> None:
-        part, failure = part_size(self._size), None
-        try:
-            self._bucket.uploader.put(
-                self._key, self._pieces(), chunk_size=part, max_concurrency=max(2, _IN_FLIGHT // part)
-            )
-        except Exception as error:
-            waited = time.monotonic() - self._moved
-            failure = self._bucket.refusal("write", self._path, self._bucket.diagnose(error), waited)
+        failure = self._try_upload(secrets.token_hex(8))
         with self._changed:
             self._failure, self._done = self._failure or failure, True
             self._changed.notify_all()
+
+    def _try_upload(self, mark: str) -> CheckpointError | None:
+        """obstore does not recover when it loses the answer to an upload's first or last request."""
+        bucket, part = self._bucket, part_size(self._size)
+        settings = {"chunk_size": part, "max_concurrency": max(2, _IN_FLIGHT // part), "attributes": {_MARK: mark}}
+        while True:
+            try:
+                bucket.uploader.put(self._key, self._pieces(), **settings)
+                return None
+            except Exception as error:
+                fault = bucket.diagnose(error)
+            if self._taken or not fault.transient or self._closed or self._failure:
+                break
+            time.sleep(min(1.0, bucket.timeout / 50))
+
+        def is_ours(store: Any) -> bool:
+            return bool(store.get(self._key, options={"range": (0, 1)}).attributes.get(_MARK) == mark)
+
+        with contextlib.suppress(CheckpointError):
+            if self._finishing and bucket.request("examine", self._path, is_ours):
+                return None
+        return bucket.refusal("write", self._path, fault, time.monotonic() - self._moved)
