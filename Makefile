@@ -11,6 +11,7 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/megatron-0.15 megatron-core==0.15.3
 	touch $@
 
 demo: $(READY)

@@ -3,6 +3,8 @@
 It patches torch for the whole process, so import it inside a rank's function and never in pytest's own process.
 """
 
+import contextlib
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -35,3 +37,16 @@ vars(np).setdefault("product", np.prod)  # Megatron Core 0.15 calls it, and NumP
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # one for each GPU library that is not installed
     import megatron.core  # noqa: F401
+
+
+@contextlib.contextmanager
+def helper_processes():
+    """Around Megatron's own saves. The queue server that they would spawn imports torch, and outlives a killed rank."""
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+    with multiprocessing.get_context("fork").Manager() as manager:
+        filesystem_async._results_queue = manager.Queue()
+        try:
+            yield
+        finally:
+            filesystem_async._results_queue = None

@@ -1,1 +1,6 @@
 """Megatron Core's checkpoint API, on shardkeep's engine."""
+
+from shardkeep.megatron import dist_checkpointing
+from shardkeep.megatron._install import install
+
+__all__ = ["dist_checkpointing", "install"]

@@ -1,0 +1,87 @@
+"""What a checkpoint holds, in Megatron's terms. Tensors, objects and common state share the top level of its tree."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+from shardkeep._engine.formats import agree_on_foreign
+from shardkeep._engine.locate import locate
+from shardkeep._engine.opening import Opened, Path, open_any
+from shardkeep._foreign.base import ForeignSource
+from shardkeep._foreign.megatron import MegatronSource
+from shardkeep._formats.manifest import Manifest
+from shardkeep._plan import keys
+from shardkeep._plan.tree import Tensor, Tree
+from shardkeep._state import values
+from shardkeep._state.records import Classes
+from shardkeep._storage.places import directory_at
+
+#: Names a manifest's note. It has the "names" under which the common state lies, and its "encoded" copy if that is
+#: small: every node has the manifest, so each rank can then read the common state by itself.
+NOTE = "megatron"
+#: Goes after the name of a common entry if a sharded tensor has that key.
+ASIDE = " (common)"
+
+_OBJECT = re.compile(r"(.*)/shard_[-\d.]*_[\d.]*", re.DOTALL)
+
+
+class Catalog:
+    """`common` maps the name in the tree to that in the state dict, and `objects` maps unique keys to keys."""
+
+    def __init__(self, tree: Tree, note: dict[str, Any]) -> None:
+        self.encoded_common: str | None = note.get("encoded")
+        self.tensors: dict[str, Tensor] = {}
+        self.objects: dict[str, str] = {}
+        self.common: dict[Any, Any] = {}
+        self.note = note
+        classes, listed = Classes(), set(note.get("names", ()))
+        for key, node in tree.items():
+            if not key or "/" in key:
+                continue
+            name = keys.parse_component(key, lambda data: values.decode(data, classes, keys.ROOT))
+            if not isinstance(name, str):
+                self.common[name] = name
+            elif key not in listed and (cell := _OBJECT.fullmatch(name)):
+                self.objects[name] = cell[1]
+            elif key not in listed and isinstance(node, Tensor):
+                self.tensors[name] = node
+            else:
+                self.common[name] = name
+        for name in self.common:
+            if isinstance(name, str) and name.removesuffix(ASIDE) in self.tensors:
+                self.common[name] = name.removesuffix(ASIDE)
+
+    def sharded_keys(self) -> set[str]:
+        return {*self.tensors, *self.objects.values()}
+
+
+def find_catalog(call: Call, path: Path) -> Catalog:
+    directory = directory_at(path)
+    if foreign := agree_on_foreign(call, directory, None):
+        return _of_foreign(foreign)
+    return _of_manifest(locate(call, directory).manifest)
+
+
+def peek_catalog(path: Path) -> Catalog:
+    """By this rank alone, from its own directory."""
+    with Call("inspect", DEFAULT_TIMEOUT) as call:
+        opened = call.run(lambda: open_any(path, call.progress), f"opening {path}")
+    return _of_manifest(opened.manifest) if isinstance(opened, Opened) else _of_foreign(opened)
+
+
+def _of_manifest(manifest: Manifest) -> Catalog:
+    return Catalog(manifest.tree, manifest.notes.get(NOTE, {}))
+
+
+def _of_foreign(source: ForeignSource) -> Catalog:
+    with contextlib.closing(source):
+        if not isinstance(source, MegatronSource):
+            return Catalog(source.tree, {})
+        sharded = {
+            *source._parts,
+            *(keys.component(name) for file in source._stored.values() for name, _ in file if name),
+        }
+        return Catalog(source.tree, {"names": source.tree.keys() - sharded})

@@ -1,0 +1,56 @@
+"""From Megatron's shards and values to what the engine takes, and back."""
+
+from __future__ import annotations
+
+import enum
+import io
+from typing import Any
+
+import torch
+
+from shardkeep._errors import StateError
+from shardkeep._plan.boxes import Box
+from shardkeep._state.records import Record, kind_of, register
+from shardkeep.megatron._meeting import Place
+
+_BYTES_IO = "_io:BytesIO"
+
+
+def dense(data: torch.Tensor) -> torch.Tensor:
+    """A new tensor object on the same memory. Transformer Engine's quantized tensors are stored by their values."""
+    is_quantized = type(data).__module__.startswith("transformer_engine")
+    return (data.dequantize() if is_quantized else data).detach()
+
+
+def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+    """The boxes of a shard, each with a view of `data`."""
+    boxes = place.boxes()
+    sizes = [box.numel for box in boxes]
+    if place.flat is None and data.shape == place.size[len(place.size) - data.ndim :] and data.numel() == sum(sizes):
+        return [(box, data.view(box.shape)) for box in boxes]
+    if place.flat is not None and data.shape == (sum(sizes),):
+        views = data.split(sizes) if boxes else ()  # type: ignore[no-untyped-call, unused-ignore]
+        return [(box, view.view(box.shape)) for box, view in zip(boxes, views, strict=True)]
+    declared = place.size if place.flat is None else (sum(sizes),)
+    raise StateError(f"A shard of {place.key!r} declares the shape {declared}, but its data has {tuple(data.shape)}.")
+
+
+def storable(value: Any) -> Any:
+    """Transformer Engine gives its extra state as a BytesIO."""
+    return Record("dataclass", _BYTES_IO, {"data": value.getvalue()}) if isinstance(value, io.BytesIO) else value
+
+
+def restored(value: Any) -> Any:
+    return io.BytesIO(value.data["data"]) if isinstance(value, Record) and value.name == _BYTES_IO else value
+
+
+def register_classes() -> None:
+    """Let loads build the enums of a Megatron that is imported already, and the classes that torch.load may build."""
+    allowed = (each for each in torch.serialization.get_safe_globals() if isinstance(each, type) and kind_of(each))
+    for cls in allowed:
+        register(cls)
+    enums: list[type] = [enum.Enum]
+    for cls in enums:
+        enums += type.__subclasses__(cls)
+        if cls.__module__.partition(".")[0] in ("megatron", "signal"):
+            register(cls)

@@ -1,0 +1,5 @@
+"""Megatron's strategy objects. They carry settings only: shardkeep's engine does every save and load."""
+
+from . import async_utils, base, fully_parallel, torch
+
+__all__ = ["async_utils", "base", "fully_parallel", "torch"]

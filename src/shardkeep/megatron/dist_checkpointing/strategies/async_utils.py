@@ -1,0 +1,178 @@
+"""Requests for work in the background, and the queue that runs them. No process is forked: work runs on threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple, NoReturn
+
+from shardkeep._cluster.call import Reply
+from shardkeep._engine.pending import PendingSave
+from shardkeep._errors import CheckpointError
+from shardkeep.megatron._meeting import meet, megatron_errors
+
+
+class AsyncRequest(NamedTuple):
+    """`async_fn` runs in the background, and once it has ended on all ranks, the `finalize_fns` run in order.
+
+    With a `preload_fn` there are three `async_fn_args`, and its result takes the place of the second.
+    """
+
+    async_fn: Callable[..., Any] | None
+    async_fn_args: tuple[Any, ...]
+    finalize_fns: list[Callable[[], Any]]
+    async_fn_kwargs: Mapping[str, Any] = {}
+    preload_fn: Callable[[], Any] | None = None
+    is_frozen: bool = False
+    call_idx: int = 0
+
+    def add_finalize_fn(self, fn: Callable[[], Any]) -> None:
+        if self.is_frozen:
+            raise RuntimeError("A frozen AsyncRequest takes no more finalizers.")
+        self.finalize_fns.append(fn)
+
+    def freeze(self) -> AsyncRequest:
+        return self._replace(is_frozen=True)
+
+    def execute_sync(self) -> None:
+        """Do all of it now. Every rank calls this."""
+        queue = AsyncCallsQueue()
+        queue.schedule_async_request(self)
+        queue.close()
+
+
+class _Save:
+    """The `async_fn` of a save. Our queue starts it on the caller's thread, which the engine holds while it copies."""
+
+    def __init__(self, start: Callable[[], PendingSave]) -> None:
+        self._start, self._pid = start, os.getpid()
+        self._pending: PendingSave | None = None
+
+    def start(self) -> PendingSave:
+        if self._pending is None:
+            self._pending = self._start()
+        return self._pending
+
+    def __call__(self) -> None:
+        if os.getpid() != self._pid:
+            _refuse_queue()
+        self.start()
+        self.wait()
+
+    def __reduce__(self) -> NoReturn:
+        _refuse_queue()
+
+    @megatron_errors()
+    def wait(self) -> None:
+        if self._pending is None:
+            _refuse_queue()
+        self._pending.wait()
+
+
+def _refuse_queue() -> NoReturn:
+    raise CheckpointError(
+        "This save cannot run in another process. Schedule it on shardkeep's AsyncCallsQueue, or call "
+        "shardkeep.megatron.install() first."
+    )
+
+
+def request_for(start: Callable[[], PendingSave], *, at_once: bool) -> AsyncRequest:
+    """The first finalizer raises the save's error, so that the others, which announce the checkpoint, do not run."""
+    save = _Save(start)
+    if at_once:
+        save.start()
+    return AsyncRequest(None if at_once else save, (), [save.wait])
+
+
+class _Task:
+    """A scheduled request."""
+
+    def __init__(self, index: int, request: Any) -> None:
+        self.index, self.finalizers = index, list(request.finalize_fns)
+        self._save: PendingSave | None = None
+        self._future: Future[None] = Future()
+        function, args = request.async_fn, list(request.async_fn_args)
+        if isinstance(function, _Save):
+            self._save = function.start()
+        elif function is None:
+            self._future.set_result(None)
+        else:
+            if request.preload_fn is not None:
+                assert len(args) == 3, "A request with a preload_fn has three arguments."
+                args[1] = request.preload_fn()
+            work = (function, args, request.async_fn_kwargs or {})
+            threading.Thread(target=self._run, args=work, name="shardkeep-request").start()
+
+    def _run(self, function: Callable[..., Any], args: list[Any], options: dict[str, Any]) -> None:
+        try:
+            function(*args, **options)
+            self._future.set_result(None)
+        except BaseException as error:
+            self._future.set_exception(error)
+
+    def has_ended(self, blocking: bool, no_dist: bool) -> bool:
+        """On all ranks. If the work failed on any, this raises on all."""
+        if self._save and blocking:
+            return True  # the first finalizer waits, and the ranks of a save agree on its outcome
+        if blocking:
+            wait([self._future])
+        with meet("maybe_finalize_async_calls", collective=not no_dist) as call:
+            done = self._save.done() if self._save else self._future.done()
+            done = bool(call.exchange([b"1" * done], _all))
+        if done and not self._save:
+            with meet("finalize", collective=not no_dist) as call:
+                self._future.result()
+                call.exchange()
+        return done
+
+    def abort(self) -> None:
+        if self._save:
+            self._save.abort()
+
+
+def _all(blobs: list[Sequence[bytes]]) -> Reply:
+    return Reply(min(each[0] for each in blobs))
+
+
+class AsyncCallsQueue:
+    """Runs requests, and finalizes them oldest first. `persistent` has no effect."""
+
+    def __init__(self, persistent: bool = False) -> None:
+        self.persistent = persistent
+        self.call_idx = -1
+        self._tasks: deque[_Task] = deque()
+
+    def schedule_async_request(self, async_request: AsyncRequest) -> int:
+        """Start a request, and give its index. A save first waits for the one before it to end."""
+        self._tasks.append(_Task(self.call_idx + 1, async_request))
+        self.call_idx += 1
+        return self.call_idx
+
+    @megatron_errors()
+    def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
+        """Finalize the requests that have ended on all ranks, and give their indices. Every rank calls this.
+
+        A request that failed raises here, once, and its finalizers do not run.
+        """
+        finished = []
+        while self._tasks:
+            task = self._tasks.popleft()
+            if not task.has_ended(blocking, no_dist):
+                self._tasks.appendleft(task)
+                break
+            for finalize in task.finalizers:
+                finalize()
+            finished.append(task.index)
+        return finished
+
+    def get_num_unfinalized_calls(self) -> int:
+        return len(self._tasks)
+
+    def close(self, abort: bool = False) -> None:
+        """Finalize everything. With `abort`, stop the saves that have not committed, and run no finalizer."""
+        while abort and self._tasks:
+            self._tasks.pop().abort()
+        self.maybe_finalize_async_calls(blocking=True)

@@ -1,0 +1,124 @@
+"""A real Megatron Core, with its own classes, saves and loads through `install()`."""
+
+import argparse
+import importlib.util
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+
+import shardkeep as sk
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+
+LAYERS, HIDDEN, FFN, VOCABULARY = 2, 32, 48, 64
+
+
+def gpt(tensor_parallel, pipeline_parallel, seed):
+    """Initialized on the CPU, where Megatron draws each whole weight and then cuts it, whatever the layout."""
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel, create_gloo_process_groups=False)
+    config = TransformerConfig(
+        num_layers=LAYERS,
+        hidden_size=HIDDEN,
+        ffn_hidden_size=FFN,
+        num_attention_heads=8,
+        num_query_groups=4,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        normalization="RMSNorm",
+        add_bias_linear=False,
+        use_cpu_initialization=True,
+        pipeline_dtype=torch.float32,
+        tensor_model_parallel_size=tensor_parallel,
+        pipeline_model_parallel_size=pipeline_parallel,
+    )
+    torch.manual_seed(seed)
+    ends = {
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+    }
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    model = GPTModel(config, spec, VOCABULARY, 16, position_embedding_type="rope", **ends)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_()
+    return model
+
+
+def job(rank, root):
+    import megatron_cpu
+    from megatron.core import dist_checkpointing as dc
+    from megatron.core import parallel_state
+    from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
+    from megatron.core.dist_checkpointing.strategies import async_utils, fully_parallel
+    from megatron.core.enums import ModelType
+    from megatron.core.transformer.enums import AttnBackend
+
+    import shardkeep.megatron
+
+    def loaded(tensor_parallel, path, *strategy):
+        model = gpt(tensor_parallel, 1, seed=99)
+        state = dc.load(
+            {"model": model.sharded_state_dict()}, path, *strategy, strict=dc.validation.StrictHandling.RAISE_ALL
+        )
+        model.load_state_dict(state["model"])
+        assert state["args"] == args and type(state["args"].signal) is signal.Signals
+        return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    args = argparse.Namespace(kind=ModelType.encoder_or_decoder, attention=AttnBackend.auto, notes="x" * 9000)
+    args.signal = signal.SIGTERM
+    torch.serialization.add_safe_globals([signal.Signals])
+    theirs, ours = root / "torch_dist", root / f"node{rank // 2}" / "iter_0000042"
+    theirs.mkdir(exist_ok=True)
+    if rank == 0:
+        ours.mkdir(parents=True)
+    model = gpt(2, 2, seed=rank // 2)
+    with megatron_cpu.helper_processes():
+        dc.save({"model": model.sharded_state_dict(), "args": args}, theirs)
+    queue, finalized = async_utils.AsyncCallsQueue(), []  # as in the training loop, it is older than install()
+    sharded = model.sharded_state_dict()
+    group = parallel_state.get_data_parallel_group()
+    strategy = fully_parallel.FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), group)
+    expected = {size: loaded(size, theirs) for size in (4, 1)}
+
+    shardkeep.megatron.install()
+    shardkeep.megatron.install()
+    request = dc.save({"model": sharded, "args": args}, ours, strategy, async_sharded_save=True)
+    request.add_finalize_fn(lambda: finalized.append(dc.check_is_distributed_checkpoint(ours)))
+    assert queue.schedule_async_request(request) == 0
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    while not queue.maybe_finalize_async_calls():
+        pass
+    assert finalized == [True] and queue.get_num_unfinalized_calls() == 0
+    assert dc.load_common_state_dict(ours)["args"].kind is ModelType.encoder_or_decoder
+
+    loader = fully_parallel.FullyParallelLoadStrategyWrapper(dc.serialization.get_default_load_sharded_strategy(ours))
+    for size, path, *strategy in [(4, ours), (1, ours, loader), (4, theirs)]:
+        torch.testing.assert_close(loaded(size, path, *strategy), expected[size], rtol=0, atol=0)
+    fc1 = dc.load_tensors_metadata(ours)["decoder.layers.mlp.linear_fc1.weight"]
+    assert type(fc1) is dc.ShardedTensor and fc1.global_shape == (LAYERS, 2 * FFN, HIDDEN)
+    with pytest.raises(dc.core.CheckpointingException, match="'absent'") as caught:
+        dc.load({"w": dc.ShardedTensor.from_rank_offsets("absent", torch.ones(1), replica_id=rank)}, ours)
+    assert isinstance(caught.value, sk.CheckpointError)
+    dist.barrier()
+    return expected[1]
+
+
+def test_a_gpt_saved_at_tp2_pp2_on_private_disks_loads_at_tp4_and_tp1_as_megatron_loads_its_own(tmp_path):
+    whole = run_ranks(4, job, tmp_path)[0]
+    nodes = [tmp_path / f"node{node}" for node in range(2)]
+    tree = sk.read([node / "iter_0000042" for node in nodes])
+    for name in ("mlp.linear_fc1.weight", "self_attention.linear_qkv.weight"):
+        stacked = torch.stack([whole[f"decoder.layers.{layer}.{name}"] for layer in range(LAYERS)])
+        assert torch.equal(tree[f"decoder.layers.{name}"], stacked)
+    trackers = [node / "latest_checkpointed_iteration.txt" for node in nodes]
+    assert not trackers[0].exists() and trackers[1].read_text() == "42"  # rank 0's is the training loop's to write
