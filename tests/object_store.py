@@ -62,8 +62,6 @@ class Seaweed:
         self._log = Path(self._directory, "log")
         with self._log.open("wb") as log:
             settings = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "HOME": self._directory}
-            # A young server takes 15 s over every volume but the first, and by default a write waits for seven.
-            settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
             self._process = subprocess.Popen(command, env=settings, cwd=self._directory, stdout=log, stderr=log)
         try:
             self._wait_until_ready()
@@ -76,6 +74,8 @@ class Seaweed:
         while True:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 if self.request("PUT", "")[0] in (200, 409) and self.request("PUT", "ready", b"x" * 4096)[0] == 200:
+                    # A young server holds the next write for up to 20 s while it adds volumes.
+                    assert self.request("PUT", "ready-too/f", b"x" * 5000)[0] == 200
                     return
             assert self._process.poll() is None and time.monotonic() < deadline, self._log.read_text()[-3000:]
             time.sleep(0.1)
@@ -83,7 +83,7 @@ class Seaweed:
     def request(self, method, key, body=b"", **query):
         path = quote(f"/{BUCKET}/{key}".rstrip("/"))
         path += "?" * bool(query) + urlencode(sorted(query.items()), quote_via=quote)
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
             connection.request(method, path, body, _signed(method, path, body))
             response = connection.getresponse()
             return response.status, response.read()
