@@ -140,6 +140,8 @@ def test_megatron_core_loads_our_exports_and_gives_the_logits_of_transformers(mo
 
         parallel_state.initialize_model_parallel()
         tensor_parallel.get_cuda_rng_tracker().fork = lambda *_: contextlib.nullcontext()  # only dropout uses it
+        torch.ones = lambda *args, real=torch.ones, device=None, **options: real(*args, **options)  # for masks
+        torch.compiler.set_stance("force_eager")  # compiling its fused functions would take most of the time
         found = []
         for directory in map(str, (fixture / "checkpoint", tmp_path / "megatron")):
             rng = {"rng": ShardedObject("rng_state", None, (2, 2), (1, 0))}
