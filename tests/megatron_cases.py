@@ -118,7 +118,7 @@ def flattened_ranges(dc, path):
 
     saved = shards(WHOLE, 1, 2, [0, 5, 24])
     dc.save({"w": saved}, path)
-    return saved, dc.load({"w": shards(torch.zeros(6, 8), 0, 3, [0, 3, 16])}, path)
+    return saved, dc.load({"w": shards(torch.zeros(6, 8), 0, 1, [0, 11, 48])}, path)
 
 
 @alone
