@@ -117,8 +117,9 @@ def flattened_ranges(dc, path):
         ]
 
     saved = shards(WHOLE, 1, 2, [0, 5, 24])
+    described = plain(saved)  # Megatron's save reshapes the data of flattened shards
     dc.save({"w": saved}, path)
-    return saved, dc.load({"w": shards(torch.zeros(6, 8), 0, 1, [0, 11, 48])}, path)
+    return described, dc.load({"w": shards(torch.zeros(6, 8), 0, 1, [0, 11, 48])}, path)
 
 
 @alone
