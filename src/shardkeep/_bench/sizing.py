@@ -1,0 +1,65 @@
+"""The bytes, disk and memory that a run takes. `datasize` prints these figures, and `run` checks the same ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from shardkeep._bench.settings import Settings
+
+PROCESS_BYTES = 512 << 20  # Python with torch imported; a CPU build takes about half of this
+BUFFER_BYTES = 64 << 20  # what a rank's data passes through, however much there is
+THREAD_BYTES = 1 << 20  # a simulated rank's stack and plans
+_FILE_BYTES = 8 << 10  # a rank's last block, and its share of the manifest
+_PART_BYTES = 4 << 10  # the most that aligning a part adds
+
+
+class HostSizes(msgspec.Struct, frozen=True):
+    """`bytes` is the host's share of one checkpoint, and `disk_bytes` the room for its share of all that are written."""
+
+    name: str
+    ranks: list[int]
+    bytes: int
+    disk_bytes: int
+    peak_memory_bytes: int
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    """`total_bytes` counts the tensors of one checkpoint, and `disk_bytes` the room for all that are written."""
+
+    total_bytes: int
+    model_bytes: int
+    optimizer_bytes: int
+    tensors: int
+    disk_bytes: int
+    rank_bytes: list[int]
+    hosts: list[HostSizes]
+
+
+def sizes(settings: Settings, placement: Sequence[str] | None = None) -> Sizes:
+    """`placement` names the host of each rank, where a launcher and not the flags decided that."""
+    workload = settings.workload()
+    rank_bytes, on_disk = [], []
+    for rank in range(settings.processes):
+        parts = workload.parts(rank)
+        rank_bytes.append(sum(part.nbytes for part in parts))
+        on_disk.append((rank_bytes[-1] + len(parts) * _PART_BYTES + _FILE_BYTES) * settings.writes)
+    ranks_of: dict[str, list[int]] = {}
+    for rank, name in enumerate(placement or settings.placement()):
+        ranks_of.setdefault(name, []).append(rank)
+    hosts = []
+    for name, ranks in ranks_of.items():
+        shares = [rank_bytes[rank] for rank in ranks]
+        disk = sum(on_disk[rank] for rank in ranks)
+        hosts.append(HostSizes(name, ranks, sum(shares), disk, peak_memory(shares, settings.simulate)))
+    total, optimizer = sum(rank_bytes), workload.optimizer_bytes
+    return Sizes(total, total - optimizer, optimizer, workload.tensors, sum(on_disk), rank_bytes, hosts)
+
+
+def peak_memory(rank_bytes: Sequence[int], simulate: bool) -> int:
+    """The memory of a host whose ranks each write so many bytes. Simulated ranks share one process."""
+    buffers = sum(min(BUFFER_BYTES, count) for count in rank_bytes)
+    if simulate:
+        return PROCESS_BYTES + len(rank_bytes) * THREAD_BYTES + buffers
+    return len(rank_bytes) * PROCESS_BYTES + buffers
