@@ -16,7 +16,7 @@ _PART_BYTES = 4 << 10  # the most that aligning a part adds
 
 
 class HostSizes(msgspec.Struct, frozen=True):
-    """`bytes` is the host's share of one checkpoint, and `disk_bytes` the room for its share of all that are written."""
+    """`bytes` is the host's share of one checkpoint, and `disk_bytes` the room for its share of them all."""
 
     name: str
     ranks: list[int]

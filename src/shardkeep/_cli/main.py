@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from shardkeep import __version__
-from shardkeep._cli import output
+from shardkeep._cli import bench, bench_flags, output
 from shardkeep._cli.convert import convert
 from shardkeep._cli.copy import copy
 from shardkeep._cli.demo.command import demo
@@ -43,6 +43,10 @@ def main() -> None:
     app.callback()(_root)
     for command in _COMMANDS:
         app.command()(_guarded(command))
+    benchmarks = typer.Typer(help=bench.HELP, no_args_is_help=True, rich_markup_mode=None)
+    for command in (bench.datasize, bench.run):
+        benchmarks.command(cls=bench_flags.Command)(_guarded(command))
+    app.add_typer(benchmarks, name="bench")
     output.prepare_streams()
     log.addHandler(_Warnings(logging.WARNING))
     log.propagate = False

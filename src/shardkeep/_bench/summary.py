@@ -1,0 +1,155 @@
+"""The figures of a run, as summary.json holds them. A checkpoint's time is that of its slowest rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean, median_low, pstdev
+
+import msgspec
+
+from shardkeep import __version__
+from shardkeep._bench.results import Results, Timing
+from shardkeep._bench.rules import UNOFFICIAL, departures
+from shardkeep._bench.workload import Layout
+from shardkeep._errors import printable
+
+GIB = 1 << 30
+STRAGGLING = 1.25
+_TICK = 1e-9  # keeps a ratio finite where a clock saw no time pass
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """`rank_seconds` is what each rank took for its own bytes, without waiting for the others."""
+
+    bytes: int
+    seconds: float
+    gib_per_second: float
+    slowest_rank: int
+    rank_seconds: list[float]
+
+
+class Worker(msgspec.Struct, frozen=True):
+    """A host or a rank, in the mean over the checkpoints. A host takes as long as its slowest rank."""
+
+    host: str
+    ranks: list[int]
+    bytes: int
+    seconds: float
+    slowdown: float
+    straggler: bool
+
+    @property
+    def gib_per_second(self) -> float:
+        return self.bytes / GIB / self.seconds
+
+
+class Phase(msgspec.Struct, frozen=True):
+    checkpoints: list[Checkpoint]
+    hosts: list[Worker]
+    ranks: list[Worker]
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    official: bool = False
+    statement: str = UNOFFICIAL
+    version: str = __version__
+    system: str | None
+    start: str
+    end: str
+    model: str
+    layout: Layout
+    num_processes: int
+    num_hosts: int
+    subset: bool
+    scale: float
+    simulate: bool
+    division: str | None
+    checkpoint_folder: str
+    total_bytes: int
+    cache: str
+    generation_share: float
+    notes: list[str]
+    metric: dict[str, float]
+    write: Phase | None
+    read: Phase | None
+
+    @property
+    def phases(self) -> dict[str, Phase]:
+        return {name: phase for name, phase in (("Write", self.write), ("Read", self.read)) if phase}
+
+
+def summarise(results: Results, start: str, end: str, system: str | None = None) -> Summary:
+    settings = results.settings
+    write, read = _phase(results.writes, results.hosts), _phase(results.reads, results.hosts)
+    total = sum((results.writes or results.reads)[0].bytes)
+    return Summary(
+        system=system,
+        start=start,
+        end=end,
+        model=settings.model.name,
+        layout=settings.layout,
+        num_processes=settings.processes,
+        num_hosts=len(set(results.hosts)),
+        subset=settings.processes < settings.layout.ranks,
+        scale=settings.scale,
+        simulate=settings.simulate,
+        division=settings.division,
+        checkpoint_folder=printable(settings.folder),
+        total_bytes=total,
+        cache=results.cache,
+        generation_share=results.generation_share,
+        notes=[*departures(settings, results.hosts), *results.notes],
+        metric={**_metric("save", write), **_metric("load", read), "checkpoint_size_GB": total / GIB},
+        write=write,
+        read=read,
+    )
+
+
+def spread(values: Sequence[float]) -> tuple[float, float]:
+    """The mean and the population's deviation, which is the one that MLPerf gives."""
+    return fmean(values), pstdev(values)
+
+
+def _metric(verb: str, phase: Phase | None) -> dict[str, float]:
+    if phase is None:
+        return {}
+    speed, speed_deviation = spread([checkpoint.gib_per_second for checkpoint in phase.checkpoints])
+    seconds, seconds_deviation = spread([checkpoint.seconds for checkpoint in phase.checkpoints])
+    # MLPerf's "GB" are GiB.
+    return {
+        f"{verb}_checkpoint_io_mean_GB_per_second": speed,
+        f"{verb}_checkpoint_io_stdev_GB_per_second": speed_deviation,
+        f"{verb}_checkpoint_duration_mean_seconds": seconds,
+        f"{verb}_checkpoint_duration_stdev_seconds": seconds_deviation,
+    }
+
+
+def _phase(timings: list[Timing], placement: list[str]) -> Phase | None:
+    if not timings:
+        return None
+    checkpoints = []
+    for timing in timings:
+        total, seconds, own = sum(timing.bytes), max(*timing.seconds, _TICK), timing.io_seconds or timing.seconds
+        checkpoints.append(Checkpoint(total, seconds, total / GIB / seconds, own.index(max(own)), own))
+    hosts: dict[str, list[int]] = {}
+    for rank, host in enumerate(placement):
+        hosts.setdefault(host, []).append(rank)
+    alone = [(host, [rank]) for rank, host in enumerate(placement)]
+    shares = timings[0].bytes
+    return Phase(checkpoints, _workers(list(hosts.items()), shares, checkpoints), _workers(alone, shares, checkpoints))
+
+
+def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints: list[Checkpoint]) -> list[Worker]:
+    """A straggler is slow both in seconds and for its bytes: one that only has more to write is not at fault."""
+    counts = [sum(shares[rank] for rank in ranks) for _, ranks in groups]
+    times = [
+        max(_TICK, fmean(max(checkpoint.rank_seconds[rank] for rank in ranks) for checkpoint in checkpoints))
+        for _, ranks in groups
+    ]
+    paces = [seconds / max(1, count) for seconds, count in zip(times, counts, strict=True)]
+    usual_time, usual_pace = median_low(times), median_low(paces)
+    workers = []
+    for (host, ranks), count, seconds, pace in zip(groups, counts, times, paces, strict=True):
+        slowdown = min(seconds / usual_time, pace / usual_pace)
+        workers.append(Worker(host, ranks, count, seconds, slowdown, slowdown >= STRAGGLING))
+    return workers
