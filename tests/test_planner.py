@@ -31,7 +31,7 @@ def make_plan(ranks, ties=None):
     for cohort in cohorts.values():
         for rank in cohort.ranks:
             for key, duty in plan.orders[cohort].duties.items():
-                for box, seat in zip(ranks[rank][key].boxes, plan.seats[rank][duty.group], strict=True):
+                for box, seat in zip(ranks[rank][key].boxes, plan.seats[rank].get(duty.group, ()), strict=True):
                     work.append((key, rank, seat, chunk_of(box, seat.seat, seat.holders, duty.turn, duty.split)))
     return plan, work
 

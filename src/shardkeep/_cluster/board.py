@@ -7,9 +7,11 @@ from shardkeep._cluster.channel import Channel
 from shardkeep._cluster.link import Store, peek
 from shardkeep._cluster.messages import Abort, Arrival, Go, Identity
 
+RANKS_PER_INBOX = 256
+
 
 class Board:
-    """Each round has an inbox, which every rank appends to, and a verdict, of which the first one written stands."""
+    """Each round has inboxes, which the ranks append to, and a verdict, of which the first one written stands."""
 
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel, self.number = channel, number
@@ -23,6 +25,21 @@ class Board:
     def round_key(self, name: str) -> str:
         return self.key(f"{self.position}/{name}")
 
+    def inbox_key(self, rank: int) -> str:
+        return self.round_key(f"in/{rank // RANKS_PER_INBOX}")
+
+    def inbox_keys(self) -> list[str]:
+        return [self.inbox_key(rank) for rank in range(0, self.channel.world_size, RANKS_PER_INBOX)]
+
+    def part_key(self, name: object) -> str:
+        return self.round_key(f"part/{name}")
+
+    def pass_round(self, verdict: Go) -> None:
+        """A part that is named by a rank's number is that rank's to delete, so that rank 0 need not delete them all."""
+        if verdict.parts is None and not verdict.roll_call:
+            self.used.append(self.part_key(self.channel.rank))
+        self.position += 1
+
     def poll(self, store: Store) -> bytes | None:
         """This round's verdict if it has one, or `b""` if these keys have turned out to be a dead job's."""
         # The verdict is read first: one that was there before the era was checked is known to belong to it.
@@ -34,7 +51,7 @@ class Board:
         key, offered = self.round_key("verdict"), messages.encode(verdict)
         standing = bytes(store.compare_set(key, "", offered))
         if standing == offered:
-            self.used += [key, self.round_key("in")]
+            self.used += [key, *self.inbox_keys()]
         return standing
 
     def abort(self, store: Store, own: Abort) -> tuple[Abort, int]:
@@ -44,12 +61,12 @@ class Board:
         ahead.position, ahead.used = self.position, self.used
         passed = 0
         while isinstance(verdict := messages.decode_verdict(ahead.decree(store, own)), Go):
-            ahead.position += 1
+            ahead.pass_round(verdict)
             passed += not verdict.roll_call
         return verdict, passed
 
     def arrivals(self, store: Store) -> list[Arrival]:
-        return list(messages.arrivals_in(peek(store, self.round_key("in")) or b""))
+        return [arrival for key in self.inbox_keys() for arrival in messages.arrivals_in(peek(store, key) or b"")]
 
     def absent(self, arrivals: list[Arrival]) -> list[int]:
         return sorted(set(range(self.channel.world_size)) - {arrival.rank for arrival in arrivals})
@@ -58,6 +75,32 @@ class Board:
         """Name the ranks that hold up this round."""
         ready = [arrival for arrival in self.arrivals(store) if not arrival.busy]
         return self.channel.describe(store, self.absent(ready) or [0])
+
+
+class Inboxes:
+    """The coordinator's view of one round. A full inbox is never read again, and a poll reads one that is not."""
+
+    def __init__(self, board: Board) -> None:
+        self._size = board.channel.world_size
+        self._keys = board.inbox_keys()
+        self._cursors = dict.fromkeys(range(len(self._keys)), 0)
+        self.ready: dict[int, Arrival] = {}
+        self.present: set[int] = set()
+
+    def read(self, store: Store, *, everywhere: bool) -> None:
+        for number, cursor in list(self._cursors.items()):
+            # The first one holds rank 0's own message, so it exists.
+            frames = (peek(store, self._keys[number]) or b"") if number else store.get(self._keys[0])
+            for arrival in messages.arrivals_in(frames, cursor):
+                self.present.add(arrival.rank)
+                if not arrival.busy:
+                    self.ready[arrival.rank] = arrival
+            self._cursors[number] = len(frames)
+            first = number * RANKS_PER_INBOX
+            if all(rank in self.ready for rank in range(first, min(first + RANKS_PER_INBOX, self._size))):
+                del self._cursors[number]
+            elif not everywhere:
+                return
 
 
 def callers_in(arrivals: list[Arrival]) -> dict[int, Identity]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardkeep._errors import CheckpointError, as_checkpoint_error
 
@@ -22,7 +22,10 @@ _GRACE = 0.5  # seconds that work gets to notice that its call has failed
 
 @dataclass
 class Reply:
-    """The coordinator's answer in a round: something for all, and named parts for the ranks that ask."""
+    """The coordinator's answer in a round: something for all, and named parts for the ranks that ask.
+
+    A part for one rank alone is best named by its number.
+    """
 
     common: bytes = b""
     parts: dict[str, bytes] = field(default_factory=dict)
@@ -54,8 +57,11 @@ class Call:
         #: What `rounds` is once the vote has passed. None until this rank votes.
         self.commit_round: int | None = None
         self.stopped = False
+        #: What a call leaves for this rank's next ones with the same group.
+        self.kept: dict[str, Any] = {}
         self._interruption: CheckpointError | None = None
         self._wake = threading.Event()
+        self._nap = 0.1  # seconds between looks at work that is under way
         self._steps = 0
         self._excuses: list[None] = []
         self._parts: dict[str, bytes] = {}
@@ -106,7 +112,7 @@ class Call:
         threading.Thread(target=target, args=(future,), name="shardkeep-work", daemon=True).start()
         steps, since = self._steps, time.monotonic()
         try:
-            while not wait([future], 0.1).done:
+            while not wait([future], self._nap).done:
                 self._check_interruption()
                 moved = self._steps != steps or bool(self._excuses)
                 if moved:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import socket
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from shardkeep._cluster.link import Link, Store, peek
 from shardkeep._errors import name_ranks, some
+
+_links: weakref.WeakValueDictionary[tuple[int, int, str], Link] = weakref.WeakValueDictionary()
 
 
 class Channel:
@@ -14,14 +19,22 @@ class Channel:
 
     Calls on one channel run one after another. Keys outlive a torchrun restart, so they are kept under an *era*. A
     rank takes a seat in the current era; if it finds its seat taken, by its former self, it opens the next era.
+
+    Threads that are given one Store object share a link, since hundreds of links would fight over the interpreter.
     """
 
     def __init__(
-        self, store: Store, rank: int, world_size: int, *, name: str = "main", global_ranks: Sequence[int] | None = None
+        self,
+        store: Store,
+        rank: int,
+        world_size: int,
+        *,
+        name: str = "main",
+        global_ranks: Sequence[int] | None = None,
     ) -> None:
         self.store, self.rank, self.world_size = store, rank, world_size
         self.global_ranks = global_ranks or range(world_size)
-        self.link = Link(store)
+        self.link = _links.setdefault((os.getpid(), id(store), name), Link(store))
         self.calls = 0
         self.side_channels = 0
         #: Whether all ranks have been seen alive in this era. Until then it may be a dead job's.
@@ -37,6 +50,7 @@ class Channel:
         self.owed_aborts: list[Callable[[Store], object]] = []
         self.sent: dict[str, set[bytes]] = {}
         self.received: dict[str, dict[bytes, bytes]] = {}
+        self.kept: dict[str, Any] = {}
         self._root = f"shardkeep/{name}/{world_size}"
         self._era: bytes | None = None
         self._beats = 1

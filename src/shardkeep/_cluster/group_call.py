@@ -1,6 +1,6 @@
 """A call that all ranks make together.
 
-Each round, every rank appends its message to one key, and rank 0 answers with a verdict. Any rank may instead make the
+Each round, every rank appends its message to an inbox, and rank 0 answers with a verdict. Any rank may instead make the
 verdict an abort. A verdict is written with `compare_set`, so the first one stands and all ranks read the same.
 """
 
@@ -15,7 +15,7 @@ from typing import TypeVar
 import xxhash
 
 from shardkeep._cluster import ending, link, messages
-from shardkeep._cluster.board import Board
+from shardkeep._cluster.board import Board, Inboxes
 from shardkeep._cluster.call import Call, Decide, Reply
 from shardkeep._cluster.channel import Channel
 from shardkeep._cluster.link import Store, StoreLost
@@ -45,13 +45,16 @@ class GroupCall(Call):
         super().__init__(identity.operation, timeout)
         channel.calls += 1
         self.channel, self.rank, self.world_size = channel, channel.rank, channel.world_size
+        self.kept = channel.kept
         self._identity = identity
         self._board = Board(channel, channel.calls)
         self._watch = Watch(self._board, identity, timeout)
         self._met = False
         self._said_busy = ""  # in which inbox
         self._slowest_poll = min(0.5, max(0.02, self.world_size / 2048))
+        self._nap = max(self._nap, min(self.world_size / 1024, timeout / 8, 0.5))
         self._next_poll = 0.0
+        self._latency = 0.0
         self._moved = False
         self._digests: set[bytes] = set()
 
@@ -68,7 +71,13 @@ class GroupCall(Call):
                 warned = time.monotonic()
                 self._warn(warned - started, "the job's Store")
 
-        return self.channel.link.run(operation, self.timeout, check)
+        result = self.channel.link.run(operation, self.timeout, check, self._nap)
+        self._latency = time.monotonic() - started
+        return result
+
+    def _back_off(self) -> float:
+        """Ranks that crowd the Store, or one interpreter, poll less, or they would hold up those that they wait for."""
+        return min(8 * self._latency, self.timeout / 8, self.world_size / 512, 1.0) if self.rank else 0.0
 
     def _warn(self, waited: float, awaited: str) -> None:
         if self.rank < _RANKS_THAT_WARN:
@@ -141,30 +150,25 @@ class GroupCall(Call):
 
     def _round(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
         self._arrive(blobs, memo)
-        inbox: dict[int, Arrival] = {}
-        present: set[int] = set()
-        cursor = 0
+        inboxes = Inboxes(self._board)
         started = warned = time.monotonic()
-        inbox_key = self._board.round_key("in")
 
-        def poll(store: Store) -> tuple[bytes | None, bytes]:
-            return self._board.poll(store), store.get(inbox_key) if self.rank == 0 else b""
+        def poll(store: Store) -> bytes | None:
+            raw = self._board.poll(store)
+            if raw is None and self.rank == 0:
+                inboxes.read(store, everywhere=not self._met and self._watch.due())
+            return raw
 
         while True:
-            raw, frames = self.store(poll)
+            raw = self.store(poll)
             if raw is None:
-                for arrival in messages.arrivals_in(frames, cursor):
-                    present.add(arrival.rank)
-                    if not arrival.busy:
-                        inbox[arrival.rank] = arrival
-                cursor = len(frames)
-                if len(inbox) == self.world_size:
-                    raw = self._coordinate([inbox[rank] for rank in range(self.world_size)], decide, memo)
+                if len(inboxes.ready) == self.world_size:
+                    raw = self._coordinate([inboxes.ready[rank] for rank in range(self.world_size)], decide, memo)
                 elif self._interruption and self.commit_round == self.rounds + 1:
                     veto = ending.verdict_for(self._interruption, self.rank, self.host)
                     raw = self.store(partial(self._board.decree, verdict=veto))
                 elif self._watch.due():
-                    raw = self._keep_watch(sorted(present), time.monotonic() - started, beat=True)
+                    raw = self._keep_watch(sorted(inboxes.present), time.monotonic() - started, beat=True)
             if raw is not None:
                 verdict = self._accept(raw)
                 if memo and not verdict.roll_call:
@@ -176,7 +180,7 @@ class GroupCall(Call):
             self._pause(time.monotonic() - started)
 
     def _pause(self, waited: float) -> None:
-        self._wake.wait(min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8)))
+        self._wake.wait(max(self._back_off(), min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8))))
         self._check_interruption()
 
     def _accept(self, raw: bytes) -> Go:
@@ -185,7 +189,7 @@ class GroupCall(Call):
         verdict: Go | Abort = messages.decode_verdict(raw)
         if isinstance(verdict, Abort):
             raise _Aborted(verdict)
-        self._board.position += 1
+        self._board.pass_round(verdict)
         self.rounds += not verdict.roll_call
         return verdict
 
@@ -205,7 +209,7 @@ class GroupCall(Call):
                 self._digests.add(digest)
                 if digest not in known:
                     uploads[self._blob_key(digest)] = blob
-        inbox_key = self._board.round_key("in")
+        inbox_key = self._board.inbox_key(self.rank)
         garbage, self.channel.unread = self.channel.unread, []
 
         def post(store: Store) -> None:
@@ -237,11 +241,15 @@ class GroupCall(Call):
         go = Go(reply.common, reply.parts, store_rank=store_rank)
 
         def answer(store: Store) -> bytes:
-            if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) > _INLINE_REPLY:
-                go.parts = None
-                parts = {self._board.round_key(f"part/{name}"): part for name, part in reply.parts.items()}
-                self._board.used += link.put(store, parts)
-            return self._board.decree(store, go)
+            board = self._board
+            if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) <= _INLINE_REPLY:
+                return board.decree(store, go)
+            go.parts = None
+            keys = link.put(store, {board.part_key(name): part for name, part in reply.parts.items()})
+            standing = board.decree(store, go)
+            theirs = set(map(board.part_key, range(self.world_size))) if standing == messages.encode(go) else set()
+            board.used += [key for key in keys if key not in theirs]
+            return standing
 
         return self.store(answer)
 
@@ -269,7 +277,7 @@ class GroupCall(Call):
         self._moved = self._moved or moved
         if time.monotonic() < self._next_poll or not (self._met or self._watch.due()):
             return
-        self._next_poll = time.monotonic() + self._slowest_poll
+        self._next_poll = time.monotonic() + max(self._slowest_poll, self._back_off())
         raw = self.store(self._board.poll if self._met else self._say_busy)
         if raw is None and self._watch.due():
             raw = self._keep_watch([], 0.0, beat=self._moved)
@@ -281,7 +289,7 @@ class GroupCall(Call):
     def _say_busy(self, store: Store) -> bytes | None:
         """Long work before the meeting is watched like any other, and not taken for a rank that never called."""
         self._enter(store)
-        inbox_key = self._board.round_key("in")
+        inbox_key = self._board.inbox_key(self.rank)
         if self._said_busy != inbox_key:
             self._said_busy = inbox_key
             self._board.used.append(inbox_key)

@@ -38,7 +38,13 @@ class Link:
         self._stop: Callable[[], object] = lambda: None
         self._last_words: list[Callable[[Store], object]] = []
 
-    def run(self, operation: Callable[[Store], T], timeout: float, check: Callable[[], None] = lambda: None) -> T:
+    def run(
+        self,
+        operation: Callable[[Store], T],
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        longest_nap: float = 0.1,
+    ) -> T:
         """Give `operation(store)`. While it is late, `check` is called, and may raise to stop waiting."""
         future: Future[T] = Future()
         with self._lock:
@@ -50,9 +56,11 @@ class Link:
                 threading.Thread(target=_serve, args=arguments, name="shardkeep-store", daemon=True).start()
             jobs = self._jobs
         jobs.put((operation, future))
+        nap = 0.1
         while not future.done() and timeout > 0:
             before = time.monotonic()
-            if not wait([future], min(timeout, 0.1)).done:
+            if not wait([future], min(timeout, nap)).done:
+                nap = min(2 * nap, longest_nap)
                 timeout -= min(time.monotonic() - before, 1.0)  # if this process was stopped, the Store is not to blame
                 check()
         if future.done() and future.exception() is None:

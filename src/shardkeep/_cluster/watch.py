@@ -18,7 +18,8 @@ class Watch:
 
     def __init__(self, board: Board, identity: Identity, timeout: float) -> None:
         self._board, self._channel, self._identity, self._timeout = board, board.channel, identity, timeout
-        self._interval = min(timeout / 4, max(0.25, self._channel.world_size / 4096))
+        size = self._channel.world_size
+        self._interval = min(timeout / 4, max(0.25, min(size / 512, 1.0), size / 4096))
         self._next = time.monotonic() + self._interval
         self._last: dict[int, tuple[bytes | None, float]] = {}
         self._accuse_at: float | None = None

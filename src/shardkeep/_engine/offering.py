@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +19,20 @@ from shardkeep._formats.manifest import RankTree
 from shardkeep._plan import keys, offer, tree
 from shardkeep._plan.boxes import Box
 from shardkeep._plan.dtypes import ITEMSIZE
-from shardkeep._plan.offer import HASHED, Cut, Duty, Facts, Geometry, Orders, Outline, Rule, Seat, Seats
+from shardkeep._plan.offer import (
+    HASHED,
+    UNKNOWN_TIE,
+    Cut,
+    Duty,
+    Facts,
+    Geometry,
+    Orders,
+    Outline,
+    Overlay,
+    Rule,
+    Seat,
+    Seats,
+)
 from shardkeep._plan.planner import Plan, plan_save
 from shardkeep._plan.union import Cohort
 from shardkeep._state.capture import Capture
@@ -52,10 +66,12 @@ class Offer:
 
     @collector.paused()
     def blobs(self, alone: bool, progress: Callable[[], None]) -> list[bytes]:
-        """The outline, the geometry and the facts."""
+        """The outline, the geometry, the facts and the overlay."""
         flat, ties = self.flat, Ties()
         outline: Outline = {}
-        cuts: dict[int, tuple[int, Cut]] = {}
+        cuts: dict[object, tuple[int, Cut]] = {}
+        is_sparse = 2 * sum([not held.pieces for held in self.tensors]) > len(self.tensors)
+        filled: list[tuple[HeldTensor, str]] = []
         facts: Facts = []
         known: dict[int, int] = {}  # by identity: by content, the outline would differ between ranks
         loose: list[tuple[int, HeldTensor]] = []
@@ -63,6 +79,11 @@ class Offer:
             if key in flat.own:
                 if key in flat.rank_local:
                     outline[key] = offer.RankLocalItem(flat.rank_local[key])
+            elif is_sparse and isinstance(held, HeldTensor) and held.rule == Rule.STRICT:
+                cut = cuts.setdefault(held.cut.shape, (len(cuts), Cut(held.cut.shape, ())))[0]
+                outline[key] = offer.TensorItem(held.dtype, cut, held.rule, -1, UNKNOWN_TIE, held.numpy)
+                if held.pieces:
+                    filled.append((held, ties.name(held)))
             elif isinstance(held, HeldTensor):
                 fact = -1
                 if held.rule != Rule.STRICT:
@@ -80,11 +101,15 @@ class Offer:
                 outline[key] = offer.BranchItem(held.type, held.detail)
             else:
                 outline[key] = offer.UnsavedItem(self._heads[key])
+        overlay: Overlay = {}
+        for held, tie in filled:
+            cut = cuts.setdefault(id(held.cut), (len(cuts), held.cut))[0]
+            overlay[held.key] = offer.TensorItem(held.dtype, cut, held.rule, -1, tie, held.numpy)
         if not alone:
             pieces = [(fact, piece) for fact, held in loose for piece in held.pieces]
             for (fact, _), digest in zip(pieces, digests([p for _, p in pieces], self.fence, progress), strict=True):
                 facts[fact] += digest
-        return [_encode(outline), _encode([cut for _, cut in cuts.values()]), _encode(facts)]
+        return [_encode(outline), _encode([cut for _, cut in cuts.values()]), _encode(facts), _encode(overlay)]
 
     @collector.paused()
     def share(self, encoded_orders: bytes, encoded_seats: bytes, rank: int) -> Share:
@@ -98,7 +123,7 @@ class Offer:
                 assert isinstance(held, HeldTensor)
                 kind = duty.group, duty.turn, duty.split
                 if kind not in tasks:
-                    tasks[kind] = _tasks(held.cut.boxes, seats[duty.group], duty)
+                    tasks[kind] = _tasks(held.cut.boxes, seats.get(duty.group, ()), duty)
                 for number, seat, chunk, suffix, numel, index in tasks[kind]:
                     piece = held.pieces[number]
                     if seat.compare and held.rule == Rule.STRICT:
@@ -157,30 +182,73 @@ def _tasks(boxes: Sequence[Box], seats: Sequence[Seat], duty: Duty) -> list[_Tas
     return tasks
 
 
+class Planned(NamedTuple):
+    """A plan and the parts of its reply, in which ranks find theirs with `part_names`."""
+
+    plan: Plan
+    parts: dict[str, bytes]
+    digest: bytes  # equal only if each rank's parts are
+    basis: bytes  # a digest of the offers without their facts
+    cohorts: list[Cohort]
+
+
 @collector.paused()
-def plan_offers(offers: Sequence[Sequence[bytes]]) -> tuple[Plan, dict[str, bytes]]:
-    """On the coordinator: the plan, and the parts of the reply. Ranks find theirs with `part_names`."""
+def plan_offers(offers: Sequence[Sequence[bytes]], earlier: Planned | None = None) -> Planned:
+    """On the coordinator. Offers that differ from the `earlier` ones only in their facts are not decoded again."""
+    basis = _basis(offers)
+    earlier = earlier if earlier and earlier.basis == basis else None
+    cohorts = (
+        [Cohort(old.outline, old.ranks, old.geometries) for old in earlier.cohorts] if earlier else _cohorts(offers)
+    )
+    _add_facts(cohorts, offers)
+    plan = plan_save(cohorts, _overlays(offers, cohorts), earlier.plan if earlier else None)
+    orders = {_orders_name(offers[cohort.ranks[0]][0]): _encode(plan.orders[cohort]) for cohort in cohorts}
+    if earlier and plan.seats is earlier.plan.seats:
+        parts = earlier.parts | orders
+    else:
+        parts = orders | {str(rank): _encode(seats) for rank, seats in plan.seats.items()}
+    return Planned(plan, parts, xxhash.xxh3_128_digest(_encode((basis, orders))), basis, cohorts)
+
+
+def _basis(offers: Sequence[Sequence[bytes]]) -> bytes:
+    numbers: dict[bytes, int] = {}
+    sent = [numbers.setdefault(blobs[part], len(numbers)) for blobs in offers for part in (0, 1, 3)]
+    return xxhash.xxh3_128_digest(_encode((sent, list(numbers))))
+
+
+def _cohorts(offers: Sequence[Sequence[bytes]]) -> list[Cohort]:
+    decode = functools.cache(msgspec.msgpack.Decoder(Geometry).decode)
     cohorts: dict[bytes, Cohort] = {}
-    geometries: dict[bytes, Geometry] = {}
-    seen_facts: set[tuple[Cohort, bytes]] = set()
-    for rank, (outline, geometry, facts, *_) in enumerate(offers):
+    for rank, (outline, geometry, *_) in enumerate(offers):
         if outline not in cohorts:
             cohorts[outline] = Cohort(msgspec.msgpack.decode(outline, type=Outline))
-        if geometry not in geometries:
-            geometries[geometry] = msgspec.msgpack.decode(geometry, type=Geometry)
-        cohort = cohorts[outline]
-        cohort.ranks.append(rank)
-        cohort.geometries.append(geometries[geometry])
-        if (cohort, facts) not in seen_facts:
-            seen_facts.add((cohort, facts))
-            cohort.facts.append(msgspec.msgpack.decode(facts, type=Facts))
-    plan = plan_save(list(cohorts.values()))
-    parts = {_orders_name(outline): _encode(plan.orders[cohort]) for outline, cohort in cohorts.items()}
-    return plan, parts | {f"seats/{rank}": _encode(seats) for rank, seats in plan.seats.items()}
+        cohorts[outline].ranks.append(rank)
+        cohorts[outline].geometries.append(decode(geometry))
+    return list(cohorts.values())
+
+
+def _add_facts(cohorts: list[Cohort], offers: Sequence[Sequence[bytes]]) -> None:
+    decode = msgspec.msgpack.Decoder(Facts).decode
+    for cohort in cohorts:
+        cohort.facts = list(map(decode, dict.fromkeys([offers[rank][2] for rank in cohort.ranks])))
+
+
+def _overlays(offers: Sequence[Sequence[bytes]], cohorts: list[Cohort]) -> Iterator[Cohort]:
+    """A generator, so that a plan that is reused does not pay for them."""
+    decode = msgspec.msgpack.Decoder(Outline).decode
+    overlays: dict[bytes, Cohort] = {}
+    for cohort in cohorts:
+        for rank, geometry in zip(cohort.ranks, cohort.geometries, strict=True):
+            blob = offers[rank][3]
+            if blob not in overlays:
+                overlays[blob] = Cohort(decode(blob))
+            overlays[blob].ranks.append(rank)
+            overlays[blob].geometries.append(geometry)
+    yield from overlays.values()
 
 
 def part_names(blobs: Sequence[bytes], rank: int) -> tuple[str, str]:
-    return _orders_name(blobs[0]), f"seats/{rank}"
+    return _orders_name(blobs[0]), str(rank)
 
 
 def _orders_name(outline: bytes) -> str:

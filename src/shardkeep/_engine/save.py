@@ -125,10 +125,17 @@ class Save:
         """Meet the other ranks, and give this rank's orders and seats."""
         call = self.call
         claims = call.run(lambda: options.files.claims(call.progress), "reading files=") if options.files else {}
-        reply = call.exchange([*blobs, b"%d" % options.copies, _encode(claims)], self._decide_plan, memo="offer")
-        self.save_id, self._user_files = msgspec.msgpack.decode(reply, type=tuple[str, dict[str, UserFile]])
+        held, parts = call.kept.get("parts", (b"", []))
+        message = [*blobs, held, b"%d" % options.copies, _encode(claims)]
+        reply = call.exchange(message, self._decide_plan, memo="offer")
+        self.save_id, self._user_files, digest = msgspec.msgpack.decode(
+            reply, type=tuple[str, dict[str, UserFile], bytes]
+        )
         self._site = Site(options.directory, self.save_id, call.rank)
-        orders, seats = call.parts(*part_names(blobs, call.rank))
+        if digest != held:
+            parts = call.parts(*part_names(blobs, call.rank))
+            call.kept["parts"] = digest, parts
+        orders, seats = parts
         self.lap("plan")
         return orders, seats
 
@@ -139,10 +146,12 @@ class Save:
                 "Give all ranks the same.",
                 ranks=[0, other],
             )
-        claims = {blobs[-1]: msgspec.msgpack.decode(blobs[-1], type=user_files.Claims) for blobs in offers}
+        claims = {blob: msgspec.msgpack.decode(blob, type=user_files.Claims) for blob in {each[-1] for each in offers}}
         agreed = user_files.agree([claims[blobs[-1]] for blobs in offers])
-        self._plan, parts = plan_offers(offers)
-        return Reply(_encode((secrets.token_hex(8), agreed)), parts)
+        planned = self.call.kept["planned"] = plan_offers(offers, self.call.kept.get("planned"))
+        self._plan = planned.plan
+        all_have_them = all(blobs[-3] == planned.digest for blobs in offers)
+        return Reply(_encode((secrets.token_hex(8), agreed, planned.digest)), {} if all_have_them else planned.parts)
 
     def hash_replicas(self, compared: replicas.Compared, fence: Fence, options: SaveOptions) -> replicas.Digests:
         if not (options.check_replicas and compared):

@@ -13,8 +13,9 @@ from shardkeep._formats.datafile import Index, StoredFile
 from shardkeep._formats.manifest import DataFile, Manifest, decode_rank_tree
 from shardkeep._formats.source import Chunk
 from shardkeep._plan import keys
-from shardkeep._plan.boxes import Box, BoxIndex, cover_fault, intersect, whole
+from shardkeep._plan.boxes import Box, intersect, whole
 from shardkeep._plan.dtypes import ITEMSIZE, SAFETENSORS_NAME
+from shardkeep._plan.tiling import Tiling
 from shardkeep._plan.tree import Tensor, Tree, Value
 from shardkeep._storage.base import Files, Reader
 
@@ -39,7 +40,7 @@ class NativeSource:
         self._indexes: dict[str, Index] = {}
         self._values = list(manifest.values)
         self._rank_trees: dict[int, Tree] = {}
-        self._layouts: dict[int, BoxIndex] = {}
+        self._layouts: dict[int, Tiling] = {}
         self._stored: dict[tuple[object, ...], _Stored] = {}
 
     @cached_property
@@ -123,12 +124,11 @@ class NativeSource:
         else:
             layout = self.manifest.layouts[node.layout]
             if node.layout not in self._layouts:
-                boxes = layout.boxes()
-                sound = all(b.fits(layout.shape) and b.numel for b in boxes) and layout.shape
-                fault = cover_fault(layout.shape, boxes) if sound else "a shard outside the tensor"
+                tiling = Tiling(layout.shape, layout.offsets, layout.shapes)
+                fault = tiling.fault() if layout.shape else "a shard outside the tensor"
                 if fault:
                     raise DamageError(f"The manifest in {self.location} is damaged: {keys.show(key)} has {fault}.")
-                self._layouts[node.layout] = BoxIndex(boxes)
+                self._layouts[node.layout] = tiling
             touched = self._layouts[node.layout].touching(box)
             parts = [part for index in touched for part in layout.chunks(index, node.turn, node.split)]
         return [(rank, part, str(part), part.numel) for part, rank in parts if intersect(part, box)]

@@ -3,6 +3,9 @@
 An offer has three parts, so that each is sent as seldom as possible. The outline is the same on all ranks of a
 pipeline stage and from save to save. The geometry differs by rank, but tensors that are cut alike share one entry.
 The facts are the values and hashes that change at every save.
+
+A rank with a range of a flat buffer holds nothing of most tensors, and which ones differs by rank. Its outline shows
+them all as empty, so that it is still the same on all ranks, and a fourth part, the overlay, has those that are not.
 """
 
 from __future__ import annotations
@@ -59,6 +62,7 @@ class UnsavedItem(_Item, tag=4, frozen=True):
 
 Item = BranchItem | TensorItem | ValueItem | RankLocalItem | UnsavedItem
 Outline = dict[str, Item]
+Overlay = dict[str, TensorItem]
 
 
 class Cut(NamedTuple):
@@ -104,5 +108,5 @@ class Orders(Struct, array_like=True):
     values: dict[str, int]  # large values, each with its writer
 
 
-#: For each group of tensors that are cut alike, one seat for each box of the rank's cut.
+#: For each group of tensors that are cut alike, one seat for each box of the rank's cut, if it has any.
 Seats = dict[int, list[Seat]]

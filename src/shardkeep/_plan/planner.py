@@ -1,22 +1,26 @@
 """The coordinator's plan for a save: check the cover of every tensor, and choose who writes what.
 
 Tensors that are cut alike on the same ranks form a group, and geometry is worked out once a group. The cost is
-tensors + groups x ranks, not tensors x ranks.
+tensors + the boxes of all groups, not tensors x ranks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import prod
+from operator import itemgetter
+from typing import NamedTuple
 
 from shardkeep._errors import StateError, name_ranks
 from shardkeep._plan import keys
-from shardkeep._plan.boxes import Box, cover_fault
+from shardkeep._plan.boxes import Box, Shape
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._plan.offer import (
     HASHED,
     UNKNOWN_TIE,
     BranchItem,
+    Cut,
     Duty,
     Orders,
     Seat,
@@ -25,11 +29,14 @@ from shardkeep._plan.offer import (
     UnsavedItem,
     ValueItem,
 )
-from shardkeep._plan.tree import Branch, Layout, RankLocal, Tensor, Tree, Unsaved, Value, as_ranges
+from shardkeep._plan.tiling import Tiling
+from shardkeep._plan.tree import Branch, Layout, RankLocal, Reason, Tensor, Tree, Unsaved, Value, as_ranges
 from shardkeep._plan.union import DIFFER_ADVICE, Cohort, Holders, Union, ranks_of
 
 _SMALLEST_PART = 4 << 20  # smaller requests waste the device
 _INLINE_VALUES = 4 << 20  # the manifest's budget for Python values
+_NO_SEAT = Seat(0, 0, 0, False)
+_UNPLACED = Value()  # keeps a value's position in the tree
 
 
 @dataclass(eq=False)
@@ -50,25 +57,68 @@ class Plan:
     values: list[bytes] = field(default_factory=list)
     orders: dict[Cohort, Orders] = field(default_factory=dict)
     seats: dict[int, Seats] = field(default_factory=dict)
+    rank_local: dict[str, Reason] = field(default_factory=dict)
 
 
-def plan_save(cohorts: list[Cohort]) -> Plan:
-    """Plan a save, or raise a `StateError` that names the key at fault."""
-    return _Planner(cohorts).plan
+class _Column(NamedTuple):
+    """One entry of the geometry, over the ranks of a cohort."""
+
+    shapes: dict[Shape, int]  # each with the first rank that gave it
+    cuts: list[tuple[int, Cut]]  # of the ranks that hold something
+
+
+def plan_save(cohorts: list[Cohort], overlays: Iterable[Cohort] = (), earlier: Plan | None = None) -> Plan:
+    """Plan a save, or raise a `StateError` that names the key at fault.
+
+    `earlier` is a plan for the same cohorts, in the same order, with other facts. Its tensors are planned again only
+    if the facts change what the ranks keep for themselves. Otherwise the new plan has its very `seats`.
+    """
+    union = Union(cohorts)
+    if earlier is not None and earlier.rank_local == union.rank_local:
+        kept = zip(cohorts, earlier.orders.values(), strict=True)
+        orders = {cohort: Orders(old.duties, old.rank_local, {}) for cohort, old in kept}
+        plan = Plan(dict(earlier.tree), earlier.layouts, [], orders, earlier.seats, earlier.rank_local)
+    else:
+        plan = _Planner(cohorts, overlays, union).plan
+    _place_values(plan, union)
+    return plan
+
+
+def _place_values(plan: Plan, union: Union) -> None:
+    numbers: dict[bytes, int] = {}
+    inline_bytes = 0
+    for key, holders in union.holders.items():
+        cohort, item = holders[0]
+        if not isinstance(item, ValueItem) or key in union.rank_local:
+            continue
+        fact = cohort.facts[0][item.fact]
+        if fact not in numbers and not fact.startswith(HASHED) and inline_bytes < _INLINE_VALUES:
+            numbers[fact] = len(plan.values)
+            plan.values.append(fact)
+            inline_bytes += len(fact)
+        if fact in numbers:
+            plan.tree[key] = Value(numbers[fact])
+        else:
+            plan.orders[cohort].values[key] = cohort.ranks[0]
+            plan.tree[key] = Value(rank=cohort.ranks[0])
 
 
 class _Planner:
-    def __init__(self, cohorts: list[Cohort]) -> None:
+    def __init__(self, cohorts: list[Cohort], overlays: Iterable[Cohort], union: Union) -> None:
         self.plan = Plan(
             orders={cohort: Orders({}, [], {}) for cohort in cohorts},
             seats={rank: {} for cohort in cohorts for rank in cohort.ranks},
+            rank_local=union.rank_local,
         )
         self._groups: dict[tuple[tuple[Cohort, int], ...], _Group] = {}
+        self._columns: dict[tuple[Cohort, int], _Column] = {}
         self._crews: dict[frozenset[tuple[int, ...]], int] = {}
-        self._values: dict[bytes, int] = {}
-        self._inline_bytes = 0
         self._stored: dict[str, tuple[_Group, TensorItem]] = {}
-        self._union = union = Union(cohorts)
+        self._union = union
+        filled: dict[str, Holders] = {}
+        for overlay in overlays:
+            for key, item in overlay.outline.items():
+                filled.setdefault(key, []).append((overlay, item))
         tree = self.plan.tree
         for key, holders in union.holders.items():
             item = holders[0][1]
@@ -77,26 +127,15 @@ class _Planner:
                 for cohort, _ in holders:
                     self.plan.orders[cohort].rank_local.append(key)
             elif isinstance(item, TensorItem):
-                tree[key] = self._tensor(key, item, holders)
+                tree[key] = self._tensor(key, item, holders + filled[key] if key in filled else holders)
             elif isinstance(item, ValueItem):
-                tree[key] = self._value(key, item, holders[0][0])
+                tree[key] = _UNPLACED
             elif isinstance(item, UnsavedItem):
                 tree[key] = Unsaved(item.hash)
             else:
                 assert isinstance(item, BranchItem)
                 tree[key] = Branch(item.type, item.detail)
         self._choose_writers()
-
-    def _value(self, key: str, item: ValueItem, cohort: Cohort) -> Value:
-        fact = cohort.facts[0][item.fact]
-        if fact not in self._values and not fact.startswith(HASHED) and self._inline_bytes < _INLINE_VALUES:
-            self._values[fact] = len(self.plan.values)
-            self.plan.values.append(fact)
-            self._inline_bytes += len(fact)
-        if fact in self._values:
-            return Value(self._values[fact])
-        self.plan.orders[cohort].values[key] = cohort.ranks[0]
-        return Value(rank=cohort.ranks[0])
 
     def _tensor(self, key: str, item: TensorItem, holders: Holders) -> Tensor:
         signature = tuple([(cohort, held.cut) for cohort, held in holders])  # type: ignore[union-attr]
@@ -114,47 +153,52 @@ class _Planner:
         twin_group, twin_item = self._stored[twin]
         return twin if twin_group.layout.shape == group.layout.shape and twin_item.dtype == item.dtype else None
 
+    def _column(self, cohort: Cohort, index: int) -> _Column:
+        if (cohort, index) not in self._columns:
+            cuts = list(zip(cohort.ranks, map(itemgetter(index), cohort.geometries), strict=True))
+            shapes = {cut.shape: rank for rank, cut in reversed(cuts)}
+            self._columns[cohort, index] = _Column(shapes, [each for each in cuts if each[1].boxes])
+        return self._columns[cohort, index]
+
     def _new_group(self, key: str, signature: tuple[tuple[Cohort, int], ...]) -> _Group:
-        cuts = sorted(
-            (rank, geometry[cut], cohort)
-            for cohort, cut in signature
-            for rank, geometry in zip(cohort.ranks, cohort.geometries, strict=True)
-        )
-        shape = cuts[0][1].shape
-        holders: dict[Box, list[int]] = {}
-        families: dict[Box, set[int]] = {}
-        for rank, cut, _ in cuts:
-            if cut.shape != shape:
+        columns = [self._column(cohort, index) for cohort, index in signature]
+        (first, shape), *others = sorted((rank, shape) for column in columns for shape, rank in column.shapes.items())
+        for rank, other in others:
+            if other != shape:
                 raise StateError(
-                    f"{keys.show(key)} has shape {list(shape)} on rank {cuts[0][0]} and {list(cut.shape)} on rank "
-                    f"{rank}. {DIFFER_ADVICE}",
-                    ranks=[cuts[0][0], rank],
+                    f"{keys.show(key)} has shape {list(shape)} on rank {first} and {list(other)} on rank {rank}. "
+                    f"{DIFFER_ADVICE}",
+                    ranks=[first, rank],
                 )
-            for box in cut.boxes:
-                holders.setdefault(box, []).append(rank)
-                families.setdefault(box, set()).add(cut.family or -1 - rank)
-        fault = cover_fault(shape, list(holders))
-        if fault:
+        cuts = sorted([each for column in columns for each in column.cuts], key=itemgetter(0))
+        index, seats = len(self._groups), self.plan.seats
+        tables: dict[Box, list[tuple[int, int, int]]] = {}  # each holder's rank, family and number for the box
+        for rank, (_, boxes, family) in cuts:
+            seats[rank][index] = [_NO_SEAT] * len(boxes)
+            for position, box in enumerate(boxes):
+                tables.setdefault(box, []).append((rank, family, position))
+        offsets, shapes = [box.offset for box in tables], [box.shape for box in tables]
+        if fault := Tiling(shape, offsets, shapes).fault():
+            ranks = sorted({rank for cohort, _ in signature for rank in cohort.ranks})
             raise StateError(
-                f"The shards of {keys.show(key)} (shape {list(shape)}, held by "
-                f"{name_ranks(rank for rank, _, _ in cuts)}) have {fault}. Check each shard's offset and size."
+                f"The shards of {keys.show(key)} (shape {list(shape)}, held by {name_ranks(ranks)}) have {fault}. "
+                "Check each shard's offset and size."
             )
-        layout = Layout(shape, [b.offset for b in holders], [b.shape for b in holders], [*map(tuple, holders.values())])
+        holders: list[tuple[int, ...]] = []
+        for number, table in enumerate(tables.values()):
+            count = len(table)
+            compare = count > 1 and len({family or -1 - rank for rank, family, _ in table}) > 1
+            for seat, (rank, _, position) in enumerate(table):
+                seats[rank][index][position] = Seat(number, seat, count, compare)
+            holders.append(tuple([each[0] for each in table]))
         group = self._groups[signature] = _Group(
-            index=len(self._groups),
-            layout=layout,
-            with_data={cohort for _, cut, cohort in cuts if cut.boxes},
-            replicas=max(map(len, layout.holders), default=1),
-            largest=max((box.numel for box in holders), default=0),
-            crew=self._crews.setdefault(frozenset(layout.holders), len(self._crews)),
+            index=index,
+            layout=Layout(shape, offsets, shapes, holders),
+            with_data={cohort for (cohort, _), column in zip(signature, columns, strict=True) if column.cuts},
+            replicas=max(map(len, holders), default=1),
+            largest=max(map(prod, shapes), default=0),
+            crew=self._crews.setdefault(frozenset(holders), len(self._crews)),
         )
-        numbers = {box: number for number, box in enumerate(holders)}
-        taken = dict.fromkeys(holders, 0)
-        for rank, cut, _ in cuts:
-            seats = self.plan.seats[rank][group.index] = []
-            for box in cut.boxes:
-                seats.append(Seat(numbers[box], taken[box], len(holders[box]), len(families[box]) > 1))
-                taken[box] += 1
         return group
 
     def _choose_writers(self) -> None:

@@ -114,9 +114,6 @@ class Layout(Struct, gc=False):
     shapes: list[Extent]
     holders: list[Annotated[tuple[Count, ...], Meta(min_length=1)]]
 
-    def boxes(self) -> list[Box]:
-        return list(map(Box, self.offsets, self.shapes))
-
     def chunks(self, index: int, turn: int, split: int) -> Iterator[tuple[Box, int]]:
         """The stored parts of box `index`, each with the rank that wrote it."""
         box, holders = Box(self.offsets[index], self.shapes[index]), self.holders[index]

@@ -28,7 +28,7 @@ DIFFER_ADVICE = (
 
 @dataclass(eq=False)
 class Cohort:
-    """The ranks that sent one outline."""
+    """The ranks that sent one outline, or one overlay."""
 
     outline: Outline
     ranks: list[int] = field(default_factory=list)
