@@ -38,57 +38,65 @@ class Flat:
 
 def flatten(capture: Capture) -> Flat:
     flat = Flat()
-    _add(capture, flat, capture.root, False)
+    repeated: dict[str, list[Entry]] = {}
+    _add(flat, repeated, capture.root, False)
+    for key, later in repeated.items():
+        flat.entries[key] = _merge(capture, flat.entries[key], later)
     if not isinstance(flat.entries.get(keys.ROOT), HeldBranch):
         raise StateError("The state's state_dict() is not a dict. Put the object in one: {'name': obj}.")
     return flat
 
 
-def _add(capture: Capture, flat: Flat, held: Held, own: bool) -> None:
+def _add(flat: Flat, repeated: dict[str, list[Entry]], held: Held, own: bool) -> None:
     if isinstance(held, HeldTensor | HeldValue | HeldBranch | HeldUnsaved):
         if own:
             if isinstance(held, HeldTensor) and held.distributed:
                 raise StateError(f"{held.key!r} is sharded, and inside PerRank. Give PerRank the local tensor.")
             flat.own.add(held.key)
-        earlier = flat.entries.setdefault(held.key, held)
-        if earlier is not held:
-            flat.entries[held.key] = _merge(capture, earlier, held)
+        if flat.entries.setdefault(held.key, held) is not held:
+            repeated.setdefault(held.key, []).append(held)
         if isinstance(held, HeldBranch):
             for child in held.children.values():
-                _add(capture, flat, child, own)
+                _add(flat, repeated, child, own)
     elif isinstance(held, HeldParts):
         for part in held.parts:
-            _add(capture, flat, part, own)
+            _add(flat, repeated, part, own)
     elif isinstance(held, HeldPerRank):
-        _add(capture, flat, held.inner, True)
+        _add(flat, repeated, held.inner, True)
         if not own and held.key in flat.entries:
             flat.rank_local[held.key] = held.reason
     else:
         assert isinstance(held, HeldObject | HeldOptimizer) and held.state is not None
-        _add(capture, flat, held.state, own)
+        _add(flat, repeated, held.state, own)
 
 
-def _merge(capture: Capture, a: Entry, b: Entry) -> Entry:
-    """Join two of a `Parts` that have the same key."""
+def _merge(capture: Capture, a: Entry, later: list[Entry]) -> Entry:
+    """Join all the members of a `Parts` that have the same key."""
     clash = StateError(
         f"Two of the Parts on this rank hold different things under {a.key!r}. Parts are merged by name: give "
         "pipeline chunks their layers' global names, or put them in a dict under distinct keys."
     )
-    if type(a) is not type(b) or (isinstance(a, HeldValue) and isinstance(b, HeldValue) and a.encoded != b.encoded):
-        raise clash
-    if not (isinstance(a, HeldTensor) and isinstance(b, HeldTensor)):
-        return a
-    if a.dtype != b.dtype or a.cut.shape != b.cut.shape:
-        raise StateError(
-            f"The Parts of {a.key!r} disagree: one is {a.dtype} {list(a.cut.shape)}, and another {b.dtype} "
-            f"{list(b.cut.shape)}. Shards of one tensor share a dtype and a global shape."
-        )
-    pieces = dict(zip(a.cut.boxes, a.pieces, strict=True))
-    for box, piece in zip(b.cut.boxes, b.pieces, strict=True):
-        if pieces.setdefault(box, piece) is not piece and not _same_bits(pieces[box], piece):
+    for b in later:
+        differs = isinstance(a, HeldValue) and isinstance(b, HeldValue) and a.encoded != b.encoded
+        if differs or type(a) is not type(b):
             raise clash
-    cut = capture.lowering.cut(a.key, a.cut.shape, list(pieces), a.cut.family * (a.cut.family == b.cut.family))
-    return HeldTensor(a.key, a.obj, a.dtype, cut, list(pieces.values()), a.rule, a.distributed or b.distributed)
+    if not isinstance(a, HeldTensor):
+        return a
+    pieces = dict(zip(a.cut.boxes, a.pieces, strict=True))
+    family, distributed = a.cut.family, a.distributed
+    for b in later:
+        assert isinstance(b, HeldTensor)
+        if a.dtype != b.dtype or a.cut.shape != b.cut.shape:
+            raise StateError(
+                f"The Parts of {a.key!r} disagree: one is {a.dtype} {list(a.cut.shape)}, and another {b.dtype} "
+                f"{list(b.cut.shape)}. Shards of one tensor share a dtype and a global shape."
+            )
+        for box, piece in zip(b.cut.boxes, b.pieces, strict=True):
+            if pieces.setdefault(box, piece) is not piece and not _same_bits(pieces[box], piece):
+                raise clash
+        family, distributed = family if family == b.cut.family else 0, distributed or b.distributed
+    cut = capture.lowering.cut(a.key, a.cut.shape, list(pieces), family)
+    return HeldTensor(a.key, a.obj, a.dtype, cut, list(pieces.values()), a.rule, distributed)
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
