@@ -129,9 +129,11 @@ def dict_helpers(dc, path):
     left = {"same": torch.ones(2), "t": WHOLE, "l": [1, 2, 3, 4], "n": {"only": 1, "v": 2}, "a": np.arange(3)}
     right = {"same": torch.ones(1).int(), "t": -WHOLE, "l": [1, 5], "n": {"v": "2"}, "a": np.ones(3), "r": 0}
     only_left, only_right, mismatch = utils.diff(left, right)
+    # Megatron visits a dict's keys in the order of their hashes, so only the order within one list is compared.
+    only_left = sorted(only_left, key=lambda each: isinstance(each, tuple))
     return [
         *(utils.extract_matching_values(tree, lambda v: isinstance(v, int), as_dicts) for as_dicts in (False, True)),
-        (only_left, only_right, sorted(str(each[:3]) for each in mismatch)),
+        (only_left, sorted(only_right, key=str), sorted(str(each[:3]) for each in mismatch)),
         list(utils.nested_values(tree)),
         utils.dict_list_map_outplace(str, tree),
         utils.dict_list_map_inplace(repr, tree),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import megatron_cases as cases
 import pytest
-from ranks import run_ranks
+from megatron_ranks import with_megatron
 
 OLDER = Path(sys.prefix) / "megatron-0.15"
 
@@ -14,23 +14,23 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason
 
 
 @pytest.mark.parametrize(
-    ("group", "world_size", "release"), [("ALONE", 1, "0.15"), ("TOGETHER", 2, "0.15"), ("ALONE", 1, "installed")]
+    ("release", "groups"),
+    [("0.15", {"ALONE": 1, "TOGETHER": 2}), ("installed", {"ALONE": 1})],
+    ids=["0.15", "installed"],
 )
-def test_results_and_errors_are_megatrons(group, world_size, release, tmp_path):
+def test_results_and_errors_are_megatrons(release, groups, tmp_path):
     if release == "0.15" and not OLDER.is_dir():
         pytest.skip(f"needs megatron-core 0.15 in {OLDER}")
 
-    def work(rank):
-        if release == "0.15":
-            sys.path.insert(0, str(OLDER))
-        results = cases.run_on_both(rank, group, tmp_path)
+    def jobs(run):
         assert cases.has_flat_ranges() == (release == "0.15")
-        return results
+        return {group: run(size, cases.run_on_both, group, tmp_path) for group, size in groups.items()}
 
-    for results in run_ranks(world_size, work):
-        assert list(results) == list(getattr(cases, group))
-        differences = [line for name, pair in results.items() for line in differences_of(name, *pair)]
-        assert not differences, "\n".join(differences)
+    for group, ranks in with_megatron(jobs, OLDER if release == "0.15" else None).items():
+        for results in ranks:
+            assert list(results) == list(getattr(cases, group))
+            differences = [line for name, pair in results.items() for line in differences_of(name, *pair)]
+            assert not differences, "\n".join(differences)
 
 
 def differences_of(where, real, ours):

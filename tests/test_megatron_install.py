@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_ranks
+from megatron_ranks import with_megatron
 
 import shardkeep as sk
 
@@ -114,7 +114,7 @@ def job(rank, root):
 
 
 def test_a_gpt_saved_at_tp2_pp2_on_private_disks_loads_at_tp4_and_tp1_as_megatron_loads_its_own(tmp_path):
-    whole = run_ranks(4, job, tmp_path)[0]
+    whole = with_megatron(lambda run: run(4, job, tmp_path))[0]
     nodes = [tmp_path / f"node{node}" for node in range(2)]
     tree = sk.read([node / "iter_0000042" for node in nodes])
     for name in ("mlp.linear_fc1.weight", "self_attention.linear_qkv.weight"):

@@ -1,0 +1,35 @@
+"""Jobs whose ranks have Megatron Core. Importing it takes seconds, so one process does, and forks the ranks."""
+
+import multiprocessing
+import os
+import sys
+import threading
+
+import ranks
+
+
+def with_megatron(function, site=None):
+    """Give `function(run)`, where `run` is like `run_ranks`. `site` is a directory with another release."""
+
+    def host(rank):
+        if site:
+            sys.path.insert(0, str(site))
+        import megatron_cpu  # noqa: F401
+
+        ranks._context = multiprocessing.get_context("fork")
+        return function(_run)
+
+    return ranks.run_ranks(1, host, init=False, deadline=170)[0]
+
+
+def _run(world_size, function, *args):
+    def watched(rank):
+        threading.Thread(target=_end_with_host, daemon=True).start()
+        return function(rank, *args)
+
+    return ranks.run_ranks(world_size, watched, store_in_rank0=True)  # a host with a Store's thread could not fork
+
+
+def _end_with_host():
+    multiprocessing.parent_process().join()
+    os._exit(1)
