@@ -15,6 +15,7 @@ from ranks import run_ranks
 from safetensors.torch import load_file
 
 import shardkeep as sk
+from shardkeep.megatron import dist_checkpointing as dc
 
 FIXTURES = Path(__file__).parent / "fixtures" / "megatron"
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -197,6 +198,19 @@ def export(gpt, directory, args=None, entries=None):
     sk.save({name: value for name, value in state.items() if value is not ...}, directory / "src")
     sk.convert(directory / "src", directory / "hf", to="hf")
     return json.loads((directory / "hf/config.json").read_text())
+
+
+def test_a_gpt_saved_through_megatrons_api_exports_as_its_torch_dist_does(gpt, tmp_path):
+    original = FIXTURES / "gpt_tp2_pp2" / "checkpoint"
+    state = dc.load_common_state_dict(original) | {"model": dc.serialization.load_sharded_metadata(original)}
+    for key, shard in state["model"].items():
+        shard.data = gpt[key]
+    (tmp_path / "saved").mkdir()
+    dc.save(state, tmp_path / "saved")
+    for name, source in [("ours", tmp_path / "saved"), ("theirs", original)]:
+        sk.convert(source, tmp_path / name, to="hf")
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / file).read_bytes() == (tmp_path / "theirs" / file).read_bytes()
 
 
 def test_args_of_other_versions_and_an_unknown_vocabulary(gpt, tmp_path, caplog):

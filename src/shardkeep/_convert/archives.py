@@ -101,6 +101,17 @@ def _listed(name: bytes, fields: bytes, offset: int) -> bytes:
     return b"PK\1\2" + struct.pack("<H", 20) + fields + struct.pack("<4H2I", 0, 0, 0, 0, 0, offset) + name
 
 
+def _is_known_member(record: Record) -> bool:
+    return record.kind == "enum" and record.data.get("value") is not None and bool(_KNOWN_ENUMS.fullmatch(record.name))
+
+
+def _plain(record: Record) -> Any:
+    """Some versions of Python pickle an enum's member by its name alone."""
+    if record.kind != "enum":
+        return record.data
+    return record.data.get("name" if record.data.get("value") is None else "value")
+
+
 class Values:
     """Pickles values, reading the tensors inside them. No class that a record names is imported."""
 
@@ -121,15 +132,15 @@ class Values:
                             f"{name} must be pickled whole in this format, and has over {_MOST_PICKLED >> 20} MiB of "
                             f"tensors, such as {obj.runs[0].key!r}. Convert a subtree that leaves it out."
                         )
-                    obj = reader.tensor(obj)
-                elif isinstance(obj, Record) and obj.kind == "enum" and _KNOWN_ENUMS.fullmatch(obj.name):
+                    obj = reader.tensor(obj).numpy() if obj.numpy else reader.tensor(obj)
+                elif isinstance(obj, Record) and _is_known_member(obj):
                     self.write(pickle.GLOBAL + obj.name.replace(":", "\n").encode() + b"\n")  # type: ignore[attr-defined]
                     self.save((obj.data.get("value"),))
                     self.write(pickle.REDUCE)  # type: ignore[attr-defined]
                     return
                 elif isinstance(obj, Record):
                     flattened.add(obj.name)
-                    obj = obj.data.get("value") if obj.kind == "enum" else obj.data
+                    obj = _plain(obj)
                 super().save(obj, save_persistent_id)  # type: ignore[misc]
 
         module = types.ModuleType("pickle")
@@ -142,6 +153,7 @@ class Values:
     def warn(self) -> None:
         if self._flattened:
             log.warning(
-                "Objects of these classes are written as plain data, an enum as its value and others as dicts: %s.",
+                "Objects of these classes are written as plain data, an enum as its value or name, and others as "
+                "dicts: %s.",
                 some(sorted(self._flattened)),
             )

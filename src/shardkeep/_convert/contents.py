@@ -24,7 +24,7 @@ class Contents(Builder):
 
     def __init__(self, source: Source, dtype: str | None) -> None:
         super().__init__(Saved(source), Classes(), self._of_ranks)
-        self._source, self._dtype = source, dtype
+        self._source, self.dtype = source, dtype
         self._views: dict[tuple[str, int], View] = {}
         self._buffers: list[str] = []
 
@@ -65,7 +65,7 @@ class Contents(Builder):
         identity = node.same_as or key, twin.rank
         if identity not in self._views:
             counts_steps = not twin.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 has no 257
-            self._views[identity] = View.of(identity[0], twin, None if counts_steps else self._dtype)
+            self._views[identity] = View.of(identity[0], twin, None if counts_steps else self.dtype)
         return self._views[identity]
 
     def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:

@@ -18,6 +18,7 @@ from shardkeep._convert.files import Extras, check_free, staged, write_extra
 from shardkeep._convert.views import FLOATS, Reader, View
 from shardkeep._engine.opening import Path, Paths, open_source
 from shardkeep._errors import CheckpointError, StateError, log, some
+from shardkeep._foreign.megatron import note_of
 from shardkeep._plan import keys
 from shardkeep._plan.tree import Branch, Tensor, Tree
 from shardkeep._storage.directory import Directory
@@ -98,7 +99,7 @@ def convert_with_meter(
 
     def write(directory: Directory) -> ConvertReport:
         contents, reader = Contents(source, cast), Reader(source, call.progress, meter)
-        job = _Job(directory, contents, reader, dict(source.files), source.format == "megatron")
+        job = _Job(directory, contents, reader, dict(source.files), note_of(source) is not None)
         if to == "shardkeep":
             to_shardkeep.write(directory, target.location, contents, contents.find(key), job.files, reader)
         elif to == "dcp":
@@ -155,7 +156,8 @@ class _Job:
                     "No config.json gives a model_type, so tensors keep their names and are not mapped to GPT's."
                 )
             state = self.contents.mapping(root)
-        to_dcp.write_megatron(self.directory, state, self.reader, nested_is_common=is_megatron)
+        noted = (note_of(self.reader.source) or {}).get("names", ()) if root == keys.ROOT else ()
+        to_dcp.write_megatron(self.directory, state, self.reader, set(noted), nested_is_common=is_megatron)
         self._add_files({f"tokenizer/{name}": path for name, path in files.items()})
 
     def hf(self, key: str | None, dtype: str | None, shard_size: int) -> None:

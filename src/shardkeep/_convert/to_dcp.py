@@ -16,6 +16,8 @@ from shardkeep._convert.contents import add_once, flatten, holds_tensor
 from shardkeep._convert.files import Part, write_parts
 from shardkeep._convert.views import Reader, View
 from shardkeep._engine.ring import THREADS, run_jobs
+from shardkeep._foreign.megatron import ASIDE
+from shardkeep._plan import keys
 from shardkeep._plan.boxes import Box, flat_span, slabs, whole
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._state.values import DTYPES
@@ -64,12 +66,17 @@ def _is_walked(value: Any) -> bool:
     return isinstance(value, View | dict) or (isinstance(value, list) and any(map(_is_walked, value)))
 
 
-def write_megatron(directory: Directory, state: dict[Any, Any], reader: Reader, *, nested_is_common: bool) -> None:
-    """Tensors and objects at the top are sharded entries. So are nested tensors, unless they are common."""
+def write_megatron(
+    directory: Directory, state: dict[Any, Any], reader: Reader, noted: set[str], *, nested_is_common: bool
+) -> None:
+    """Tensors and objects at the top are sharded entries, but for the keys that are `noted` as common state."""
     entries: dict[str, Any] = {}
     common: dict[Any, Any] = {}
     for name, value in state.items():
-        if isinstance(name, str) and OBJECT_KEY.match(name):
+        if isinstance(name, str) and keys.component(name) in noted:
+            own = name.removesuffix(ASIDE)
+            common[own if isinstance(state.get(own), View) else name] = value
+        elif isinstance(name, str) and OBJECT_KEY.match(name):
             add_once(entries, name, [value])
         elif isinstance(value, View) or (holds_tensor(value) and not nested_is_common):
             for key, leaf in flatten({name: value}).items():

@@ -6,6 +6,7 @@ import contextlib
 import secrets
 import socket
 import time
+from typing import Any
 
 import msgspec
 
@@ -16,10 +17,12 @@ from shardkeep._engine import writing
 from shardkeep._engine.copying import Fence
 from shardkeep._engine.site import Site, remove_save
 from shardkeep._errors import CheckpointError, printable
+from shardkeep._foreign.megatron import NOTE, note_of
 from shardkeep._formats import datafile
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.manifest import Manifest, Place, RankTree
 from shardkeep._formats.native import NativeSource
+from shardkeep._formats.source import Source
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import whole
 from shardkeep._plan.tree import RankLocal, Tensor, Tree, Value
@@ -74,6 +77,13 @@ class _Plan:
         return items
 
 
+def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
+    notes = dict(source.manifest.notes) if isinstance(source, NativeSource) else {}
+    if note := note_of(source):
+        notes[NOTE] = {"names": note.get("names", [])} if dtype else note  # its copy of the common state is not cast
+    return notes
+
+
 def write(directory: Directory, location: str, contents: Contents, root: str, extras: Extras, reader: Reader) -> None:
     """The manifest comes last, so this is whole or absent on any storage. `location` is where it will be found."""
     plan = _Plan(contents, reader)
@@ -104,7 +114,7 @@ def write(directory: Directory, location: str, contents: Contents, root: str, ex
             places=[Place(host, printable(location), ((0, world_size),))],
             data_files=data_files,
             user_files=user_files,
-            notes=source.manifest.notes if isinstance(source, NativeSource) and root == keys.ROOT else {},
+            notes=_notes(source, contents.dtype) if root == keys.ROOT else {},
             layouts=[],
             values=list(map(msgspec.Raw, plan.values)),
             tree=plan.tree,

@@ -42,8 +42,9 @@ class Run(NamedTuple):
 
 
 class View:
-    def __init__(self, dtype: str, shape: Shape, runs: Iterable[Run]) -> None:
+    def __init__(self, dtype: str, shape: Shape, runs: Iterable[Run], numpy: bool = False) -> None:
         self.dtype, self.shape = dtype, shape
+        self.numpy = numpy and dtype != "bfloat16"  # which NumPy lacks
         self.runs = tuple(run for run in runs if run.size)
         self.numel = prod(shape)
         self.nbytes = self.numel * ITEMSIZE[dtype]
@@ -55,7 +56,7 @@ class View:
         if node.dtype not in DTYPES:
             raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
         cast = dtype if dtype and node.dtype in FLOATS else node.dtype
-        return cls(cast, node.shape, [Run(key, node, 0, prod(node.shape))])
+        return cls(cast, node.shape, [Run(key, node, 0, prod(node.shape))], node.numpy)
 
     def between(self, start: int, stop: int) -> Iterator[Run]:
         index = bisect_right(self._ends, start)

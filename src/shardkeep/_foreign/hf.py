@@ -102,6 +102,7 @@ def _node(name: str, entry: dict[str, Any]) -> Tensor:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found and found[name] != value:
             raise ValueError(f"it gives {name[:200]!r} twice")
+        found[name] = value
     return found

@@ -12,6 +12,8 @@ from shardkeep._foreign.archive import Archive
 from shardkeep._foreign.dcp import DcpSource, Range
 from shardkeep._foreign.objects import extent
 from shardkeep._foreign.torch_file import Grafter
+from shardkeep._formats.native import NativeSource
+from shardkeep._formats.source import Source
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import Shape
 from shardkeep._storage.directory import Directory
@@ -20,6 +22,19 @@ MARKER = "metadata.json"
 _COMMON_FILE, _COMMON_OBJECT = "common.pt", "common_state/shard_0_1"
 _INTEGRITY = "integrity.json"
 _LARGEST_JSON = 64 << 20
+
+#: Names a manifest's note. It has the "names" under which the common state lies, and its "encoded" copy if that is
+#: small: every node has the manifest, so each rank can then read the common state by itself.
+NOTE = "megatron"
+#: Goes after the name of a common entry if a sharded tensor has that key.
+ASIDE = " (common)"
+
+
+def note_of(source: Source) -> dict[str, Any] | None:
+    """The note of a checkpoint that was saved through Megatron's API, in either format."""
+    if isinstance(source, MegatronSource):
+        return {"names": [key for key in source.tree if key and "/" not in key and key not in source.sharded_keys]}
+    return source.manifest.notes.get(NOTE) if isinstance(source, NativeSource) else None
 
 
 def backend_of(directory: Directory) -> str | None:
@@ -48,6 +63,8 @@ class MegatronSource(DcpSource):
             )
         self._common: Range | None = None
         super().__init__(directories, progress)
+        #: The keys of the sharded tensors and objects. All else at the top of the tree is common state.
+        self.sharded_keys = frozenset(self.tree) - {keys.ROOT}
         if self._common is None:
             self._common = Range(_COMMON_FILE, 0, self.file(_COMMON_FILE).size)
             self.data_files[_COMMON_FILE] = 0
@@ -65,7 +82,7 @@ class MegatronSource(DcpSource):
             raise ValueError("its common state is not a dict")
         # Sharded data is named by key, not by place, so it can have the name of a container that it was taken out of.
         clashes = [name for name in common if type(name) is str and keys.component(name) in self.tree]
-        Grafter(self, archive).add_all({f"{n} (common)" if n in clashes else n: value for n, value in common.items()})
+        Grafter(self, archive).add_all({n + ASIDE if n in clashes else n: value for n, value in common.items()})
 
     def key_for(self, name: str) -> str:
         return keys.component(name)

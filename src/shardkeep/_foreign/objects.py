@@ -22,7 +22,7 @@ from shardkeep._plan import keys
 from shardkeep._plan.boxes import Shape
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._plan.tree import MAX_AXES
-from shardkeep._state.records import Record
+from shardkeep._state.records import BYTES_IO, Record
 from shardkeep._state.values import DTYPES, FACTORIES
 
 _STORAGES = {
@@ -190,8 +190,8 @@ def _build(name: str, is_new: bool, args: tuple[Any, ...], state: Any, items: An
     if _PATH.match(name) and set(kinds) <= {str}:
         pure = pathlib.PurePosixPath if "Pure" in name else pathlib.Path
         return (pathlib.PureWindowsPath if "Windows" in name else pure)(*args)
-    if name == "_io:BytesIO" and type(state) is tuple:
-        return io.BytesIO(state[0]).getvalue()
+    if name == BYTES_IO and type(state) is tuple:
+        return Record("dataclass", BYTES_IO, {"data": io.BytesIO(state[0]).getvalue()})
     cls, signatures = _PLAIN.get(name, (None, ()))
     if kinds in signatures:
         return cls(*args)

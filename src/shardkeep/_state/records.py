@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import io
 from typing import Any, TypeVar
 
 from shardkeep._errors import StateError, some
 
 C = TypeVar("C", bound=type)
+
+#: The name of the record that stands for an `io.BytesIO`, which is Transformer Engine's older extra state.
+BYTES_IO = "_io:BytesIO"
 
 _registered: dict[str, type] = {}
 
@@ -62,6 +66,8 @@ class Classes:
         """`obj` as a record, if it is one. Its class becomes known."""
         if isinstance(obj, Record):
             return obj
+        if type(obj) is io.BytesIO and not obj.closed:
+            return Record("dataclass", BYTES_IO, {"data": obj.getvalue()})
         kind = kind_of(type(obj))
         if kind is None:
             return None
@@ -77,6 +83,8 @@ class Classes:
         return Record(kind, name, fields | added)
 
     def build(self, record: Record) -> Any:
+        if record.name == BYTES_IO and type(record.data.get("data")) is bytes:
+            return io.BytesIO(record.data["data"])
         cls = self._find(record)
         if cls is None:
             return record

@@ -11,19 +11,13 @@ from shardkeep._engine.formats import agree_on_foreign
 from shardkeep._engine.locate import locate
 from shardkeep._engine.opening import Opened, Path, open_any
 from shardkeep._foreign.base import ForeignSource
-from shardkeep._foreign.megatron import MegatronSource
+from shardkeep._foreign.megatron import ASIDE, NOTE, note_of
 from shardkeep._formats.manifest import Manifest
 from shardkeep._plan import keys
 from shardkeep._plan.tree import Tensor, Tree
 from shardkeep._state import values
 from shardkeep._state.records import Classes
 from shardkeep._storage.places import directory_at
-
-#: Names a manifest's note. It has the "names" under which the common state lies, and its "encoded" copy if that is
-#: small: every node has the manifest, so each rank can then read the common state by itself.
-NOTE = "megatron"
-#: Goes after the name of a common entry if a sharded tensor has that key.
-ASIDE = " (common)"
 
 _OBJECT = re.compile(r"(.*)/shard_[-\d.]*_[\d.]*", re.DOTALL)
 
@@ -78,10 +72,4 @@ def _of_manifest(manifest: Manifest) -> Catalog:
 
 def _of_foreign(source: ForeignSource) -> Catalog:
     with contextlib.closing(source):
-        if not isinstance(source, MegatronSource):
-            return Catalog(source.tree, {})
-        sharded = {
-            *source._parts,
-            *(keys.component(name) for file in source._stored.values() for name, _ in file if name),
-        }
-        return Catalog(source.tree, {"names": source.tree.keys() - sharded})
+        return Catalog(source.tree, note_of(source) or {})

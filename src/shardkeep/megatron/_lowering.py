@@ -1,19 +1,15 @@
-"""From Megatron's shards and values to what the engine takes, and back."""
+"""From Megatron's shards and classes to what the engine takes."""
 
 from __future__ import annotations
 
 import enum
-import io
-from typing import Any
 
 import torch
 
 from shardkeep._errors import StateError
 from shardkeep._plan.boxes import Box
-from shardkeep._state.records import Record, kind_of, register
+from shardkeep._state.records import kind_of, register
 from shardkeep.megatron._meeting import Place
-
-_BYTES_IO = "_io:BytesIO"
 
 
 def dense(data: torch.Tensor) -> torch.Tensor:
@@ -33,15 +29,6 @@ def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]
         return [(box, view.view(box.shape)) for box, view in zip(boxes, views, strict=True)]
     declared = place.size if place.flat is None else (sum(sizes),)
     raise StateError(f"A shard of {place.key!r} declares the shape {declared}, but its data has {tuple(data.shape)}.")
-
-
-def storable(value: Any) -> Any:
-    """Transformer Engine gives its extra state as a BytesIO."""
-    return Record("dataclass", _BYTES_IO, {"data": value.getvalue()}) if isinstance(value, io.BytesIO) else value
-
-
-def restored(value: Any) -> Any:
-    return io.BytesIO(value.data["data"]) if isinstance(value, Record) and value.name == _BYTES_IO else value
 
 
 def register_classes() -> None:

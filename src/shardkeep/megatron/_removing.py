@@ -16,11 +16,12 @@ from shardkeep._engine.opening import Path
 from shardkeep._engine.save import Save, SaveOptions
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError
+from shardkeep._foreign.megatron import NOTE
 from shardkeep._plan.tree import Tensor
 from shardkeep._state.values import DTYPES
 from shardkeep._storage.base import ALIGN
 from shardkeep._storage.places import directory_at
-from shardkeep.megatron._catalog import NOTE, Catalog
+from shardkeep.megatron._catalog import Catalog
 
 
 def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:

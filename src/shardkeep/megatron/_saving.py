@@ -22,14 +22,14 @@ from shardkeep._engine.pending import Extras, PendingSave, start_async, wait_for
 from shardkeep._engine.save import Save, SaveOptions
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
+from shardkeep._foreign.megatron import ASIDE, NOTE
 from shardkeep._plan import keys
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
 from shardkeep._storage.places import directory_at
-from shardkeep.megatron._catalog import ASIDE, NOTE
 from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
-from shardkeep.megatron._lowering import dense, pieces_of, storable
+from shardkeep.megatron._lowering import dense, pieces_of
 from shardkeep.megatron._meeting import Claim, Place, check_access, claim_of, decode_claims, meet
 from shardkeep.megatron.dist_checkpointing.core import CheckpointingException
 from shardkeep.megatron.dist_checkpointing.dict_utils import extract_matching_values, nested_values
@@ -92,7 +92,7 @@ class Saving(Extras):
 
     def _add_common(self, common: dict[Any, Any], aside: list[str]) -> dict[str, Any]:
         """Copied now, as Megatron writes it now."""
-        stored = {name + ASIDE if name in aside else name: storable(value) for name, value in common.items()}
+        stored = {name + ASIDE if name in aside else name: value for name, value in common.items()}
         self._state |= copy.deepcopy(stored)
         note: dict[str, Any] = {"names": [keys.component(name) for name in stored if isinstance(name, str)]}
         tensor_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in nested_values(common))
@@ -200,7 +200,7 @@ def _lower(shards: list[tuple[Any, Claim]]) -> dict[Any, Any]:
     state: dict[Any, Any] = {}
     for shard, (place, _, _) in shards:
         if place.is_object:
-            state[shard.unique_key] = storable(shard.data)
+            state[shard.unique_key] = shard.data
             continue
         if shard.data is None:
             raise StateError(f"A shard of {place.key!r} has no data to save.")
