@@ -1,0 +1,147 @@
+"""What a host has, and whether a run fits in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from shardkeep._bench.settings import Settings
+from shardkeep._bench.sizing import Sizes
+from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
+from shardkeep._formats import manifest as manifests
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import reporting
+
+_NAME = re.compile(r"bench-(\d{4,})")
+
+
+class Survey(msgspec.Struct):
+    """One host, and the folder as it sees it."""
+
+    memory: int | None  # available now
+    installed: int
+    free: int | None  # with the room of the checkpoints that the run replaces; None in an object store
+    in_memory: bool  # the folder is a tmpfs
+    present: list[int]
+    committed: list[int]
+    place: int = 0  # the first rank that sees the same folder
+
+
+def amount(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
+        count /= 1024
+    return f"{count:,.2f} TiB"
+
+
+def checkpoint_name(number: int) -> str:
+    return f"bench-{number:04d}"
+
+
+def survey(settings: Settings, folder: Directory) -> Survey:
+    folder.check_usable()
+    present = [int(match[1]) for name in folder.names() if (match := _NAME.fullmatch(name))]
+    wanted = [] if settings.writes else [number for number in present if number <= settings.reads]
+    committed = [number for number in wanted if manifests.generations(folder.names(checkpoint_name(number)))]
+    free, in_memory = None, False
+    if not folder.is_object_store:
+        nearest = next(path for path in (Path(folder.location), *Path(folder.location).parents) if path.exists())
+        with reporting("examine", str(nearest)):
+            usage, in_memory = shutil.disk_usage(nearest), _is_tmpfs(nearest)
+        if usage.total:  # some FUSE filesystems report no figures
+            free = usage.free + sum(folder.usage(checkpoint_name(n))[0] for n in present if n <= settings.writes)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Survey(min(_memory_limits(), default=None), installed, free, in_memory, present, committed)
+
+
+def _is_tmpfs(path: Path) -> bool:
+    device = path.stat().st_dev
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        for line in mounts:
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].startswith(("tmpfs", "ramfs"))
+    return False
+
+
+def _memory_limits() -> Iterator[int]:
+    """What the kernel can give, and the limit of each control group above this process."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
+            yield int(match[1]) << 10
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                for group in (Path(path), *Path(path).parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        yield int(Path(f"/sys/fs/cgroup/{controllers}{group}/{name}").read_text())
+
+
+def check_fit(settings: Settings, sizes: Sizes, surveys: Mapping[str, Survey]) -> None:
+    """Raise with every figure that does not fit. A host with no survey is held against the flags alone."""
+    memory, disk = [], []
+    places: dict[int, list[int]] = {}
+    for number, host in enumerate(sizes.hosts):
+        found = surveys.get(host.name)
+        need, limits = host.peak_memory_bytes, []
+        what = f"for its {len(host.ranks)} ranks"
+        if settings.host_memory is not None:
+            limits.append((settings.host_memory, "--client-host-memory-in-gb allows {}"))
+        if found:
+            places.setdefault(found.place, []).append(number)
+            if found.memory is not None:
+                limits.append((found.memory, "it has {} available"))
+            if found.in_memory and settings.writes:
+                need, what = need + host.disk_bytes, f"{what} and the checkpoints, whose folder is in memory"
+        if limits and need > min(limits)[0]:
+            limit, words = min(limits)
+            memory.append(f"Host {host.name} needs {amount(need)} of memory {what}, and {words.format(amount(limit))}.")
+    for numbers in places.values():
+        hosts = [sizes.hosts[number] for number in numbers]
+        need, free = sum(host.disk_bytes for host in hosts), surveys[hosts[0].name].free
+        if free is not None and need > free:
+            disk.append(
+                f"{settings.folder} on {some([host.name for host in hosts], 3)} needs {amount(need)} of disk for "
+                f"{settings.writes} checkpoints of {amount(sum(host.bytes for host in hosts))}, and has "
+                f"{amount(free)} free."
+            )
+    faults = []
+    if memory:
+        faults.append(f"{some(memory, 3, ' ')} Use more hosts, fewer processes, or --simulate with --scale.")
+    if disk:
+        faults.append(f"{some(disk, 3, ' ')} Lower --num-checkpoints-write or --scale, or free some space.")
+    if faults:
+        raise CheckpointError(f"This run does not fit. {' '.join(faults)}")
+
+
+def check_readable(settings: Settings, surveys: Sequence[Survey]) -> None:
+    committed = {number for found in surveys for number in found.committed}
+    missing = [checkpoint_name(number) for number in range(1, settings.reads + 1) if number not in committed]
+    if missing and not settings.writes:
+        raise NotFoundError(
+            f"This run writes nothing and reads {settings.reads} checkpoints, but {settings.folder} lacks "
+            f"{some(missing, 4)}. Write them first, without --cleanup, or lower --num-checkpoints-read."
+        )
+
+
+def check_placement(settings: Settings, hosts: Sequence[str]) -> None:
+    """Hosts go by several names, so only the grouping of the ranks is compared with --hosts."""
+    if not settings.hosts or settings.simulate:
+        return
+    landed: dict[str, dict[str, list[int]]] = {}
+    for rank, (asked, host) in enumerate(zip(settings.placement(), hosts, strict=True)):
+        landed.setdefault(asked, {}).setdefault(host, []).append(rank)
+    for asked, found in landed.items():
+        if len(found) > 1:
+            where = some([f"{name_ranks(ranks)} on {host}" for host, ranks in found.items()], 4, "; ")
+            count = sum(map(len, found.values()))
+            raise CheckpointError(
+                f"--hosts puts {count} ranks on {asked}, but the launcher started {where}. Make the two agree."
+            )

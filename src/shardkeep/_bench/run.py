@@ -1,0 +1,150 @@
+"""Run a benchmark. This process supervises; the ranks are in processes that it starts or joins."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from shardkeep._bench import checks, control, joining, launching, rank
+from shardkeep._bench.checks import amount
+from shardkeep._bench.control import Address
+from shardkeep._bench.joining import Launched, Meeting
+from shardkeep._bench.launching import Launch
+from shardkeep._bench.phases import Phases
+from shardkeep._bench.results import Results
+from shardkeep._bench.settings import Settings
+from shardkeep._bench.sizing import sizes
+from shardkeep._bench.supervisor import Supervisor
+from shardkeep._errors import CheckpointError
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.places import directory_at
+
+_LEAST_TO_ANSWER = 5.0
+_FILES_A_THREAD = 6  # both ends of a connection to the Store, and two descriptors each for two files
+
+
+def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
+    """Gives None on the ranks of a launcher's job other than 0. If the job fails, those end their process."""
+    job = _job(settings)
+    folder = directory_at(settings.folder, None, settings.timeout)
+    patience = _time_to_answer(settings, job)
+    meeting = Meeting(job, folder, patience) if job else None
+    if job and meeting and job.rank:
+        rank.serve(meeting.find, [job.rank], patience + 2, meeting.advice)
+        return None
+    show(f"checking: {settings.model.name} on {settings.processes} ranks, in {folder.location}")
+    _check_here(settings, folder, job)
+    # A rank on another host may have another working directory, or another home.
+    shared = msgspec.structs.replace(settings, folder=folder.location)
+    local = meeting.local if meeting else launching.is_local(settings)
+    with contextlib.ExitStack() as stack:
+        if meeting:
+            server, address = stack.enter_context(meeting.host())
+        else:
+            server = stack.enter_context(control.listen(local))
+            address = Address(launching.own_addresses(settings), server.getsockname()[1], control.new_token())
+        supervisor = Supervisor(shared, server, address.token, show)
+        supervisor.patience = max(settings.timeout, rank.IMPORT_PATIENCE)
+        stack.enter_context(_noting_signals(supervisor))
+        stack.push(lambda kind, *_: supervisor.end(failed=kind is not None))
+        show(f"starting the ranks: {_how(settings, job)}")
+        own = msgspec.structs.replace(address, hosts=["127.0.0.1"]) if job else address
+        supervisor.launch = Launch(_command(settings, job, patience + 2), own)
+        supervisor.gather(patience, meeting.advice if meeting else "")
+        return Phases(settings, supervisor, show).run(local, folder.is_object_store)
+
+
+def describe(settings: Settings) -> str:
+    """What `run` would do. It starts no rank and writes nothing."""
+    job, needs = _job(settings), sizes(settings)
+    folder = directory_at(settings.folder, None, settings.timeout)
+    lines = [f"Ranks: {_how(settings, job)}"]
+    if not job and launching.uses_mpi(settings):
+        lines.append(f"Command: {shlex.join(_command(settings, job, _time_to_answer(settings, job) + 2))}")
+    lines.append(
+        f"Work: write {settings.writes} and read {settings.reads} checkpoints of {amount(needs.total_bytes)} in "
+        f"{folder.location}, then {'remove' if settings.cleanup else 'keep'} them"
+    )
+    try:
+        _check_here(settings, folder, job, look=not folder.is_object_store)
+    except CheckpointError as error:
+        lines.append(f"Checks: it would be refused. {error}")
+    else:
+        lines.append("Checks: passed, as far as can be told before the ranks start")
+    return "\n".join(lines)
+
+
+def _job(settings: Settings) -> Launched | None:
+    job = joining.launched()
+    if job is None or job.size == 1:  # one task of a scheduler may start the ranks itself
+        return None
+    if settings.simulate:
+        raise CheckpointError(f"--simulate runs all ranks in one process, but {job.launcher} started {job.size}.")
+    if job.size != settings.processes:
+        raise CheckpointError(
+            f"{job.launcher} started {job.size} ranks, but --num-processes is {settings.processes}. Make them equal."
+        )
+    return job
+
+
+def _time_to_answer(settings: Settings, job: Launched | None) -> float:
+    imports_first = job.launcher == "torchrun" if job else not launching.uses_mpi(settings)
+    return max(settings.timeout, rank.IMPORT_PATIENCE if imports_first else _LEAST_TO_ANSWER)
+
+
+def _how(settings: Settings, job: Launched | None) -> str:
+    if job:
+        return f"{job.size} that {job.launcher} started"
+    if settings.simulate:
+        return f"{settings.processes} threads of one local process"
+    if launching.uses_mpi(settings):
+        return f"{settings.processes} through {settings.mpi_bin}"
+    return f"{settings.processes} local processes"
+
+
+def _command(settings: Settings, job: Launched | None, patience: float) -> list[str]:
+    if job:  # rank 0 gets a process of its own, so that this one can name it if it hangs
+        return launching.worker_command("fork", 1, patience)
+    if launching.uses_mpi(settings):
+        return launching.mpi_command(settings, patience)
+    return launching.worker_command("threads" if settings.simulate else "fork", settings.processes, patience)
+
+
+def _check_here(settings: Settings, folder: Directory, job: Launched | None, look: bool = True) -> None:
+    """What can be refused before any process starts. All of it is checked again on the hosts."""
+    needed = 64 + settings.processes * (_FILES_A_THREAD if settings.simulate else 2)
+    if (limit := control.allow_many_files()) < needed:
+        raise CheckpointError(
+            f"{settings.processes} ranks need {needed:,} open files in one process, and the limit is {limit:,}. Raise "
+            "it with ulimit -n."
+        )
+    if job:
+        return
+    if not launching.is_local(settings):
+        checks.check_fit(settings, sizes(settings), {})
+        return
+    host = rank.host_name()
+    surveys = {host: checks.survey(settings, folder)} if look and not folder.is_object_store else {}
+    checks.check_fit(settings, sizes(settings, [host] * settings.processes), surveys)
+    if surveys:
+        checks.check_readable(settings, list(surveys.values()))
+
+
+@contextlib.contextmanager
+def _noting_signals(supervisor: Supervisor) -> Iterator[None]:
+    """A launcher sends SIGTERM when a rank dies. The supervisor must live to name that rank, and to end its own."""
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                before[number] = signal.signal(number, lambda *_: setattr(supervisor, "terminated", True))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,125 @@
+"""One rank's saves and loads, through the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from shardkeep._bench.control import listen
+from shardkeep._bench.data import Data
+from shardkeep._bench.measured import Measured
+from shardkeep._bench.settings import Settings
+from shardkeep._bench.workload import Part
+from shardkeep._cluster.call import Call
+from shardkeep._cluster.channel import Channel
+from shardkeep._cluster.group_call import GroupCall
+from shardkeep._cluster.link import Store
+from shardkeep._cluster.messages import Identity
+from shardkeep._engine.fetching import Fetcher
+from shardkeep._engine.locate import locate
+from shardkeep._engine.offering import Offer
+from shardkeep._engine.ring import REQUEST, THREADS, Slot
+from shardkeep._engine.save import Save, SaveOptions
+from shardkeep._engine.spans import Piece, Span, merge, read_spans
+from shardkeep._engine.user_files import UserFiles
+from shardkeep._errors import StateError
+from shardkeep._formats.native import NativeSource
+from shardkeep._plan import keys
+from shardkeep._plan.boxes import Box
+from shardkeep._plan.tree import Tensor
+from shardkeep._state.markers import Shard
+from shardkeep._storage.directory import Directory
+
+
+def serve_store(local: bool, patience: float) -> Store:
+    """Given only an address, a TCPStore listens on every interface all the same, so it gets a socket."""
+    server = listen(local)
+    port = server.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=patience),
+        wait_for_workers=False,
+        master_listen_fd=server.detach(),
+    )
+
+
+def reach_store(host: str, port: int, patience: float) -> Store:
+    return dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
+
+
+class Transfers:
+    def __init__(self, settings: Settings, rank: int, parts: list[Part], host: str, store: Store) -> None:
+        self._settings, self._parts, self._host = settings, parts, host
+        self._channel = Channel(store, rank, settings.processes)
+        # Each tensor is one element, expanded: the engine plans with it, and takes the bytes from `Data`.
+        self._state = {
+            part.key: Shard(
+                torch.empty((), dtype=getattr(torch, part.dtype)).expand(part.shape), part.global_shape, part.offset
+            )
+            for part in parts
+        }
+        #: The bytes done so far in this step.
+        self.moved: Callable[[], int] = lambda: 0
+
+    def _call(self, operation: str, number: int) -> Call:
+        timeout = self._settings.timeout
+        alone = self._settings.processes == 1
+        call = Call(operation, timeout) if alone else GroupCall(self._channel, Identity(operation, number), timeout)
+        call.host = self._host
+        return call
+
+    def write(self, directory: Directory, number: int, started: float) -> Measured:
+        data = Data()
+        self.moved = lambda: data.made
+        call = self._call("save", number)
+        with Save(call) as save, call:
+            options, offer = SaveOptions(directory, UserFiles(None)), Offer(self._state)
+            blobs = call.run(lambda: offer.blobs(call.world_size == 1, call.progress), "describing the state")
+            share = offer.share(*save.plan(blobs, options), call.rank)
+            items = [item._replace(data=partial(data.fill, item.name)) for item in share.items]
+            save.size = sum(item.size for item in items)
+            save.write(items, offer.fence, options)
+            written = time.monotonic()
+            save.commit({}, options)
+        threads = max(1, min(THREADS, -(-save.size // REQUEST)))
+        return Measured(save.size, time.monotonic() - started, written - started, data.seconds / threads)
+
+    def read(self, directory: Directory, number: int, started: float) -> Measured:
+        sizes: list[int] = []
+        self.moved = lambda: sum(sizes)
+
+        def count(span: Span, slot: Slot) -> None:
+            sizes.append(sum(piece.stop - piece.start for piece in span.pieces))
+
+        with contextlib.ExitStack() as stack, self._call("load", number) as call:
+            source = stack.enter_context(contextlib.closing(Fetcher(call, locate(call, directory)))).source
+            doing = f"reading {directory.location}"
+            call.run(lambda: read_spans(merge(self._pieces(source), call.rank), count, call.progress), doing)
+            done = time.monotonic()
+            call.exchange()
+        return Measured(sum(sizes), time.monotonic() - started, done - started)
+
+    def _pieces(self, source: NativeSource) -> list[Piece]:
+        pieces = []
+        for part in self._parts:
+            key, box = keys.component(part.key), Box(part.offset, part.shape)
+            node = source.tree.get(key)
+            fits = isinstance(node, Tensor) and (node.dtype, tuple(node.shape)) == (part.dtype, part.global_shape)
+            chunks = source.chunks(key, node, box) if fits and isinstance(node, Tensor) else []
+            if sum(chunk.size for chunk in chunks) != part.nbytes:
+                raise StateError(
+                    f"{source.location} was written by another workload, of {source.world_size} ranks: its {key!r} "
+                    "differs. Give the --model, --num-processes and --scale that wrote it."
+                )
+            for chunk in chunks:
+                step = REQUEST // chunk.block_size * chunk.block_size
+                pieces += [Piece(key, chunk, at, min(chunk.size, at + step)) for at in range(0, chunk.size, step)]
+        return pieces
