@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -24,10 +23,9 @@ _TAIL = 3000
 
 
 def uses_mpi(settings: Settings) -> bool:
-    """Ranks on this host alone need no MPI, unless its flags ask for it."""
-    asked = settings.oversubscribe or settings.allow_run_as_root or settings.mpi_params or settings.mpi_bin != "mpirun"
-    wanted = bool(settings.hosts and asked and (settings.mpi_bin != "mpirun" or shutil.which("mpirun")))
-    return not settings.simulate and (wanted or not is_local(settings))
+    """mpirun listens on every interface, so ranks on this host alone go without it, unless a flag picks one."""
+    asked = bool(settings.hosts and (settings.mpi_params or settings.mpi_bin != "mpirun"))
+    return not settings.simulate and (asked or not is_local(settings))
 
 
 def is_local(settings: Settings) -> bool:
@@ -51,8 +49,6 @@ def mpi_command(settings: Settings, patience: float) -> list[str]:
         command += ["--host", hosts]
         command += ["--bind-to", "none"] * ("--bind-to" not in settings.mpi_params)  # a rank has several threads
         command += ["--oversubscribe"] * settings.oversubscribe + ["--allow-run-as-root"] * settings.allow_run_as_root
-        if is_local(settings):
-            command += ["--mca", "oob", "^tcp"]  # or mpirun listens on every interface
         for name in sorted({ADDRESS_VARIABLE, *(name for name in os.environ if name.startswith(_PASSED_ON))}):
             command += ["-x", name]
     return [*command, *settings.mpi_params, *worker_command("mpi", settings.processes, patience)]
