@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from shardkeep._engine import liveness
-from shardkeep._errors import CheckpointError, ExistsError, log
+from shardkeep._errors import CheckpointError, ExistsError, log, name_ranks
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._formats.discovery import Sighting
@@ -83,13 +83,30 @@ class Site:
         if self.leads and not self.found.generation:
             self.directory.sync_parents()
 
+    def _check_arrived(self, data: bytes) -> None:
+        """Ranks take it on trust that they share an object store, and equal URLs can have different endpoints."""
+        directory = self.directory
+        if not directory.is_object_store:
+            return
+        manifest = manifests.decode(data, directory.location)
+        ranks = {rank for start, stop in manifest.places[0].ranks for rank in range(start, stop)}
+        files = [file for file in manifest.data_files if file.rank in ranks]
+        found = directory.sizes(file.name for file in files)
+        if absent := sorted({file.rank for file in files if found.get(file.name) != file.size}):
+            raise CheckpointError(
+                f"What {name_ranks(absent)} wrote is not at {directory.location}. Give all ranks one URL and the same "
+                "endpoint, and let nothing remove files there during a save."
+            )
+
     def prepare(self, manifest: bytes) -> None:
+        self._check_arrived(manifest)
         self.directory.publish(f"{self.save_id}/{PREPARED}", manifest, scratch=self.save_id)
         self.directory.sync(self.save_id)
 
     def publish(self, manifest: bytes, generation: int) -> None:
         """Create the manifest. The caller then syncs the directory. After an error, ask `holds`."""
         directory, name = self.directory, manifests.file_name(generation)
+        self._check_arrived(manifest)
         created = directory.publish(name, manifest, scratch=self.save_id)
         if not created and not self.holds(manifest, generation):
             raise self._overtaken()
