@@ -46,6 +46,10 @@ class ObjectDirectory(Directory):
         paths = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])}
         return sorted(path.rpartition("/")[2] for path in paths - {key})  # a console's "folder" is listed in itself
 
+    def remembering(self, listings: dict[str, list[str]]) -> ObjectDirectory:
+        """This place, with `names` answered from `listings`, to which it adds those that it has to ask for."""
+        return _Remembering(self._bucket, self._prefix, listings)
+
     def _pages(self, name: str) -> Iterator[list[Meta]]:
         """All the objects under a folder. After an error the listing goes on from the last key that it gave."""
         key, last = self._key(name), None
@@ -199,3 +203,14 @@ class ObjectDirectory(Directory):
         with contextlib.suppress(CheckpointError):
             if self._key(name) and self.size(name) is None:
                 self.remove_file(name)
+
+
+class _Remembering(ObjectDirectory):
+    def __init__(self, bucket: Bucket, prefix: str, listings: dict[str, list[str]]) -> None:
+        super().__init__(bucket, prefix)
+        self._listings = listings
+
+    def names(self, name: str = "") -> list[str]:
+        if name not in self._listings:
+            self._listings[name] = super().names(name)
+        return list(self._listings[name])
