@@ -58,7 +58,13 @@ class Seaweed:
         command = [find_weed(), "server", f"-dir={self._directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=64", "-s3.port.iceberg=0"]
         command += [f"-{part}.localSocket={self._directory}/{part}.sock" for part in ("filer", "s3")]
-        command += ["-volume.minFreeSpace=0", *(f"-{name}={port}" for name, port in ports.items())]
+        command += [
+            "-master.peers=none",
+            "-volume.minFreeSpace=0",
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+        # The server puts these in /tmp, whatever it is told.
+        self._sockets = [f"/tmp/seaweedfs-{name.replace('.port.', '-')}-{port}.sock" for name, port in ports.items()]
         self._log = Path(self._directory, "log")
         with self._log.open("wb") as log:
             settings = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "HOME": self._directory}
@@ -73,17 +79,18 @@ class Seaweed:
         deadline = time.monotonic() + 90
         while True:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                if self.request("PUT", "")[0] in (200, 409) and self.request("PUT", "ready", b"x" * 4096)[0] == 200:
-                    # A young server holds the next write for up to 20 s while it adds volumes.
-                    assert self.request("PUT", "ready-too/f", b"x" * 5000)[0] == 200
+                # Once it has a volume, SeaweedFS 4.18 holds all writes until it is 15 s old. No setting shortens that,
+                # and its own retries overshoot by seconds, so these give up soon and start again.
+                writes = (self.request("PUT", key, b"x" * 5000, patience=0.5)[0] for key in ("ready", "ready-too/f"))
+                if self.request("PUT", "")[0] in (200, 409) and all(status == 200 for status in writes):
                     return
             assert self._process.poll() is None and time.monotonic() < deadline, self._log.read_text()[-3000:]
             time.sleep(0.1)
 
-    def request(self, method, key, body=b"", **query):
+    def request(self, method, key, body=b"", *, patience=60, **query):
         path = quote(f"/{BUCKET}/{key}".rstrip("/"))
         path += "?" * bool(query) + urlencode(sorted(query.items()), quote_via=quote)
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
             connection.request(method, path, body, _signed(method, path, body))
             response = connection.getresponse()
             return response.status, response.read()
@@ -91,6 +98,8 @@ class Seaweed:
     def close(self):
         self._process.kill()
         self._process.wait()
+        for path in self._sockets:
+            Path(path).unlink(missing_ok=True)
         shutil.rmtree(self._directory, ignore_errors=True)
 
 
@@ -188,7 +197,7 @@ class _Handler(BaseHTTPRequestHandler):
             code = {"503": "SlowDown", "403": "AccessDenied", "501": "NotImplemented"}.get(request.fault, "Injected")
             echo = f"{self.headers['Authorization']} {self.headers['x-amz-security-token']}"
             data = f"<Error><Code>{code}</Code><Message>{echo}</Message></Error>".encode()
-            self._answer(request, int(request.fault), [("Content-Length", len(data))], data)
+            self._answer(request, int(request.fault), [("Content-Length", len(data)), ("ETag", '"0"')], data)
         else:
             if request.fault == "stall":
                 healed.wait()

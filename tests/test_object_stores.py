@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from object_store import s3, seaweed  # noqa: F401
 from ranks import run_ranks
 from test_command import in_process  # noqa: F401
@@ -187,3 +188,69 @@ def test_ranks_must_save_to_one_url(s3):
 
     run_ranks(2, job)
     assert not [key for key in s3.keys() if key.endswith(".json")]
+
+
+def test_one_url_with_two_endpoints_does_not_commit(s3):
+    url, elsewhere = s3.url("c"), s3.new_proxy()
+    elsewhere.fail("200", method="PUT")  # it takes the file, and the first store never sees it
+    endpoints = [s3.proxy.endpoint, elsewhere.endpoint]
+
+    def job(rank):
+        with pytest.raises(sk.CheckpointError, match=r"What rank 1 wrote is not at .* same endpoint"):
+            sk.save({"w": sk.PerRank(noise(9, rank))}, url, storage_options={"endpoint": endpoints[rank]})
+
+    run_ranks(2, job)
+    assert not s3.keys("c/shardkeep")
+
+
+def upload(s3, directory, name):
+    for file in filter(Path.is_file, directory.rglob("*")):
+        s3.put(f"{name}/{file.relative_to(directory)}", file.read_bytes())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_other_formats_load_and_convert_and_one_rank_lists(s3, tmp_path):
+    weights = {"w": noise(6000).view(60, 100), "b": noise(7, 1)}
+    dcp.save(weights, checkpoint_id=tmp_path / "in/dcp")
+    (tmp_path / "in/hf").mkdir()
+    safetensors.torch.save_file(weights, tmp_path / "in/hf/model.safetensors")
+    torch.save(weights, tmp_path / "in/one.pt")
+    upload(s3, tmp_path / "in", "in")
+    urls = [s3.url(f"in/{name}") for name in ("dcp", "hf", "hf/model.safetensors", "one.pt")]
+    endpoints = [s3.new_proxy().endpoint, s3.proxy.endpoint]
+
+    def job(rank):
+        for url in urls:
+            state = {"w": sk.Shard(rows := torch.zeros(30, 100), (60, 100), (30 * rank, 0)), "b": torch.zeros(7)}
+            sk.load(state, url, storage_options={"endpoint": endpoints[rank]})
+            assert torch.equal(rows, weights["w"].chunk(2)[rank]) and torch.equal(state["b"], weights["b"])
+
+    run_ranks(2, job)
+    assert s3.proxy.seen("GET") and not s3.proxy.seen("LIST")
+    for number, url in enumerate(urls):
+        assert sk.verify(url).ok
+        sk.convert(url, ours := s3.url(f"out/{number}"), to="shardkeep")
+        sk.convert(ours, tmp_path / f"hf{number}", to="hf")
+        exported = safetensors.torch.load_file(tmp_path / f"hf{number}/model.safetensors")
+        torch.testing.assert_close(exported, weights, rtol=0, atol=0)
+    with pytest.raises(sk.ExistsError):
+        sk.convert(urls[0], ours, to="shardkeep")
+    with pytest.raises(sk.CheckpointError, match="only be written to a filesystem"):
+        sk.convert(ours, s3.url("out/hf"), to="hf")
+    assert not s3.keys("out/hf")
+
+
+def test_ranks_with_different_urls_each_look_for_another_format(s3, tmp_path):
+    for name in "ab":
+        s3.put(f"{name}/model.safetensors", safetensors.torch.save({"w": noise(9)}))
+    safetensors.torch.save_file({"w": noise(9)}, tmp_path / "model.safetensors")
+    first, second, absent = map(s3.url, "abc")
+
+    def job(rank):
+        for paths in ([first, second], [tmp_path, second], [first, tmp_path]):
+            sk.load(state := {"w": torch.zeros(9)}, paths[rank])
+            assert torch.equal(state["w"], noise(9))
+        with pytest.raises(sk.NotFoundError, match="nothing on rank 1"):
+            sk.load(state, [first, absent][rank])
+
+    run_ranks(2, job)

@@ -75,6 +75,8 @@ class Dcp:
 
 
 def measure(plan):
+    if "dcp" not in _ALL:
+        print("Skipping DCP on S3: it needs s3fs (pip install s3fs).", file=sys.stderr)
     with contextlib.closing(object_store.Seaweed(plan.directory)) as server:
         return launch(plan.ranks, _rank, plan, server.endpoint)
 
