@@ -25,7 +25,6 @@ class Survey(msgspec.Struct):
     """One host, and the folder as it sees it."""
 
     memory: int | None  # available now
-    installed: int
     free: int | None  # with the room of the checkpoints that the run replaces; None in an object store
     in_memory: bool  # the folder is a tmpfs
     present: list[int]
@@ -57,8 +56,7 @@ def survey(settings: Settings, folder: Directory) -> Survey:
             usage, in_memory = shutil.disk_usage(nearest), _is_tmpfs(nearest)
         if usage.total:  # some FUSE filesystems report no figures
             free = usage.free + sum(folder.usage(checkpoint_name(n))[0] for n in present if n <= settings.writes)
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Survey(min(_memory_limits(), default=None), installed, free, in_memory, present, committed)
+    return Survey(min(_memory_limits(), default=None), free, in_memory, present, committed)
 
 
 def _is_tmpfs(path: Path) -> bool:
