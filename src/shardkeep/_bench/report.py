@@ -16,9 +16,11 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         ("Folder", summary.checkpoint_folder),
     ]
     if summary.write:
-        rows.append(("Writes", f"synced and committed; making the data took {summary.generation_share:.1%}"))
+        rows.append(
+            ("Writes", f"synced and committed; making the data took {summary.generation_share:.1%} of the time")
+        )
     if summary.read:
-        rows.append(("Reads", f"verified; {summary.cache}"))
+        rows.append(("Reads", f"verified; cache {summary.cache or 'not checked'}"))
     return rows
 
 

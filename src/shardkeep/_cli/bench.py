@@ -110,9 +110,12 @@ def run(flags: Flags) -> Status:
     """
     from shardkeep._bench import files
     from shardkeep._bench import run as runner
+    from shardkeep._bench.joining import launched
     from shardkeep._bench.summary import summarise
     from shardkeep._cli.bench_settings import LEVELS, settings_from
 
+    if flags.processes is None and (job := launched()) and job.size > 1:
+        flags.processes = job.size
     settings = settings_from(flags)
     _check_runnable(settings, flags.loops)
     if flags.what_if:
