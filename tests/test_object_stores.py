@@ -254,3 +254,31 @@ def test_ranks_with_different_urls_each_look_for_another_format(s3, tmp_path):
             sk.load(state, [first, absent][rank])
 
     run_ranks(2, job)
+
+
+@pytest.mark.parametrize("first_has_url", [False, True])
+def test_a_url_beside_a_directory_is_refused_or_loads(s3, tmp_path, first_has_url):
+    paths = [tmp_path / "c", s3.url("c")][:: -1 if first_has_url else 1]
+
+    def job(rank):
+        if not first_has_url:
+            with pytest.raises(sk.CheckpointError, match="one URL"):
+                sk.save({"w": sk.PerRank(noise(9, rank))}, paths[rank])
+            return
+        sk.save({"w": sk.Shard(noise(9, rank), (18,), (9 * rank,))}, paths[rank])
+        sk.load(state := {"w": torch.zeros(18)}, paths[rank])
+        assert torch.equal(state["w"], torch.cat([noise(9), noise(9, 1)]))
+
+    run_ranks(2, job)
+
+
+@pytest.mark.parametrize("name", ["lr=1e-3, a+b", "größe 50%", "a%2Fb#[1]~"])
+def test_odd_names_are_kept_as_they_are(s3, name):
+    with sk.Checkpointer(s3.url(name), keep_last=1) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, {"a": noise(5, step)})
+        ckpt.wait()
+        assert ckpt.restore(state := {"a": torch.zeros(5)}) == 2 and torch.equal(state["a"], noise(5, 2))
+    assert {tuple(key.split("/")[:2]) for key in s3.keys()} == {(name, "step-00000002")}
+    sk.save({"a": 1}, s3.url("c"), files={name: __file__})
+    assert Path(sk.load({"a": 0}, s3.url("c")).files[name]).read_bytes() == Path(__file__).read_bytes()
