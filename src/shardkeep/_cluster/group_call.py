@@ -29,6 +29,7 @@ T = TypeVar("T")
 WARN_EVERY = 30.0
 _RANKS_THAT_WARN = 8
 _INLINE_REPLY = 16 << 10
+_INLINE_COMMON = 1 << 20
 
 
 class _Aborted(Exception):
@@ -94,7 +95,10 @@ class GroupCall(Call):
         self._check_interruption()
         verdict = self._round(blobs, decide, memo) if self._met else self._meet(blobs, decide, memo)
         self._parts = verdict.parts or {}
-        return verdict.common
+        if verdict.common is not None:
+            return verdict.common
+        key = self.key(f"{self._board.position - 1}/common")
+        return self.store(lambda store: link.fetch(store, [key]))[0]
 
     def parts(self, *names: str) -> list[bytes]:
         if self._parts:
@@ -195,7 +199,7 @@ class GroupCall(Call):
 
     def _arrive(self, blobs: Sequence[bytes], memo: str) -> None:
         known = self.channel.sent.pop(memo, set())
-        room = min(16 << 10, (2 << 20) // self.world_size)
+        room = min(16 << 10, max(512, (2 << 20) // self.world_size))
         arrival = Arrival(self.rank, [], None if self._met else self._identity, self.channel.hosts_store)
         uploads = {}
         self._digests = set()
@@ -242,6 +246,9 @@ class GroupCall(Call):
 
         def answer(store: Store) -> bytes:
             board = self._board
+            if len(reply.common) > _INLINE_COMMON:
+                go.common = None
+                board.used += link.put(store, {board.round_key("common"): reply.common})
             if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) <= _INLINE_REPLY:
                 return board.decree(store, go)
             go.parts = None

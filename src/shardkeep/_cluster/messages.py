@@ -57,7 +57,7 @@ def arrivals_in(frames: bytes, start: int = 0) -> Iterator[Arrival]:
 class Go(msgspec.Struct, array_like=True, tag=0):
     """A round succeeded."""
 
-    common: bytes = b""
+    common: bytes | None = b""  # None if it has a key of its own
     parts: dict[str, bytes] | None = None  # None if they have keys of their own
     roll_call: bool = False
     store_rank: int | None = None

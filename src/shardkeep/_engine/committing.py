@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from shardkeep._cluster.call import Call, Reply
-from shardkeep._engine import replicas
+from shardkeep._engine import collector, replicas
 from shardkeep._engine.site import Site
 from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
 from shardkeep._formats import manifest as manifests
@@ -58,6 +58,7 @@ class Draft:
     committed_at: float | None
 
 
+@collector.paused()
 def count_votes(blobs: list[Sequence[bytes]], draft: Draft) -> Reply:
     """On the coordinator: the verdict for all, and the manifest for the leaders."""
     decode = msgspec.msgpack.Decoder(Vote).decode

@@ -10,7 +10,7 @@ from shardkeep._cluster.call import Call
 from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.peers import Peers, Receive, Request
 from shardkeep._engine import sharing
-from shardkeep._engine.locate import Located, Ranges
+from shardkeep._engine.locate import Holders, Located, Ranges
 from shardkeep._engine.ring import THREADS, borrowed_slot
 from shardkeep._engine.sharing import STRIPE, Shared, Stripes
 from shardkeep._engine.spans import Span
@@ -40,6 +40,7 @@ class Fetcher:
         self._slots = threading.Semaphore(THREADS)
         self._stripes = Stripes(self._read_here, lambda: call.stopped)
         self._own = next((each for each in located.holdings or () if _contains(each.ranks, call.rank)), None)
+        self._holders = Holders(located.holdings or ())
         self.peer_bytes = 0
         self.source = NativeSource(located.manifest, located.directory.location, self.places)
         self.source.on_progress = call.progress
@@ -69,7 +70,7 @@ class Fetcher:
     def places(self, name: str) -> list[Files]:
         if name not in self._places:
             number, rank = self._numbers[name], self._call.rank
-            others = [h for h in self._located.holdings or () if h is not self._own and _contains(h.files, number)]
+            others = [holding for holding in self._holders.of(number) if holding is not self._own]
             places: list[Files] = [self._located.directory] * self._sees(name)
             # Readers of one file spread over its copies, and over the ranks that see each.
             for step in range(min(len(others), _MOST_COPIES)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -39,6 +40,21 @@ class Holding(msgspec.Struct, array_like=True):
     path: str
     ranks: Ranges
     files: Ranges
+
+
+class Holders:
+    """Finds the holdings that have a file. Thousands of hosts have few files each, or all have the same."""
+
+    def __init__(self, holdings: Sequence[Holding]) -> None:
+        self._edges = sorted({edge for holding in holdings for span in holding.files for edge in span})
+        self._between: list[list[Holding]] = [[] for _ in range(len(self._edges) + 1)]
+        for holding in holdings:
+            for start, stop in holding.files:
+                for each in self._between[bisect_right(self._edges, start) : bisect_right(self._edges, stop)]:
+                    each.append(holding)
+
+    def of(self, file: int) -> list[Holding]:
+        return self._between[bisect_right(self._edges, file)]
 
 
 @dataclass
@@ -173,7 +189,8 @@ def _survey(call: Call, directory: Directory, manifest: Manifest, need_all: bool
             Holding(msgspec.msgpack.decode(where)[0], as_ranges(each), msgspec.msgpack.decode(files, type=Ranges))
             for (files, where), each in ranks.items()
         ]
-        seen = {number for holding in holdings for start, stop in holding.files for number in range(start, stop)}
+        spans = {span for holding in holdings for span in holding.files}
+        seen = {number for start, stop in spans for number in range(start, stop)}
         lost = [name for number, name in enumerate(sizes) if number not in seen]
         if lost and need_all:
             cached = directory.is_remote and not directory.is_object_store

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import msgspec
 
 from shardkeep._cluster.call import Reply, Stopped
+from shardkeep._engine import collector
 from shardkeep._engine.ring import REQUEST, borrowed_slot
 from shardkeep._plan.tree import as_ranges
 
@@ -40,23 +41,22 @@ class _Needs(msgspec.Struct, array_like=True):
     forced: bool
 
 
-class Run(msgspec.Struct, array_like=True, frozen=True):
-    """Stripes that one team shares. Those of its ranks that can see the file take turns to own them."""
+class Team(msgspec.Struct, array_like=True):
+    """Ranks that share runs of stripes. Those of them that can see the files take turns to own the stripes."""
 
-    file: int
-    start: int
-    stop: int
-    team: tuple[int, ...]
+    ranks: tuple[int, ...]
     owners: tuple[int, ...]
+    runs: list[tuple[int, int, int]]  # file, first stripe, stop
 
 
-Shared = list[Run]
+Shared = list[Team]
 
 
 def _owners(plan: Shared) -> Iterator[tuple[Stripe, int, tuple[int, ...]]]:
-    for run in plan:
-        for stripe in range(run.start, run.stop):
-            yield (run.file, stripe), run.owners[(run.file + stripe) % len(run.owners)], run.team
+    for team in plan:
+        for file, start, stop in team.runs:
+            for stripe in range(start, stop):
+                yield (file, stripe), team.owners[(file + stripe) % len(team.owners)], team.ranks
 
 
 def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe, int]]:
@@ -81,6 +81,7 @@ def needs(
     return msgspec.msgpack.encode(_Needs(stripes, sorted(here & files.keys()), least, bool(forced)))
 
 
+@collector.paused()
 def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
     """On the coordinator. If the common part is not empty, each rank has a part named by its number."""
     cohorts: dict[bytes, list[int]] = {}
@@ -93,26 +94,37 @@ def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
             edges.setdefault(file, []).extend((edge, cohort) for span in ranges for edge in span)
     least = min(need.least for need, _ in asked)
     here = [set(need.here) for need, _ in asked]
-    plans: list[Shared] = [[] for _ in blobs]
-    spared = 0
+    # Replicas read the same thousands of files, so teams are formed once for each set of readers.
+    runs: dict[frozenset[tuple[int, bool]], list[tuple[int, int, int]]] = {}
     for file, marks in edges.items():
-        inside: set[int] = set()
+        inside: set[tuple[int, bool]] = set()
+        count = 0
         for (start, cohort), (stop, _) in itertools.pairwise(sorted(marks)):
-            inside ^= {cohort}
-            if start == stop or sum(len(asked[each][1]) for each in inside) < least:
-                continue
-            readers = sorted((rank, file in here[each]) for each in inside for rank in asked[each][1])
-            count = -(-len(readers) // _TEAM)
-            for number in range(count):
-                team = readers[len(readers) * number // count : len(readers) * (number + 1) // count]
-                run = Run(file, start, stop, tuple(r for r, _ in team), tuple(r for r, sees in team if sees))
-                if run.owners:
-                    spared += (stop - start) * STRIPE * (len(team) - 1)
-                    for rank in run.team:
-                        plans[rank].append(run)
+            reader = cohort, file in here[cohort]
+            inside ^= {reader}
+            count += len(asked[cohort][1]) * (1 if reader in inside else -1)
+            if start < stop and count >= least:
+                runs.setdefault(frozenset(inside), []).append((file, start, stop))
+    plans: list[list[msgspec.Raw]] = [[] for _ in blobs]
+    spared = 0
+    for members, shared in runs.items():
+        size = STRIPE * sum(stop - start for _, start, stop in shared)
+        for team in _teams(sorted((rank, sees) for each, sees in members for rank in asked[each][1]), shared):
+            spared += size * (len(team.ranks) - 1)
+            encoded = msgspec.Raw(msgspec.msgpack.encode(team))
+            for rank in team.ranks:
+                plans[rank].append(encoded)
     if not spared or (spared < _WORTH_CONNECTING * len(blobs) and not any(need.forced for need, _ in asked)):
         return Reply()
     return Reply(b"1", {str(rank): msgspec.msgpack.encode(plan) for rank, plan in enumerate(plans)})
+
+
+def _teams(readers: list[tuple[int, bool]], runs: list[tuple[int, int, int]]) -> Iterator[Team]:
+    count = -(-len(readers) // _TEAM)
+    for number in range(count):
+        team = readers[len(readers) * number // count : len(readers) * (number + 1) // count]
+        if owners := tuple(rank for rank, sees in team if sees):
+            yield Team(tuple(rank for rank, _ in team), owners, runs)
 
 
 def routes(requests: list[tuple[int, int, int]], plan: Shared) -> Routes:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -35,7 +36,7 @@ from shardkeep._plan.union import DIFFER_ADVICE, Cohort, Holders, Union, ranks_o
 
 _SMALLEST_PART = 4 << 20  # smaller requests waste the device
 _INLINE_VALUES = 4 << 20  # the manifest's budget for Python values
-_NO_SEAT = Seat(0, 0, 0, False)
+_ALONE = Seat(0, 0, 1, False)  # with nobody to compare with, the box's number does not matter
 _UNPLACED = Value()  # keeps a value's position in the tree
 
 
@@ -101,6 +102,11 @@ def _place_values(plan: Plan, union: Union) -> None:
         else:
             plan.orders[cohort].values[key] = cohort.ranks[0]
             plan.tree[key] = Value(rank=cohort.ranks[0])
+
+
+@lru_cache(maxsize=16)
+def _alone(boxes: int) -> list[Seat]:
+    return [_ALONE] * boxes
 
 
 class _Planner:
@@ -171,26 +177,15 @@ class _Planner:
                     ranks=[first, rank],
                 )
         cuts = sorted([each for column in columns for each in column.cuts], key=itemgetter(0))
-        index, seats = len(self._groups), self.plan.seats
-        tables: dict[Box, list[tuple[int, int, int]]] = {}  # each holder's rank, family and number for the box
-        for rank, (_, boxes, family) in cuts:
-            seats[rank][index] = [_NO_SEAT] * len(boxes)
-            for position, box in enumerate(boxes):
-                tables.setdefault(box, []).append((rank, family, position))
-        offsets, shapes = [box.offset for box in tables], [box.shape for box in tables]
+        index = len(self._groups)
+        boxes, holders = self._seat(index, cuts)
+        offsets, shapes = [box.offset for box in boxes], [box.shape for box in boxes]
         if fault := Tiling(shape, offsets, shapes).fault():
             ranks = sorted({rank for cohort, _ in signature for rank in cohort.ranks})
             raise StateError(
                 f"The shards of {keys.show(key)} (shape {list(shape)}, held by {name_ranks(ranks)}) have {fault}. "
                 "Check each shard's offset and size."
             )
-        holders: list[tuple[int, ...]] = []
-        for number, table in enumerate(tables.values()):
-            count = len(table)
-            compare = count > 1 and len({family or -1 - rank for rank, family, _ in table}) > 1
-            for seat, (rank, _, position) in enumerate(table):
-                seats[rank][index][position] = Seat(number, seat, count, compare)
-            holders.append(tuple([each[0] for each in table]))
         group = self._groups[signature] = _Group(
             index=index,
             layout=Layout(shape, offsets, shapes, holders),
@@ -200,6 +195,25 @@ class _Planner:
             crew=self._crews.setdefault(frozenset(holders), len(self._crews)),
         )
         return group
+
+    def _seat(self, group: int, cuts: list[tuple[int, Cut]]) -> tuple[list[Box], list[tuple[int, ...]]]:
+        """Give each rank its seats. Returns the distinct boxes, and the holders of each."""
+        seats = self.plan.seats
+        boxes = [box for _, cut in cuts for box in cut.boxes]
+        if len(set(boxes)) == len(boxes):
+            for rank, cut in cuts:
+                seats[rank][group] = _alone(len(cut.boxes))
+            return boxes, [(rank,) for rank, cut in cuts for _ in cut.boxes]
+        tables: dict[Box, list[tuple[int, int, int]]] = {}  # each holder's rank, family and number for the box
+        for rank, cut in cuts:
+            seats[rank][group] = [_ALONE] * len(cut.boxes)
+            for position, box in enumerate(cut.boxes):
+                tables.setdefault(box, []).append((rank, cut.family, position))
+        for number, table in enumerate(tables.values()):
+            compare = len({family or -1 - rank for rank, family, _ in table}) > 1
+            for seat, (rank, _, position) in enumerate(table):
+                seats[rank][group][position] = Seat(number, seat, len(table), compare)
+        return list(tables), [tuple([each[0] for each in table]) for table in tables.values()]
 
     def _choose_writers(self) -> None:
         """Deal the replicated tensors out to their holders, largest first, going round the table."""
