@@ -180,7 +180,7 @@ def test_an_overlap_and_a_gap_are_found_in_linear_time(size):
     refused(-1, "gap")
 
 
-@pytest.mark.parametrize(("layout", "size"), [("hsdp", 512), ("3d", 512), ("hsdp", 4096)])
+@pytest.mark.parametrize(("layout", "size"), [("hsdp", 512), ("3d", 512), ("3d", 16384)])
 def test_replicas_write_within_5_percent_of_their_mean(layout, size):
     assert layouts.imbalance(plan_offers(layouts.Job(layout, size).offers()).plan, size) < 5
 

@@ -35,6 +35,7 @@ from shardkeep._plan.tree import Branch, Layout, RankLocal, Reason, Tensor, Tree
 from shardkeep._plan.union import DIFFER_ADVICE, Cohort, Holders, Union, ranks_of
 
 _SMALLEST_PART = 4 << 20  # smaller requests waste the device
+_FEW_REPLICAS = 16
 _INLINE_VALUES = 4 << 20  # the manifest's budget for Python values
 _ALONE = Seat(0, 0, 1, False)  # with nobody to compare with, the box's number does not matter
 _UNPLACED = Value()  # keeps a value's position in the tree
@@ -227,12 +228,16 @@ class _Planner:
             tensors.sort(key=lambda tensor: -tensor[0])
             self._deal(tensors, self._stored[tensors[0][1]][0].replicas)
 
-    def _deal(self, tensors: Iterable[tuple[int, str]], replicas: int) -> None:
+    def _deal(self, tensors: list[tuple[int, str]], replicas: int) -> None:
         loads = [0] * replicas
         turn = 0
+        smallest = _SMALLEST_PART
+        if replicas > _FEW_REPLICAS:  # shares differ by up to one part, so a share needs many parts
+            share = sum(size for size, _ in tensors) // replicas
+            smallest = max(_SMALLEST_PART // 4, min(smallest, share // 32))
         for size, key in tensors:
             shape = self._stored[key][0].layout.shapes[0]
-            split = max(1, min(replicas, size // _SMALLEST_PART, next((n for n in shape if n > 1), 1)))
+            split = max(1, min(replicas, size // smallest, next((n for n in shape if n > 1), 1)))
             if split == 1 and replicas <= 1024:  # beyond that the search costs more than the balance gains
                 turn = loads.index(min(loads))
             self._assign(key, turn, split)
