@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from object_store import s3, seaweed  # noqa: F401
 from safetensors import safe_open
 
 import shardkeep as sk
-from object_store import s3, seaweed  # noqa: F401
 from shardkeep._bench import checks, joining, launching
 from shardkeep._bench.cache import evict
 from shardkeep._bench.data import Data

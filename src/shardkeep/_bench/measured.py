@@ -10,6 +10,8 @@ from shardkeep._bench.cache import Eviction
 from shardkeep._bench.checks import amount
 from shardkeep._bench.results import Timing
 
+SIMULATED_AT_ONCE = 8
+
 
 class Measured(msgspec.Struct, array_like=True):
     bytes: int

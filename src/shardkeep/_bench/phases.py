@@ -42,6 +42,8 @@ class Phases:
             reads.append(self._transfer("read", turn, number))
         if settings.reads > stock:
             self._notes.append(f"The {settings.reads} reads went round {stock} checkpoints.")
+        if settings.simulate and settings.processes > measured.SIMULATED_AT_ONCE:
+            self._notes.append(f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time.")
         if settings.cleanup:
             self._remove("removing the checkpoints", keepers, list(range(1, stock + 1)))
         return Results(

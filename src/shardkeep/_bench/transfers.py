@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardkeep._bench.control import listen
 from shardkeep._bench.data import Data
-from shardkeep._bench.measured import Measured
+from shardkeep._bench.measured import SIMULATED_AT_ONCE, Measured
 from shardkeep._bench.settings import Settings
 from shardkeep._bench.workload import Part
 from shardkeep._cluster.call import Call
@@ -36,6 +38,8 @@ from shardkeep._plan.tree import Tensor
 from shardkeep._state.markers import Shard
 from shardkeep._storage.directory import Directory
 
+T = TypeVar("T")
+
 
 def serve_store(local: bool, patience: float) -> Store:
     """Given only an address, a TCPStore listens on every interface all the same, so it gets a socket."""
@@ -55,6 +59,20 @@ def reach_store(host: str, port: int, patience: float) -> Store:
     return dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
 
 
+class _SimulatedCall(GroupCall):
+    """Ranks that are threads take turns at their work. Hundreds at once would only pass the GIL around."""
+
+    _turns = threading.Semaphore(SIMULATED_AT_ONCE)
+
+    def run(self, work: Callable[[], T], doing: str) -> T:
+        while not self._turns.acquire(timeout=self.timeout / 8):
+            self._while_working(True)
+        try:
+            return super().run(work, doing)
+        finally:
+            self._turns.release()
+
+
 class Transfers:
     def __init__(self, settings: Settings, rank: int, parts: list[Part], host: str, store: Store) -> None:
         self._settings, self._parts, self._host = settings, parts, host
@@ -72,7 +90,8 @@ class Transfers:
     def _call(self, operation: str, number: int) -> Call:
         timeout = self._settings.timeout
         alone = self._settings.processes == 1
-        call = Call(operation, timeout) if alone else GroupCall(self._channel, Identity(operation, number), timeout)
+        kind = _SimulatedCall if self._settings.simulate else GroupCall
+        call = Call(operation, timeout) if alone else kind(self._channel, Identity(operation, number), timeout)
         call.host = self._host
         return call
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -66,6 +67,9 @@ def main(mode: str, count: int, patience: float) -> int:
     if mode == "fork":
         return _fork(count, patience)
     if mode == "threads":
+        # Each thread that waits for the GIL wakes once an interval, and with hundreds that is all that gets done.
+        sys.setswitchinterval(min(0.5, max(0.005, count / 1024)))
+        gc.set_threshold(200_000, 50, 100)  # the heap holds every rank's plans
         return _run(list(range(count)), patience)
     job = joining.launched({name: value for name, value in os.environ.items() if name != "RANK"})
     if job is None or job.size != count:
