@@ -28,6 +28,8 @@ SAVE_ID = re.compile(r"[0-9a-f]{16}\Z")
 _NAME = re.compile(r"shardkeep-([0-9]{6,18})\.json\Z")
 _TRAILER = re.compile(rb',"checksum":"([0-9a-f]{16})"}\n\Z')
 _TRAILER_SIZE = 32
+_UNSAFE_CHARACTER = re.compile("[\0\\\\\ud800-\udfff]")
+_UNSAFE_PARTS = frozenset(["", ".", ".."])
 _DEQUE_LIMIT = re.compile(r"[0-9]{0,18}\Z")
 _NUMPY_DTYPE = re.compile(r"(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))\Z")
 
@@ -117,7 +119,7 @@ def generations(names: list[str]) -> list[int]:
 
 def is_safe_name(name: str) -> bool:
     """Whether a relative name stays inside its directory."""
-    return not re.search("[\0\\\\\ud800-\udfff]", name) and all(part not in ("", ".", "..") for part in name.split("/"))
+    return not _UNSAFE_CHARACTER.search(name) and _UNSAFE_PARTS.isdisjoint(name.split("/"))
 
 
 def encode(manifest: Manifest) -> bytes:

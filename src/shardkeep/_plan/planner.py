@@ -234,7 +234,7 @@ class _Planner:
         smallest = _SMALLEST_PART
         if replicas > _FEW_REPLICAS:  # shares differ by up to one part, so a share needs many parts
             share = sum(size for size, _ in tensors) // replicas
-            smallest = max(_SMALLEST_PART // 4, min(smallest, share // 32))
+            smallest = max(_SMALLEST_PART // 4, min(smallest, share // 24))
         for size, key in tensors:
             shape = self._stored[key][0].layout.shapes[0]
             split = max(1, min(replicas, size // smallest, next((n for n in shape if n > 1), 1)))
