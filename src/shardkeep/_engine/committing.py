@@ -71,6 +71,11 @@ def count_votes(blobs: list[Sequence[bytes]], draft: Draft) -> Reply:
         members.setdefault(vote.leader, []).append(rank)
         hosts.setdefault(vote.host, []).append(rank)
     if len(paths := list(dict.fromkeys(vote.path for vote in votes))) > 1:
+        if odd := [rank for rank, vote in enumerate(votes) if "://" in vote.path and vote.path != votes[0].path]:
+            raise CheckpointError(
+                f"Rank 0 saves to {votes[0].path} and rank {odd[0]} to {votes[odd[0]].path}. Give all ranks one URL.",
+                ranks=odd,
+            )
         log.info("The ranks save to different paths (%s). Together these hold one checkpoint.", some(paths, 4))
     found = sorted((votes[leader].found for leader in members), key=lambda sighting: -sighting.generation)
     older = [each.save_id for each in found if each.save_id]
