@@ -10,7 +10,9 @@ import pytest
 from test_command import in_process  # noqa: F401
 
 import shardkeep
+from shardkeep._bench.cache import Eviction
 from shardkeep._bench.files import write_reports
+from shardkeep._bench.measured import Measured, cache_phrase, generation_share
 from shardkeep._bench.report import stragglers
 from shardkeep._bench.results import Results, Timing
 from shardkeep._bench.settings import Settings
@@ -88,6 +90,20 @@ def test_a_straggler_is_slow_for_its_bytes(seconds, hosts, gib, expected):
     assert stragglers(summary([seconds], hosts=hosts, gib=gib).write).endswith(expected)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_cache_that_kept_what_each_of_many_hosts_reads_is_reported(shared):
+    size = 128 * GIB if shared else GIB
+    kept = [Eviction(size, resident=GIB, direct=size)] * 128
+    assert cache_phrase(kept, 128 * GIB, False).startswith("NOT bypassed: 100% of the bytes")
+    assert cache_phrase([Eviction(size, direct=size)] * 128, 128 * GIB, False).startswith("evicted")
+
+
+@pytest.mark.parametrize(("cores", "hosts", "share"), [(64, "aaaa", 0.025), (2, "aaaa", 0.2), (2, "aaab", 0.15)])
+def test_making_data_spreads_over_threads_only_as_far_as_there_are_cores(cores, hosts, share):
+    ranks = [Measured(GIB, 10.0, 9.0, making_seconds=1.0, threads=4, cores=cores)] * 4
+    assert generation_share([ranks, ranks], hosts) == pytest.approx(share)
+
+
 def test_the_page_marks_stragglers_and_says_how_the_run_differs(tmp_path):
     page = Page(write_reports(summary([[1, 1, 1, 3]], scale=0.5, simulate=True, division="closed"), tmp_path))
     assert sum(attributes.get("class") == "slow" for _, attributes in page.tags) == 2  # rank 3, and its host
@@ -104,25 +120,28 @@ def test_the_page_shows_any_text_as_text_and_loads_nothing(tmp_path):
     assert not any(tag == "script" or {"src", "href"} & set(attributes) for tag, attributes in page.tags)
 
 
-def test_a_run_reports_what_it_wrote_and_a_later_one_reads_it(tmp_path):
+def test_a_run_replaces_old_checkpoints_and_a_later_one_reads_and_removes_only_its_own(tmp_path):
     def bench(*flags):
-        line = [sys.executable, "-m", "shardkeep", "bench", "run", "-m", "llama3-70b", "-np", "3", "--simulate"]
+        line = [sys.executable, "-m", "shardkeep", "bench", "run", "-m", "llama3-405b", "-np", "24", "--simulate"]
         line += ["--scale", "1e-5", "-cf", tmp_path / "c", "-rd", tmp_path / "r", *flags]
         done = subprocess.run(line, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done
 
+    folder = tmp_path / "c/llama3-405b"
+    shardkeep.save({"old": 1}, folder / "bench-0001")
+    shardkeep.save({"mine": 1}, folder / "other")
     done = bench("-ncw", "2", "-ncr", "0")
     assert "not official MLPerf" in done.stdout and "writing checkpoint 2 of 2" in done.stderr
-    [first] = tmp_path.glob("r/checkpointing/llama3-70b/*/summary.json")
-    saved = [shardkeep.inspect(path).entries for path in (tmp_path / "c/llama3-70b").iterdir()]
+    [first] = tmp_path.glob("r/checkpointing/llama3-405b/*/summary.json")
+    saved = [shardkeep.inspect(path).entries for path in folder.glob("bench-*")]
     stored = {sum(entry.bytes for entry in entries.values()) for entries in saved}
     assert stored == {json.loads(first.read_text())["total_bytes"]}
 
     printed = json.loads(bench("-ncw", "0", "-ncr", "2", "--cleanup", "--json").stdout)
     assert printed["metric"] == json.loads(Path(printed["results_dir"], "summary.json").read_text())["metric"]
     assert printed["write"] is None and {each["bytes"] for each in printed["read"]["checkpoints"]} == stored
-    assert not list(tmp_path.glob("c/*/*"))
+    assert list(folder.iterdir()) == [folder / "other"]
 
 
 def test_a_stack_in_an_error_keeps_its_lines(in_process, monkeypatch, tmp_path):  # noqa: F811

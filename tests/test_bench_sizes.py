@@ -98,6 +98,9 @@ def test_hosts(datasize, hosts, expected):
 def test_memory_does_not_grow_with_the_checkpoint(bench, datasize):
     assert datasize("-m llama3-405b -np 16 -cm 16")["fits_memory"] is True
     assert datasize("-m llama3-405b -np 512 -cm 16")["fits_memory"] is False
+    on_disk, uploading = (datasize(f"-m llama3-405b -np 16 -cm 16 -cf {folder}") for folder in ("c", "s3://b/c"))
+    added = uploading["hosts"][0]["peak_memory_bytes"] - on_disk["hosts"][0]["peak_memory_bytes"]
+    assert uploading["fits_memory"] is True and added >= 16 * 6 * 16 * 2**20  # six parts of 16 MiB for each rank
     text = bench("datasize -m llama3-405b -np 512 -cm 16 -s a:16 b").stdout
     assert "fits in 16.0 GiB" in text and "over 16.0 GiB" in text and "not official MLPerf" in text
 

@@ -41,9 +41,12 @@ class Phases:
                 evictions += self._evict(number)
             reads.append(self._transfer("read", turn, number))
         if settings.reads > stock:
-            self._notes.append(f"The {settings.reads} reads went round {stock} checkpoints.")
+            self._notes.append(f"The {settings.reads} reads went round {stock} checkpoint{'s' * (stock > 1)}.")
         if settings.simulate and settings.processes > measured.SIMULATED_AT_ONCE:
             self._notes.append(f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time.")
+        share = measured.generation_share(writes, self._hosts)
+        if share >= measured.MOST_GENERATION_SHARE:
+            self._notes.append(f"Making the data took up to {share:.0%} of the writes, so the storage may be faster.")
         if settings.cleanup:
             self._remove("removing the checkpoints", keepers, list(range(1, stock + 1)))
         return Results(
@@ -51,8 +54,8 @@ class Phases:
             hosts=self._hosts,
             writes=list(map(measured.timing, writes)),
             reads=list(map(measured.timing, reads)),
-            cache=measured.cache_phrase(evictions, object_store) if reads else "",
-            generation_share=measured.generation_share(writes),
+            cache=measured.cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
+            generation_share=share,
             notes=self._notes,
         )
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from shardkeep._bench.checks import amount
 from shardkeep._bench.plots import figure
-from shardkeep._bench.summary import GIB, Phase, Summary, spread
+from shardkeep._bench.summary import Phase, Summary, spread
 from shardkeep._errors import some
 
 
@@ -12,12 +13,12 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     rows += [
         ("Model", f"{summary.model}, {summary.layout}"),
         ("Ranks", f"{summary.num_processes:,} on {summary.num_hosts:,} host{'s' * (summary.num_hosts != 1)}"),
-        ("Checkpoint", f"{figure(summary.total_bytes / GIB)} GiB ({summary.total_bytes:,} bytes)"),
+        ("Checkpoint", f"{amount(summary.total_bytes)} ({summary.total_bytes:,} bytes)"),
         ("Folder", summary.checkpoint_folder),
     ]
     if summary.write:
         rows.append(
-            ("Writes", f"synced and committed; making the data took {summary.generation_share:.1%} of the time")
+            ("Writes", f"synced and committed; making the data took up to {summary.generation_share:.1%} of the time")
         )
     if summary.read:
         rows.append(("Reads", f"verified; cache {summary.cache or 'not checked'}"))

@@ -26,7 +26,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     Attributes:
         hosts: The host of each rank.
         cache: How reads were kept from the page cache, as a phrase for the report. Empty if nothing was read.
-        generation_share: The share of the timed writes that went into making data, from 0 to 1.
+        generation_share: The most of the timed writes that can have gone into making data, from 0 to 1.
         notes: Sentences on whatever else a reader of the figures must know.
     """
 

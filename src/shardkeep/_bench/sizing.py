@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import msgspec
 
 from shardkeep._bench.settings import Settings
+from shardkeep._storage.bucket import SCHEMES
 
 PROCESS_BYTES = 512 << 20  # Python with torch imported; a CPU build takes about half of this
 BUFFER_BYTES = 64 << 20  # what a rank's data passes through, however much there is
+UPLOAD_BYTES = 256 << 20  # the same for an object store, whose client holds the parts that are under way
 THREAD_BYTES = 1 << 20  # a simulated rank's stack and plans
 _FILE_BYTES = 8 << 10  # a rank's last block, and its share of the manifest
 _PART_BYTES = 4 << 10  # the most that aligning a part adds
@@ -52,14 +54,15 @@ def sizes(settings: Settings, placement: Sequence[str] | None = None) -> Sizes:
     for name, ranks in ranks_of.items():
         shares = [rank_bytes[rank] for rank in ranks]
         disk = sum(on_disk[rank] for rank in ranks)
-        hosts.append(HostSizes(name, ranks, sum(shares), disk, peak_memory(shares, settings.simulate)))
+        hosts.append(HostSizes(name, ranks, sum(shares), disk, peak_memory(shares, settings)))
     total, optimizer = sum(rank_bytes), workload.optimizer_bytes
     return Sizes(total, total - optimizer, optimizer, workload.tensors, sum(on_disk), rank_bytes, hosts)
 
 
-def peak_memory(rank_bytes: Sequence[int], simulate: bool) -> int:
+def peak_memory(rank_bytes: Sequence[int], settings: Settings) -> int:
     """The memory of a host whose ranks each write so many bytes. Simulated ranks share one process."""
-    buffers = sum(min(BUFFER_BYTES, count) for count in rank_bytes)
-    if simulate:
+    most = UPLOAD_BYTES if settings.folder.partition("://")[0].lower() in SCHEMES else BUFFER_BYTES
+    buffers = sum(min(most, count) for count in rank_bytes)
+    if settings.simulate:
         return PROCESS_BYTES + len(rank_bytes) * THREAD_BYTES + buffers
     return len(rank_bytes) * PROCESS_BYTES + buffers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -109,7 +110,8 @@ class Transfers:
             written = time.monotonic()
             save.commit({}, options)
         threads = max(1, min(THREADS, -(-save.size // REQUEST)))
-        return Measured(save.size, time.monotonic() - started, written - started, data.seconds / threads)
+        seconds = time.monotonic() - started
+        return Measured(save.size, seconds, written - started, data.seconds, threads, os.cpu_count() or 1)
 
     def read(self, directory: Directory, number: int, started: float) -> Measured:
         sizes: list[int] = []

@@ -236,4 +236,4 @@ def _show_notes(notes: list[str]) -> None:
 
 def _show_progress(text: str) -> None:
     for line in text.splitlines():
-        print(output._printable(line), file=sys.stderr, flush=True)
+        print(output.escaped(line), file=sys.stderr, flush=True)

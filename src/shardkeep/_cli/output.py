@@ -121,7 +121,7 @@ def working(doing: str) -> Iterator[None]:
 
     columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        progress.add_task(_printable(doing), total=None)
+        progress.add_task(escaped(doing), total=None)
         yield
 
 
@@ -142,7 +142,7 @@ def transferring(doing: str) -> Iterator[Callable[[int, int], None]]:
         bars.TimeRemainingColumn(),
     )
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(_printable(doing), total=None)
+        task = progress.add_task(escaped(doing), total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
@@ -158,14 +158,15 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _printable(text: str) -> str:
+def escaped(text: str) -> str:
+    """`text` with escapes for the characters that a terminal would act on."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def _styled(piece: Piece) -> Styled:
-    return Styled(_printable(piece), None) if isinstance(piece, str) else Styled(_printable(piece.text), piece.style)
+    return Styled(escaped(piece), None) if isinstance(piece, str) else Styled(escaped(piece.text), piece.style)
 
 
 def _paint(piece: Styled, colour: bool) -> str:
