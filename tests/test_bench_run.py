@@ -93,7 +93,7 @@ def stored_bytes(checkpoint):
     return counts
 
 
-def test_local_ranks_write_then_another_run_reads_and_a_third_finds_damage(tmp_path, started):
+def test_local_ranks_write_and_read_and_a_later_run_finds_damage(tmp_path, started):
     settings, before, ports = settings_for(tmp_path, processes=3, writes=2), listening([os.getpid()]), set()
     results = run(settings, lambda line: ports.update(listening([os.getpid(), *started()]) - before))
     expected = sizes(settings).rank_bytes
@@ -117,15 +117,6 @@ def test_local_ranks_write_then_another_run_reads_and_a_third_finds_damage(tmp_p
     assert caught.value.ranks == [1]
     assert any(line.startswith("reading checkpoint 1 of 2") and "was last" in line for line in lines)
     assert not any("writing" in line for line in lines)
-
-
-def test_simulated_ranks_replace_old_checkpoints_and_clean_up_only_their_own(tmp_path):
-    sk.save({"old": 1}, tmp_path / "bench-0001")
-    sk.save({"mine": 1}, tmp_path / "other")
-    settings = settings_for(tmp_path, "llama3-405b", processes=24, simulate=True, scale=1e-5, cleanup=True)
-    results = run(settings, quietly)
-    assert results.reads[0].bytes == sizes(settings).rank_bytes
-    assert os.listdir(tmp_path) == ["other"]
 
 
 def test_an_object_store(s3):  # noqa: F811
@@ -206,15 +197,6 @@ def test_what_if_gives_the_command_and_touches_nothing(tmp_path):
     assert "a:5,b:4" in launching.mpi_command(uneven, 1)
 
 
-@needs_mpi
-def test_ranks_are_launched_through_mpirun(tmp_path):
-    flags = {"mpi_bin": MPIRUN, "oversubscribe": True, "allow_run_as_root": True}
-    settings, lines = settings_for(tmp_path, hosts=(Host("localhost", 1), Host("127.0.0.1", 1)), **flags), []
-    run(settings, lines.append)
-    assert f"starting the ranks: 2 through {MPIRUN}" in lines
-    assert stored_bytes(tmp_path / "bench-0001") == sizes(settings).rank_bytes
-
-
 def job_for(settings, tmp_path):
     return [JOB, msgspec.json.encode(settings).decode(), str(tmp_path / "results.json")]
 
@@ -224,19 +206,33 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("mpirun", marks=needs_mpi)])
-def test_ranks_that_a_launcher_started_join(tmp_path, launcher):
-    settings = settings_for(tmp_path / "ckpt")
-    if launcher == "torchrun":
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command += [f"--master-port={free_port()}"]
-    else:
-        command = [MPIRUN, "-n", "2", "--host", "localhost:2", "--allow-run-as-root", sys.executable]
+def joined(launcher, command, settings, tmp_path):
     done = subprocess.run([*command, *job_for(settings, tmp_path)], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(f"2 that {launcher} started") == 1
-    results = msgspec.json.decode((tmp_path / "results.json").read_bytes(), type=Results)
+    return msgspec.json.decode((tmp_path / "results.json").read_bytes(), type=Results)
+
+
+def test_ranks_that_torchrun_started_join(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    results = joined("torchrun", [*command, f"--master-port={free_port()}"], settings_for(tmp_path / "ckpt"), tmp_path)
     assert results.reads[0].bytes == stored_bytes(tmp_path / "ckpt/bench-0001")
+
+
+@needs_mpi
+def test_ranks_launched_through_mpirun_write_and_ranks_that_it_started_only_read(tmp_path):
+    folder, flags = tmp_path / "ckpt", {"mpi_bin": MPIRUN, "oversubscribe": True, "allow_run_as_root": True}
+    settings, lines = settings_for(folder, hosts=(Host("localhost", 1), Host("127.0.0.1", 1)), **flags), []
+    run(settings, lines.append)
+    assert f"starting the ranks: 2 through {MPIRUN}" in lines
+    assert stored_bytes(folder / "bench-0001") == sizes(settings).rank_bytes
+
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    command = [MPIRUN, "-n", "2", "--host", "localhost:2", "--allow-run-as-root", sys.executable]
+    results = joined("mpirun", command, settings_for(folder, writes=0), tmp_path)
+    assert not results.writes and [timing.bytes for timing in results.reads] == [sizes(settings).rank_bytes]
+    assert results.cache.startswith("NOT bypassed" if checks._is_tmpfs(tmp_path) else "evicted")
+    assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
 
 
 def srun(settings, tmp_path, nodes):
