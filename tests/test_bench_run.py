@@ -20,6 +20,7 @@ from safetensors import safe_open
 import shardkeep as sk
 from shardkeep._bench import checks, joining, launching
 from shardkeep._bench.cache import evict
+from shardkeep._bench.control import Address
 from shardkeep._bench.data import Data
 from shardkeep._bench.results import Results
 from shardkeep._bench.run import describe, run
@@ -151,6 +152,19 @@ def test_a_dead_rank_is_named_at_once(tmp_path, started):
     assert caught.value.ranks == [2]
     assert time.monotonic() - killed[0] < 20
     assert not started()
+
+
+def test_a_rank_ends_if_its_supervisor_was_killed_before_it_called():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = Address(["127.0.0.1"], closed.getsockname()[1], "token")
+        launch = launching.Launch(launching.worker_command("fork", 1, 300), address)
+        deadline = time.monotonic() + 60
+        while launch.status() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        status, output = launch.status(), launch.output()
+        launch.end(0)
+    assert status == 2 and "the supervisor is gone" in output
 
 
 @pytest.mark.parametrize(

@@ -41,18 +41,25 @@ def host_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def serve(find: Callable[[], Address | None], ranks: list[int], patience: float, advice: str = "") -> None:
-    """Run ranks until the job has succeeded. If it fails, end this process: its threads may be stuck for good."""
+def serve(
+    find: Callable[[], Address | None], ranks: list[int], patience: float, advice: str = "", *, launched: bool = False
+) -> None:
+    """Run ranks until the job has succeeded. If it fails, end this process: its threads may be stuck for good.
+
+    A supervisor listened before it `launched` this process, so if it refuses the call, it is gone.
+    """
     control.allow_many_files()
     deadline, where = time.monotonic() + patience, "it left no address"
+    who = f"On {name_ranks(ranks)} (host {host_name()})"
     while time.monotonic() < deadline:
-        address = find()
+        address, refusals = find(), 0
         for host in address.hosts if address else ():
             assert address is not None
             try:
                 connection = socket.create_connection((host, address.port), min(5.0, patience))
             except OSError as error:
                 where = f"{host}:{address.port}: {error}"
+                refusals += isinstance(error, ConnectionRefusedError)
                 continue
             with connection:
                 connection.settimeout(patience)
@@ -64,11 +71,10 @@ def serve(find: Callable[[], Address | None], ranks: list[int], patience: float,
                     _Process(line, ranks, welcome.settings, address.token).run()
                     return
                 where = f"{host}:{address.port} did not take the call"
+        if launched and address and refusals == len(address.hosts):
+            raise CheckpointError(f"{who}: the supervisor is gone, or behind a firewall ({where}).", ranks=[0])
         time.sleep(0.1)
-    raise CheckpointError(
-        f"On {name_ranks(ranks)} (host {host_name()}): no answer from rank 0 in {patience:g} s ({where}).{advice}",
-        ranks=[0],
-    )
+    raise CheckpointError(f"{who}: no answer from rank 0 in {patience:g} s ({where}).{advice}", ranks=[0])
 
 
 def _await_welcome(line: Line) -> Welcome | None:

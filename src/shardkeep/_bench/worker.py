@@ -21,7 +21,7 @@ from shardkeep._errors import CheckpointError, as_checkpoint_error
 def _run(ranks: list[int], patience: float) -> int:
     try:
         address = msgspec.json.decode(bytes.fromhex(os.environ[ADDRESS_VARIABLE]), type=Address)
-        serve(lambda: address, ranks, patience)
+        serve(lambda: address, ranks, patience, launched=True)
     except Exception as error:
         print(as_checkpoint_error(error), file=sys.stderr, flush=True)
         return 2
