@@ -133,6 +133,7 @@ def test_a_run_replaces_old_checkpoints_and_a_later_one_reads_and_removes_only_i
     shardkeep.save({"mine": 1}, folder / "other")
     done = bench("-ncw", "2", "-ncr", "0")
     assert "not official MLPerf" in done.stdout and "writing checkpoint 2 of 2" in done.stderr
+    assert "only have had a late turn" in done.stdout
     [first] = tmp_path.glob("r/checkpointing/llama3-405b/*/summary.json")
     saved = [shardkeep.inspect(path).entries for path in folder.glob("bench-*")]
     stored = {sum(entry.bytes for entry in entries.values()) for entries in saved}

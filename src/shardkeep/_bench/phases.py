@@ -43,7 +43,10 @@ class Phases:
         if settings.reads > stock:
             self._notes.append(f"The {settings.reads} reads went round {stock} checkpoint{'s' * (stock > 1)}.")
         if settings.simulate and settings.processes > measured.SIMULATED_AT_ONCE:
-            self._notes.append(f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time.")
+            self._notes.append(
+                f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time, so a straggler "
+                "may only have had a late turn."
+            )
         share = measured.generation_share(writes, self._hosts)
         if share >= measured.MOST_GENERATION_SHARE:
             self._notes.append(f"Making the data took up to {share:.0%} of the writes, so the storage may be faster.")
