@@ -16,7 +16,7 @@ from shardkeep._cluster.group_call import GroupCall
 
 OPERATIONS = ["save", "load"]
 #: On one shared directory. A test below keeps these true, so that no round goes without its faults.
-ROUNDS = {"save": 4, "load": 6}
+ROUNDS = {"save": 4, "load": 7}
 
 
 def before_round(number, action):
