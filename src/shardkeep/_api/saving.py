@@ -13,8 +13,7 @@ from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
 from shardkeep._engine.arena import Arena
 from shardkeep._engine.offering import Offer, part_names, plan_offers
 from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import PendingSave, wait_for_pending
-from shardkeep._engine.pending import start_async as start_async
+from shardkeep._engine.pending import PendingSave, start_async, wait_for_pending
 from shardkeep._engine.save import Save, SaveOptions, SaveReport
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._errors import CheckpointError

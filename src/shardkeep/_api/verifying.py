@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 from shardkeep._api.inspecting import PartInfo, parts_of
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._engine.opening import Opened, Paths, check_user_file, open_any
-from shardkeep._engine.spans import read_spans, whole_file
+from shardkeep._engine.spans import check_data_file
 from shardkeep._errors import DamageError
 from shardkeep._formats import discovery
-from shardkeep._formats.datafile import StoredFile, read_index
-from shardkeep._formats.manifest import DataFile
+from shardkeep._formats.datafile import StoredFile
 from shardkeep._formats.source import Source
 from shardkeep._plan.boxes import whole
 from shardkeep._plan.tree import RankLocal, Tensor, Value
@@ -122,7 +121,7 @@ class _Verifier:
             good = []
             for directory, file in zip(opened.copies[record.name], self._copies(record.name, record.size), strict=True):
                 with self._noting():
-                    self._check_blocks(file, record)
+                    check_data_file(file, record, manifest.block_size, self._progress)
                     sound += record.size
                     good.append(directory)
             counts.append(_distinct(good))
@@ -144,14 +143,6 @@ class _Verifier:
             return StoredFile(name, size, lambda: [directory])
 
         return map(only, self._opened.copies[name])
-
-    def _check_blocks(self, file: StoredFile, record: DataFile) -> None:
-        block_size = self._opened.manifest.block_size
-        try:
-            index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
-        finally:
-            file.release()
-        read_spans(whole_file(file, index, block_size), lambda span, slot: None, self._progress)
 
 
 def _check_tree(source: Source) -> None:

@@ -20,12 +20,12 @@ import xxhash
 from shardkeep._engine.opening import check_user_file
 from shardkeep._engine.ring import REQUEST, Slot, run_jobs
 from shardkeep._engine.site import Site
-from shardkeep._engine.spans import Span, fetch, read_spans, whole_file
+from shardkeep._engine.spans import Span, check_data_file, fetch, whole_file
 from shardkeep._engine.writing import write_bytes
 from shardkeep._errors import CheckpointError, DamageError, ExistsError, printable
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
-from shardkeep._formats.datafile import StoredFile, read_exactly, read_index
+from shardkeep._formats.datafile import StoredFile, read_exactly
 from shardkeep._formats.manifest import DataFile, Place, UserFile
 from shardkeep._formats.native import NativeSource
 from shardkeep._plan import keys
@@ -96,12 +96,9 @@ def _is_sound(
         if isinstance(record, UserFile):
             check_user_file(file, record, progress)
         else:
-            index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
-            read_spans(whole_file(file, index, block_size), lambda span, slot: None, progress)
+            check_data_file(file, record, block_size, progress)
     except DamageError:
         return False
-    finally:
-        file.release()
     return True
 
 

@@ -10,7 +10,8 @@ import xxhash
 
 from shardkeep._engine.ring import REQUEST, Slot, run_jobs
 from shardkeep._errors import DamageError
-from shardkeep._formats.datafile import Index, StoredFile
+from shardkeep._formats.datafile import Index, StoredFile, read_index
+from shardkeep._formats.manifest import DataFile
 from shardkeep._formats.source import Chunk
 from shardkeep._plan.boxes import whole
 from shardkeep._storage.base import Reader, align_down, align_up
@@ -68,6 +69,15 @@ def whole_file(file: StoredFile, index: Index, block_size: int) -> list[Span]:
         key = name.rpartition("[")[0] or name
         pieces += [Piece(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
     return merge(pieces)
+
+
+def check_data_file(file: StoredFile, record: DataFile, block_size: int, progress: Callable[[], None]) -> None:
+    """Raise `DamageError` unless the header, the table and every block match their hashes."""
+    try:
+        index = file.attempt(lambda reader, where: read_index(reader, record, block_size, where))
+    finally:
+        file.release()
+    read_spans(whole_file(file, index, block_size), lambda span, slot: None, progress)
 
 
 def read_spans(spans: Sequence[Span], use: Callable[[Span, Slot], None], progress: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ import xxhash
 from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine.ring import REQUEST
 from shardkeep._engine.writing import write_bytes
-from shardkeep._errors import CheckpointError, name_ranks
+from shardkeep._errors import CheckpointError, name_ranks, printable
 from shardkeep._formats.manifest import UserFile, is_safe_name
 from shardkeep._plan import keys
 from shardkeep._storage.base import Writer
@@ -66,7 +66,7 @@ class UserFiles:
             if os.path.isdir(path):
                 raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
             if name not in self._frozen and not os.path.exists(path):
-                self._claims[name] = path.encode(errors="backslashreplace").decode()  # it need not be UTF-8
+                self._claims[name] = printable(path)
                 continue
             if name not in self._frozen and not os.path.isfile(path):
                 raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")

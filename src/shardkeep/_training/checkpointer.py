@@ -15,10 +15,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from shardkeep._api.loading import load_step
-from shardkeep._api.saving import check_staging_bytes, save_options, start_async, warm_staging
+from shardkeep._api.saving import check_staging_bytes, save_options, warm_staging
 from shardkeep._cluster.groups import check_timeout, is_timeout, open_call, resolve_group, side_channel
 from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import PendingSave, wait_for_pending
+from shardkeep._engine.pending import PendingSave, start_async, wait_for_pending
 from shardkeep._engine.save import SaveOptions
 from shardkeep._engine.unchanged import Memory
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
