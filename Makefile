@@ -1,20 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/.base
 READY := .venv/.ready
+TEST_PYTHON ?= $(BIN)/python
+OUT ?= build/gpu
+DEVICE ?= cuda
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint suite compat gpu bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
-# Megatron Core, which the tests compare with, goes in without the GPU libraries that it asks for.
-$(READY): pyproject.toml
+$(BASE): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/megatron-0.15 megatron-core==0.15.3
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-demo: $(READY)
+# Megatron Core, which the tests compare with, goes in without the GPU libraries that it asks for.
+$(READY): $(BASE)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	touch $@
+
+demo: $(BASE)
 	$(BIN)/shardkeep demo
 
 lint: $(READY)
@@ -24,8 +31,14 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'
-	$(BIN)/pytest -m clocked
+	$(MAKE) --no-print-directory suite
+
+suite:
+	$(TEST_PYTHON) -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'
+	$(TEST_PYTHON) -m pytest -m clocked
+
+compat:
+	.ci/compat
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg

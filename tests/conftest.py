@@ -1,3 +1,5 @@
+import functools
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -6,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 
 from shardkeep._engine import site
 
@@ -42,6 +45,46 @@ def tmp_path(request, tmp_path):
 
 def _is_clocked(request):
     return request.node.get_closest_marker("clocked") is not None
+
+
+@functools.cache
+def _release(package):
+    """NGC's `2.10.0a0+b4e4ee81d3.nv25.12` counts as 2.10."""
+    try:
+        return Version(importlib.metadata.version({"megatron": "megatron-core"}.get(package, package))).release[:2]
+    except importlib.metadata.PackageNotFoundError:
+        return None  # the test then skips, or fails
+
+
+def _applies(item):
+    for name, holds in ("since", tuple.__ge__), ("before", tuple.__lt__):
+        for package, bound in (pair for mark in item.iter_markers(name) for pair in mark.kwargs.items()):
+            if (found := _release(package)) and not holds(found, Version(bound).release):
+                return False
+    # The wheels of Megatron Core have its training loop from 0.17 on. For an older one, give a checkout.
+    is_old = (_release("megatron") or (1,)) < (0, 17)
+    return not (item.get_closest_marker("megatron_loop") and is_old and not os.environ.get("MEGATRON_LM"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
+    items[:] = filter(_applies, items)
+
+
+def _refuse_skip(report, is_cuda):
+    if os.environ.get("CI") and report.skipped and not is_cuda and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"In CI, only a cuda test may skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.get_closest_marker("cuda"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield), False)
 
 
 def pytest_runtest_setup(item):
