@@ -70,6 +70,7 @@ def shard(model, device):
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
+        module.set_force_sum_reduction_for_comms(device.type == "cpu")  # in torch 2.8, Gloo's average is a sum
 
 
 def train_step(model, optimizer, windows, step, batch_size, device):

@@ -92,6 +92,7 @@ def pretrain(args, device):
     model, mesh = Model(), init_device_mesh(device.type, (world_size,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
+        module.set_force_sum_reduction_for_comms(device.type == "cpu")  # in torch 2.8, Gloo's average is a sum
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(1 + rank)  # the same weights on all ranks, and different dropout
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

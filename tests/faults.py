@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from shardkeep._torch_internals import group_store
 
 #: Long enough that a busy machine does not look like a frozen rank.
 TIMEOUT = 3.0
@@ -80,7 +81,7 @@ def wait_for(*paths, seconds=PATIENT):
 
 
 def key_count():
-    store = dist.group.WORLD.get_group_store()
+    store = group_store(dist.group.WORLD)
     dist.barrier()
     count = store.num_keys()
     dist.barrier()

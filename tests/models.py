@@ -27,6 +27,12 @@ adamw = partial(torch.optim.AdamW, lr=0.01)
 
 
 def whole(tensor):
+    if isinstance(tensor, DTensor) and torch.__version__ < "2.10" and hasattr(tensor.placements[0], "split_factor"):
+        # There, `full_tensor` misplaces the uneven shards of FSDP2 over tensor parallelism.
+        tensor, mesh = tensor.to_local(), tensor.device_mesh
+        for dim in range(mesh.ndim):
+            dist.all_gather_object(parts := [None] * mesh.size(dim), tensor, mesh.get_group(dim))
+            tensor = torch.cat(parts)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

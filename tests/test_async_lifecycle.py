@@ -21,6 +21,7 @@ from ports import free_port
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
+from shardkeep._torch_internals import group_store
 from shardkeep._engine import writing
 from shardkeep._engine.save import Save
 from shardkeep._engine.site import Site
@@ -172,7 +173,7 @@ def test_an_abort_on_one_rank_stops_all_and_leaves_the_earlier_checkpoint(aborte
 
         state = {"x": sk.Shard(torch.ones(1), (3,), (rank,))}
         sk.save(state, tmp_path)
-        before, store = files_in(tmp_path), dist.group.WORLD.get_group_store().clone()
+        before, store = files_in(tmp_path), group_store(dist.group.WORLD).clone()
         dist.barrier()
         write_file, writing.write_file = writing.write_file, endless
         state["x"].tensor.zero_()

@@ -17,6 +17,7 @@ from models import Net, assert_equal, plain
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
+from shardkeep._torch_internals import group_store
 from shardkeep._engine import arena, writing
 from shardkeep._engine.save import Save
 
@@ -95,7 +96,7 @@ def test_threads_descriptors_and_store_keys_are_flat_over_100_saves(tmp_path):
                     if thread.name in ("shardkeep-save", "shardkeep-work"):
                         thread.join(5)
                 dist.barrier()
-                keys = dist.group.WORLD.get_group_store().num_keys()
+                keys = group_store(dist.group.WORLD).num_keys()
                 counts.append((len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), keys))
                 dist.barrier()
         return counts

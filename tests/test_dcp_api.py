@@ -28,6 +28,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkeep as sk
+from shardkeep._torch_internals import group_store
 from shardkeep.integrations.dcp import ShardkeepReader, ShardkeepWriter
 
 # ruff: noqa: F811
@@ -326,8 +327,6 @@ def test_groups_coordinators_cached_plans_and_ranks_alone(tmp_path):
             dcp.load(state, storage_reader=ShardkeepReader(path), no_dist=True)
             assert state == {"step": rank}
         save(sharded(9), tmp_path / "all")
-        with pytest.raises(sk.CheckpointError, match="use_collectives=False"):
-            dcp.save(sharded(), storage_writer=ShardkeepWriter(tmp_path / "no"), use_collectives=False)
 
     run_ranks(4, job)
     for name, seed in {"side0-0": 0, "side0-1": 1, "side1-1": 2, "alone0": 0, "alone3": 3, "all": 9}.items():
@@ -335,12 +334,21 @@ def test_groups_coordinators_cached_plans_and_ranks_alone(tmp_path):
     assert_same(sk.read(tmp_path / "side1-2"), {"w": grid(3), "step": 3, "late": 1})
 
 
+@pytest.mark.since(torch="2.9")
+def test_a_save_without_collectives_is_refused(tmp_path):
+    def job(rank):
+        with pytest.raises(sk.CheckpointError, match="use_collectives=False"):
+            dcp.save(sharded(), storage_writer=ShardkeepWriter(tmp_path), use_collectives=False)
+
+    run_ranks(2, job)
+
+
 def test_repeated_saves_leave_no_more_keys_in_the_store(tmp_path):
     def job(rank):
         counts = []
         for step in range(12):
             save(sharded(step), tmp_path, overwrite=True)
-            counts.append(dist.group.WORLD.get_group_store().num_keys())
+            counts.append(group_store(dist.group.WORLD).num_keys())
         return counts
 
     counts = run_ranks(2, job)[0]

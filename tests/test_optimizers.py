@@ -23,8 +23,9 @@ SHARDABLE = {
     "adamw foreach": partial(optim.AdamW, lr=0.01, foreach=True, amsgrad=True),
     "adamw fused": partial(optim.AdamW, lr=0.01, fused=True),
     "adafactor": partial(optim.Adafactor, lr=0.01),
-    "muon": muon,
 }
+if torch.__version__ >= "2.9":
+    SHARDABLE["muon"] = muon
 OPTIMIZERS = SHARDABLE | {
     name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RMSprop", "Rprop")
 }
@@ -74,6 +75,7 @@ def test_state_reshards_under_fsdp2(resharded, name):
         models.assert_close(read_snapshot(root / f"{name}-3"), expected)
 
 
+@pytest.mark.since(torch="2.9")
 def test_muon_under_fsdp2_goes_on_bit_for_bit(tmp_path):
     def job(rank):
         unbroken, run = models.fsdp2(Net(0), muon).train([0]), models.fsdp2(Net(1), muon)

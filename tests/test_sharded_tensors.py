@@ -12,7 +12,6 @@ from ranks import run_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep as sk
@@ -47,7 +46,11 @@ def test_strided_uneven_shards(tmp_path):
             [_StridedShard(0, split_factor=3), Replicate()],
             [Shard(0), _StridedShard(1, split_factor=2)],
         ]
-        return {key: place(tensors[key], mesh, each) for key, each in zip(tensors, placements, strict=True)}
+        placed = {key: place(tensors[key], mesh, each) for key, each in zip(tensors, placements, strict=True)}
+        # As FSDP2 cuts what tensor parallelism left. Before torch 2.10, `distribute_tensor` does not agree with it.
+        outer, inner = mesh.get_coordinate()
+        placed["nested"].to_local().copy_(tensors["nested"].chunk(2)[inner].chunk(2)[outer])
+        return placed
 
     def load(rank):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -65,9 +68,12 @@ def test_strided_uneven_shards(tmp_path):
 
 
 def test_uneven_shards_that_are_cut_by_the_literal_stride(tmp_path):
-    """With two parts, a stride of 3 is no order of mesh dimensions: rows are cut in three, and each third in two."""
+    """With two parts, a stride of 3 is no order of mesh dimensions: rows are cut in three, and each third in two.
+
+    Before torch 2.10, they are cut in six at once.
+    """
     whole = numbers(8, 2)
-    rows = [[0, 1, 3, 4, 6], [2, 5, 7]]
+    rows = [[0, 1, 3, 4, 6], [2, 5, 7]] if torch.__version__ >= "2.10" else [[0, 1, 4, 5], [2, 3, 6, 7]]
 
     def job(rank):
         mesh = init_device_mesh("cpu", (2,))
@@ -82,7 +88,10 @@ def test_uneven_shards_that_are_cut_by_the_literal_stride(tmp_path):
     assert_equal(sk.read(tmp_path / "strided"), {"w": whole})
 
 
+@pytest.mark.since(torch="2.10")
 def test_the_order_in_which_mesh_dimensions_cut_is_honoured(tmp_path):
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
+
     whole = numbers(8, 2)
 
     def job(rank):

@@ -5,6 +5,7 @@ The source looks many of them up with a fallback, so that without these tests a 
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import re
 from operator import attrgetter
@@ -14,14 +15,18 @@ import models
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 
+import shardkeep as sk
 from shardkeep import _torch_internals as internals
 
 SOURCE = Path(internals.__file__).parent
+RELEASE = Version(torch.__version__).release[:2]
 
 
 def require(obj, *names, user="_torch_internals.py"):
@@ -45,9 +50,10 @@ def require(obj, *names, user="_torch_internals.py"):
         ("torch.distributed", "ProcessGroupGloo._Options._threads"),
         ("torch.distributed", "ProcessGroupGloo._Options._timeout"),
         ("torch.distributed", "distributed_c10d._default_pg_init_method"),
+        ("torch.distributed", "distributed_c10d._get_process_group_store"),
         ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
         ("torch.distributed.tensor", "DTensor"),
-        ("torch.distributed.tensor.placement_types", "_StridedShard.split_factor"),
+        ("torch.distributed.tensor.placement_types", "_StridedShard._split_tensor"),
         ("torch.distributed._shard.sharded_tensor", "ShardedTensor.local_shards"),
         ("torch.distributed._functional_collectives", "AsyncCollectiveTensor.wait"),
         ("torch.distributed.fsdp", "FullyShardedDataParallel"),
@@ -100,13 +106,38 @@ def test_dtensor():
     def job(rank):
         tensor = torch.distributed.tensor.zeros(2, device_mesh=init_device_mesh("cpu", (1,)))
         require(tensor, "_local_tensor", "_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape")
-        require(tensor._spec, "tensor_meta._replace", "shard_order", "use_strided_shard_as_shard_order")
-        require(tensor._spec, "_maybe_convert_StridedShard_to_shard_order")
-        require(importlib.import_module("torch.distributed.tensor._dtensor_spec"), "ShardOrderEntry.mesh_dims")
+        require(tensor._spec, "tensor_meta._replace")
+        require(torch.distributed.tensor.placement_types._StridedShard(0, split_factor=2), "split_factor")
+        if RELEASE >= (2, 10):
+            require(tensor._spec, "shard_order")
+            require(importlib.import_module("torch.distributed.tensor._dtensor_spec"), "ShardOrderEntry.mesh_dims")
+        if RELEASE >= (2, 11):
+            require(tensor._spec, "use_strided_shard_as_shard_order")
+        assert internals.strides_cut_at_once() == (RELEASE < (2, 10))
         like = internals.dtensor_like(tensor, torch.ones(2, dtype=torch.int8))
         assert (like.dtype, tensor.dtype, (like + like).full_tensor().tolist()) == (torch.int8, torch.float32, [2, 2])
 
     run_ranks(1, job)
+
+
+def test_a_name_that_has_moved_is_named_with_the_tested_range_on_every_rank(tmp_path):
+    def job(rank):
+        tensor = torch.distributed.tensor.zeros(2, device_mesh=init_device_mesh("cpu", (2,)))
+        if rank:
+            tensor._spec = object()
+        return models.refusal(sk.save, {"w": tensor}, tmp_path)
+
+    for message in run_ranks(2, job):
+        assert re.search(r"lacks a private name.*'mesh'.*tested with torch 2\.8 to 2\.14", message), message
+
+
+@pytest.mark.parametrize(
+    ("version", "is_taken"),
+    [("2.7.1", False), ("2.8.0a0+5228986c39.nv25.06", True), ("2.10.0a0+b4e4ee81d3.nv25.12", True), ("3.0.0", True)],
+)
+def test_pip_takes_ngcs_builds_and_later_releases(version, is_taken):
+    (declared,) = (each for each in map(Requirement, importlib.metadata.requires("shardkeep")) if each.name == "torch")
+    assert declared.specifier.contains(version, prereleases=True) == is_taken
 
 
 def test_fsdp1():
@@ -128,8 +159,7 @@ def test_process_groups():
     def job(rank):
         group = dist.group.WORLD
         require(group, "_get_sequence_number_for_group")
-        require(group, "get_group_store", user="_cluster/groups.py")
-        store = group.get_group_store()
+        store = internals.group_store(group)
         while isinstance(store, dist.PrefixStore):
             require(store, "underlying_store", user="_cluster/store_host.py")
             store = store.underlying_store

@@ -16,12 +16,13 @@ from harness import machine
 from harness.ranks import largest, launch, timed
 from harness.suite import Limit, Ratio, Row, interleave
 from harness.trials import on_first_rank, remove
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shardkeep
+from shardkeep._torch_internals import group_store
 
 SIZE = 2 << 30
 REPEATS = 5
@@ -93,7 +94,7 @@ class Dcp:
     def __init__(self, kind):
         self._kind, self._group = kind, dist.new_group(backend="gloo")
         shared = kind == AsyncCheckpointerType.PROCESS
-        self._stager = DefaultStager(StagingOptions(False, shared, False, False))
+        self._stager = staging.DefaultStager(staging.StagingOptions(False, shared, False, False))
         self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
 
     def start(self, training, path):
@@ -194,7 +195,7 @@ def _count(plan):
     def counts():
         time.sleep(0.1)  # for threads that have done their work to end
         dist.barrier()
-        keys = dist.group.WORLD.get_group_store().num_keys()
+        keys = group_store(dist.group.WORLD).num_keys()
         dist.barrier()
         return {
             "more-memory": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / machine.MIB,

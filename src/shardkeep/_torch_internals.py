@@ -1,18 +1,47 @@
-"""Every use of a torch name that is not public. `tests/test_torch_internals.py` fails when one of them moves."""
+"""Every use of a torch name that is not public, and every difference between the releases of torch.
+
+A difference is found by looking for the feature, never by the version: NGC's and nightly builds lie between releases.
+`tests/test_torch_internals.py` fails when one of the names moves.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
+import itertools
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardkeep._errors import CheckpointError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TESTED = "2.8 to 2.14"
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:
+    """Turn the error of a name that this torch lacks into one that says which releases have it."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*args, **options)
+        except (AttributeError, ImportError) as error:
+            raise CheckpointError(
+                f"torch {torch.__version__} lacks a private name that shardkeep needs: {error}. This shardkeep is "
+                f"tested with torch {TESTED}. Upgrade shardkeep, or install one of those releases."
+            ) from error
+
+    return guarded
 
 
 class _Absent:
@@ -33,31 +62,51 @@ def sharded_tensor_class() -> type:
     return loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
+@uses_private_names
 def dtensor_parts(tensor: Any) -> tuple[torch.Tensor, Any, tuple[Any, ...], torch.Size]:
     """The local tensor itself (`to_local` makes a new one, which lacks its attributes), mesh, placements and shape."""
     spec = tensor._spec
     return tensor._local_tensor, spec.mesh, spec.placements, spec.tensor_meta.shape
 
 
+@uses_private_names
 def stated_order(tensor: Any) -> tuple[Any, bool]:
-    """What, beside its placements, says how a DTensor is cut: an order, or that strided placements stand for one."""
+    """What, beside its placements, says how a DTensor is cut: an order, and whether strided placements stand for one.
+
+    The order came with torch 2.10, and the flag with 2.11. Before that, strided placements always stood for an order.
+    """
     spec = tensor._spec
-    return spec.shard_order, spec.use_strided_shard_as_shard_order
+    return getattr(spec, "shard_order", None), getattr(spec, "use_strided_shard_as_shard_order", True)
 
 
+@uses_private_names
 def mesh_order(tensor: Any) -> list[tuple[int, int]]:
     """The mesh dimensions in the order in which they cut the tensor, each with its stride.
 
     FSDP2 cuts what tensor parallelism left, and records that order as a strided placement. Where sizes do not divide,
     reading the stride literally gives other boxes than the ranks hold.
     """
-    spec = tensor._spec
+    _, mesh, placements, shape = dtensor_parts(tensor)
     order, in_strides = stated_order(tensor)
-    strides = [stride_of(placement) or 1 for placement in spec.placements]
-    if in_strides and (order := spec._maybe_convert_StridedShard_to_shard_order(spec.placements, spec.mesh)):
-        strides = [1] * len(strides)
+    strides = [stride_of(placement) or 1 for placement in placements]
+    if in_strides and max(strides, default=1) > 1:
+        axes = [each.dim % len(shape) if each.is_shard() or stride_of(each) else None for each in placements]
+        if decoded := _order_in_strides(axes, strides, mesh.shape):
+            return [(dim, 1) for dim in decoded]
     stated = [dim for entry in order or () for dim in entry.mesh_dims]
     return [(dim, strides[dim]) for dim in stated + [dim for dim in range(len(strides)) if dim not in stated]]
+
+
+def _order_in_strides(axes: list[int | None], strides: list[int], sizes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A stride counts the parts into which later mesh dimensions had already cut the axis. None if no order fits."""
+    for order in itertools.permutations(range(len(axes))):
+        if all(
+            strides[dim] == math.prod(sizes[e] for e in order[:position] if e > dim and axes[e] == axes[dim])
+            for position, dim in enumerate(order)
+            if axes[dim] is not None
+        ):
+            return order
+    return None
 
 
 def stride_of(placement: Any) -> int | None:
@@ -66,6 +115,16 @@ def stride_of(placement: Any) -> int | None:
     return int(placement.split_factor) if isinstance(placement, strided) else None  # type: ignore[attr-defined]
 
 
+@functools.cache
+@uses_private_names
+def strides_cut_at_once() -> bool:
+    """Before torch 2.10, a strided placement cut an axis into `parts * stride` chunks, and not twice in a row."""
+    strided = loaded_class("torch.distributed.tensor.placement_types", "_StridedShard")(0, split_factor=2)
+    first = strided._split_tensor(torch.arange(7, device="cpu"), 3, with_padding=False)[0][0]
+    return bool(first.tolist() == [0, 1, 6])
+
+
+@uses_private_names
 def inner_tensor(tensor: Any) -> torch.Tensor | None:
     """The plain tensor behind a subclass, if that is all there is to it, as with float8 training's weights."""
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -88,10 +147,12 @@ def copy_metadata(source: Any, target: Any) -> None:
         target._metadata = source._metadata
 
 
+@uses_private_names
 def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+@uses_private_names
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -108,9 +169,11 @@ class FlatMember(NamedTuple):
     is_plain: bool
 
 
-def flat_parameters(root: nn.Module) -> Iterator[tuple[torch.Tensor, list[FlatMember]]]:
+@uses_private_names
+def flat_parameters(root: nn.Module) -> list[tuple[torch.Tensor, list[FlatMember]]]:
     """FSDP1's local shards. They are read where they lie, since its own state dicts run collectives and copy."""
     wrapper = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    found = []
     for module in root.modules():
         handle: Any = module._handle if isinstance(module, wrapper) else None
         if handle is None:
@@ -139,9 +202,11 @@ def flat_parameters(root: nn.Module) -> Iterator[tuple[torch.Tensor, list[FlatMe
                     flat._contiguities[number] and flat._param_extensions[number] is None,
                 )
             )
-        yield flat, members
+        found.append((flat, members))
+    return found
 
 
+@uses_private_names
 def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
     """A DTensor placed as `model` is. Going through the dispatcher is slow, and assumes even shards."""
     spec = copy.copy(model._spec)
@@ -165,11 +230,20 @@ def collectives_run(group: dist.ProcessGroup) -> int:
         return 0
 
 
+@uses_private_names
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    """The Store that a group met through. The method came with torch 2.9."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
 def init_method() -> str:
     """The URL that `init_process_group` met by. It is empty if the user passed a Store."""
     return getattr(dist.distributed_c10d, "_default_pg_init_method", None) or ""
 
 
+@uses_private_names
 def gloo_options(device: Any, timeout: timedelta) -> Any:
     """The options of a Gloo group with one device and one thread."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -177,11 +251,13 @@ def gloo_options(device: Any, timeout: timedelta) -> Any:
     return options
 
 
+@uses_private_names
 def tensor_rebuilder(*, takes_dtype: bool) -> Callable[..., Any]:
     """The function that a pickle names to make a tensor from a storage."""
     return torch._utils._rebuild_tensor_v3 if takes_dtype else torch._utils._rebuild_tensor_v2
 
 
+@uses_private_names
 def dcp_location(file: str, offset: int, length: int) -> Any:
     """Where a DCP checkpoint stores an item, as its `.metadata` says it."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

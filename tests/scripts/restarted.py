@@ -9,6 +9,7 @@ import torch.distributed as dist
 from faults import call, state_at
 
 import shardkeep
+from shardkeep._torch_internals import group_store
 from shardkeep._cluster.groups import side_channel
 from shardkeep._storage.posix_files import PosixWriter
 
@@ -23,7 +24,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         PosixWriter.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     call("save", path, rank, 2)
 else:
-    assert dist.group.WORLD.get_group_store().check(["shardkeep/main/2/0/2/0/verdict"]), "no stale keys to test with"
+    assert group_store(dist.group.WORLD).check(["shardkeep/main/2/0/2/0/verdict"]), "no stale keys to test with"
     state = state_at(0, rank)
     shardkeep.load(state, path, timeout=60)
     assert state[f"step{rank}"] == 1

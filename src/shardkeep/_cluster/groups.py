@@ -15,7 +15,7 @@ from shardkeep._cluster.group_call import GroupCall
 from shardkeep._cluster.messages import Identity
 from shardkeep._cluster.store_host import find_store_host
 from shardkeep._errors import CheckpointError
-from shardkeep._torch_internals import collectives_run
+from shardkeep._torch_internals import collectives_run, group_store
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
@@ -66,7 +66,7 @@ def _channel_of(group: dist.ProcessGroup) -> Channel:
 
 
 def open_channel(group: dist.ProcessGroup, name: str) -> Channel:
-    store = group.get_group_store()
+    store = group_store(group)
     channel = Channel(store, group.rank(), group.size(), name=name, global_ranks=dist.get_process_group_ranks(group))
     find_store_host(channel)
     return channel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import re
 import uuid
@@ -17,12 +18,14 @@ from shardkeep._convert.files import Part, write_parts
 from shardkeep._convert.pickling import ValuePickler
 from shardkeep._convert.views import Reader, View
 from shardkeep._engine.ring import THREADS, run_jobs
+from shardkeep._foreign.detect import TRACKER
 from shardkeep._foreign.megatron import ASIDE
 from shardkeep._plan import keys
 from shardkeep._plan.boxes import Box, flat_span, slabs, whole
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._state.values import DTYPES
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import reporting
 from shardkeep._torch_internals import dcp_location
 
 #: The name under which Megatron stores one cell of a `ShardedObject`.
@@ -94,6 +97,22 @@ def write_megatron(
         write_parts(directory, name, [Part.of_bytes(data)], reader.progress)
 
 
+def add_tracker(directory: Directory, iteration: object, reader: Reader) -> None:
+    """Let Megatron's `--load` take this checkpoint. Given a directory with no tracker file, it trains from scratch.
+
+    It looks in a subdirectory. That has a link to each file: one link to the whole would be a cycle for copying tools.
+    """
+    is_resumed = type(iteration) is int and iteration > 0
+    folder, names = f"iter_{iteration:07d}" if is_resumed else "release", directory.names()
+    directory.make(folder)
+    for name in names:
+        with reporting("link", directory.path(f"{folder}/{name}")):
+            os.symlink(f"../{name}", directory.path(f"{folder}/{name}"))
+    directory.sync(folder)
+    text = str(iteration) if is_resumed else folder
+    write_parts(directory, TRACKER, [Part.of_bytes(text.encode())], reader.progress)
+
+
 def _write(
     directory: Directory, entries: dict[str, Any], values: ValuePickler, reader: Reader, extras: dict[str, Any]
 ) -> None:
@@ -129,8 +148,8 @@ def _write(
         [name for name in names if sizes[name]],
         lambda name, slot: write_parts(directory, name, files[name], reader.progress, in_order=True),
     )
-    metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())), "1.0.0")
-    vars(metadata).update(extras)
+    metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())))
+    vars(metadata).update(extras, version="1.0.0")  # the same file from every torch: 2.8 has no such field
     write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))], reader.progress)
 
 

@@ -18,14 +18,18 @@ class Split(NamedTuple):
     parts: int
     index: int  # type: ignore[assignment]
     stride: int = 1
+    at_once: bool = False  # or it is cut in `parts * stride`, and the chunks are dealt out in turn
 
 
 def local_boxes(shape: Shape, splits: Sequence[Split]) -> tuple[Shape, list[tuple[Box, Box]]]:
     """The shape of the local tensor, and its non-empty boxes: each in the global tensor and in the local one."""
     axes: list[Runs] = [[(0, size)] if size else [] for size in shape]
-    for axis, parts, index, stride in splits:
-        strides = (_chunk(axes[axis], stride, number) for number in range(stride))
-        axes[axis] = _merged([run for runs in strides for run in _chunk(runs, parts, index)])
+    for axis, parts, index, stride, at_once in splits:
+        if at_once:
+            chunks = [_chunk(axes[axis], parts * stride, index + parts * number) for number in range(stride)]
+        else:
+            chunks = [_chunk(_chunk(axes[axis], stride, number), parts, index) for number in range(stride)]
+        axes[axis] = _merged([run for runs in chunks for run in runs])
     placed = [list(zip(runs, itertools.accumulate((b - a for a, b in runs), initial=0), strict=False)) for runs in axes]
     boxes = []
     for corner in itertools.product(*placed):

@@ -157,7 +157,8 @@ class Lowering:
             if not (placement.is_shard() or placement.is_replicate() or internals.stride_of(placement)):
                 raise _error(key, f"has the unknown placement {placement!r}. Describe its boxes with Shard.")
             if coordinate is not None and not placement.is_replicate():
-                splits.append(Split(placement.dim % len(shape), mesh.size(dim), coordinate[dim], stride))
+                at_once = stride > 1 and internals.strides_cut_at_once()
+                splits.append(Split(placement.dim % len(shape), mesh.size(dim), coordinate[dim], stride, at_once))
         if coordinate is None:
             return Cut(shape, (), self._families[id(mesh)]), None, None
         expected, boxes = local_boxes(shape, splits)

@@ -84,6 +84,7 @@ def _rank(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     orphaned = threading.Thread(target=_exit_with_parent, daemon=True)
     orphaned.start()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # up to torch 2.9, Gloo prints a line for each connection
     try:
         _join_group(rank, len(paths), listener)
         pipe.send((None, function(paths[rank])))

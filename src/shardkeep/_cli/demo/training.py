@@ -66,7 +66,8 @@ def _new_state(seed: int) -> State:
     torch.manual_seed(seed)
     model, mesh = _Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh)
+        sharded = fully_shard(module, mesh=mesh)
+        sharded.set_force_sum_reduction_for_comms(True)  # in torch 2.8, Gloo's average is a sum
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * _STEPS)
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 0}
