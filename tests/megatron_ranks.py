@@ -8,12 +8,12 @@ import threading
 import ranks
 
 
-def with_megatron(function, site=None):
-    """Give `function(run)`, where `run` is like `run_ranks`. `site` is a directory with another release."""
+def with_megatron(function):
+    """Give `function(run)`, where `run` is like `run_ranks`."""
 
     def host(rank):
-        if site:
-            sys.path.insert(0, str(site))
+        if checkout := os.environ.get("MEGATRON_LM"):
+            sys.path.insert(0, checkout)
         import megatron_cpu  # noqa: F401
 
         ranks._context = multiprocessing.get_context("fork")
@@ -22,12 +22,13 @@ def with_megatron(function, site=None):
     return ranks.run_ranks(1, host, init=False, deadline=170)[0]
 
 
-def _run(world_size, function, *args):
+def _run(world_size, function, *args, **options):
     def watched(rank):
         threading.Thread(target=_end_with_host, daemon=True).start()
         return function(rank, *args)
 
-    return ranks.run_ranks(world_size, watched, store_in_rank0=True)  # a host with a Store's thread could not fork
+    # A host with a Store's thread could not fork.
+    return ranks.run_ranks(world_size, watched, store_in_rank0=True, **options)
 
 
 def _end_with_host():

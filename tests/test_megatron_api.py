@@ -195,8 +195,9 @@ def test_a_request_on_another_queue_is_refused_unless_the_save_was_told_of_it(tm
             misuse()
     request = dc.save({"w": shard("w", data)}, tmp_path, async_sharded_save=True, async_strategy="nvrx")
     data.zero_()
-    request.finalize_fns[0]()
-    assert request.async_fn is None and torch.equal(sk.read(tmp_path)["w"], WHOLE)
+    pickle.loads(pickle.dumps(request.async_fn))(*request.async_fn_args)  # what a worker process does
+    request.execute_finalize_fns()
+    assert torch.equal(sk.read(tmp_path)["w"], WHOLE)
 
 
 def test_install_follows_the_signatures_of_later_releases(tmp_path):

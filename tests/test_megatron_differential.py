@@ -1,32 +1,25 @@
 """The same calls on real Megatron Core and on shardkeep give the same results and the same errors."""
 
+import importlib.metadata
 import importlib.util
-import sys
-from pathlib import Path
 
 import megatron_cases as cases
 import pytest
 from megatron_ranks import with_megatron
 
-OLDER = Path(sys.prefix) / "megatron-0.15"
-
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
 
 
-@pytest.mark.parametrize(
-    ("release", "groups"),
-    [("0.15", {"ALONE": 1, "TOGETHER": 2}), ("installed", {"ALONE": 1})],
-    ids=["0.15", "installed"],
-)
-def test_results_and_errors_are_megatrons(release, groups, tmp_path):
-    if release == "0.15" and not OLDER.is_dir():
-        pytest.skip(f"needs megatron-core 0.15 in {OLDER}")
+@pytest.mark.before(megatron="0.17")  # the API that we offer is 0.15's, of which later releases drop parts
+def test_results_and_errors_are_megatrons(tmp_path):
+    is_oldest = importlib.metadata.version("megatron-core").startswith("0.15.")
+    groups = {"ALONE": 1, "TOGETHER": 2} if is_oldest else {"ALONE": 1}
 
     def jobs(run):
-        assert cases.has_flat_ranges() == (release == "0.15")
+        assert cases.has_flat_ranges() == is_oldest
         return {group: run(size, cases.run_on_both, group, tmp_path) for group, size in groups.items()}
 
-    for group, ranks in with_megatron(jobs, OLDER if release == "0.15" else None).items():
+    for group, ranks in with_megatron(jobs).items():
         for results in ranks:
             assert list(results) == list(getattr(cases, group))
             differences = [line for name, pair in results.items() for line in differences_of(name, *pair)]

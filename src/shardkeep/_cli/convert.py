@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -52,4 +53,7 @@ def convert(
         output.print_json(report)
     else:
         say_ok(f"wrote {counted(report.tensors, 'tensor')}, {size(report.bytes)}, to {report.path} in {meter.took}.")
+        if report.flags:
+            output.say("Give Megatron all of these flags, since --use-checkpoint-args does not restore the rest:")
+            output.say("  " + shlex.join(["--load", report.path, "--use-checkpoint-args", *report.flags]))
     return Status.FINE

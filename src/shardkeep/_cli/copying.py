@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,6 +61,9 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
     from shardkeep._api.gathering import gather_from_ranks
     from shardkeep._cluster.call import DEFAULT_TIMEOUT
 
+    # Up to torch 2.9, Gloo prints a line for each connection, which must not get into the report.
+    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # only the group's Store is used, so its ranks need never connect
     dist.init_process_group("gloo", timeout=timedelta(seconds=DEFAULT_TIMEOUT))
     try:

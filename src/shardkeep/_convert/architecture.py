@@ -213,6 +213,18 @@ def from_args(given: Config, vocabulary: int) -> Architecture:
     )
 
 
+def unrestored_flags(args: argparse.Namespace) -> tuple[str, ...]:
+    """The flags for what `--use-checkpoint-args` leaves at its default, which would give another model."""
+    flags = [f"--norm-epsilon {args.norm_epsilon}"] + ["--qk-layernorm"] * args.qk_layernorm
+    if args.use_rope_scaling:
+        flags += ["--use-rope-scaling", f"--rope-scaling-factor {args.rope_scaling_factor}"]
+    if args.rotary_seq_len_interpolation_factor:
+        flags.append(f"--rotary-seq-len-interpolation-factor {args.rotary_seq_len_interpolation_factor:g}")
+    if args.window_size:
+        flags.append("--window-size {},{}".format(*args.window_size))
+    return tuple(" ".join(flags).split())
+
+
 def to_args(model: Architecture, dtype: str) -> argparse.Namespace:
     """Arguments that were renamed between versions are given under both names."""
     kind, factor = model.rope_scaling or ("", 8.0)

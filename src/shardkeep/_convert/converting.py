@@ -12,7 +12,7 @@ import torch
 from shardkeep._api.metering import Meter, no_meter
 from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
 from shardkeep._convert import gpt, to_dcp, to_hf, to_shardkeep
-from shardkeep._convert.architecture import is_plain_utf8
+from shardkeep._convert.architecture import is_plain_utf8, unrestored_flags
 from shardkeep._convert.contents import Contents, flatten
 from shardkeep._convert.families import EMBEDDING, HEAD
 from shardkeep._convert.files import Extras, check_free, staged, write_extra
@@ -41,11 +41,14 @@ class ConvertReport:
         path: The new checkpoint's directory.
         tensors: The number of tensors written.
         bytes: Their size.
+        flags: For a Hugging Face model that became a Megatron one, the flags that its training script needs beside
+            `--use-checkpoint-args`, which does not restore them.
     """
 
     path: str
     tensors: int
     bytes: int
+    flags: tuple[str, ...] = ()
 
 
 def convert(
@@ -110,7 +113,7 @@ def convert_with_meter(
             job.megatron(key)
         else:
             job.hf(key, cast, shard_size)
-        return ConvertReport(target.location, reader.tensors, reader.total)
+        return ConvertReport(target.location, reader.tensors, reader.total, job.flags)
 
     # The directory is renamed or removed on this thread, so that it happens after Ctrl-C too.
     with Call("convert", DEFAULT_TIMEOUT) as call, contextlib.ExitStack() as stack:
@@ -136,6 +139,7 @@ class _Job:
     reader: Reader
     files: dict[str, str]
     from_megatron: bool
+    flags: tuple[str, ...] = ()
 
     @property
     def _tree(self) -> Tree:
@@ -150,6 +154,7 @@ class _Job:
         is_megatron = self.from_megatron or self._has_gpt(root) or any(map(to_dcp.OBJECT_KEY.match, self._top_names()))
         if not is_megatron and _CONFIG in files and "model_type" in read_config(files[_CONFIG]):
             state = gpt.to_megatron(self._tensors(self._model_key(key)), files[_CONFIG], self.reader)
+            self.flags = unrestored_flags(state["args"])
         else:
             if not is_megatron and (
                 _CONFIG in files or any(name.endswith("embed_tokens.weight") for name in self._tree)
@@ -161,6 +166,7 @@ class _Job:
         noted = (note_of(self.reader.source) or {}).get("names", ()) if root == keys.ROOT else ()
         to_dcp.write_megatron(self.directory, state, self.reader, set(noted), nested_is_common=is_megatron)
         self._add_files({f"tokenizer/{name}": path for name, path in files.items()})
+        to_dcp.add_tracker(self.directory, state.get("iteration"), self.reader)
 
     def hf(self, key: str | None, dtype: str | None, shard_size: int) -> None:
         files, root = _without_folder(self.files), self.contents.find(key)

@@ -12,7 +12,7 @@ import torch
 
 from shardkeep._convert.views import Reader, View
 from shardkeep._errors import StateError, log, some
-from shardkeep._state.records import Record
+from shardkeep._state.records import GENERATOR, Record
 
 _MOST_PICKLED = 32 << 20  # of tensors inside one value
 
@@ -59,6 +59,9 @@ class ValuePickler:
                     self.write(pickle.GLOBAL + obj.name.replace(":", "\n").encode() + b"\n")  # type: ignore[attr-defined]
                     self.save((obj.data.get("value"),))
                     self.write(pickle.REDUCE)  # type: ignore[attr-defined]
+                    return
+                elif isinstance(obj, Record) and obj.name == GENERATOR and obj.data.keys() == {"args", "state"}:
+                    self.save_reduce(torch.Generator, tuple(obj.data["args"]), obj.data["state"])  # type: ignore[attr-defined]
                     return
                 elif isinstance(obj, Record):
                     flattened.add(obj.name)

@@ -17,7 +17,8 @@ NATIVE = "shardkeep"
 _INDEX = ".safetensors.index.json"
 _USUAL = ("model.safetensors", "model" + _INDEX)  # in the order in which transformers looks for them
 _OLD_TORCH = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-_TRACKER = "latest_checkpointed_iteration.txt"
+#: In a Megatron run's directory, it names the iteration that the training loop loads.
+TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class Seen(NamedTuple):
@@ -56,7 +57,7 @@ def explain(directory: Directory) -> NotFoundError | None:
         what = "DCP saved it with use_collectives=False, and shardkeep does not read metadata that is kept by rank"
     elif any(name.endswith(".distcp") for name in names):
         what = "it has DCP data files and no .metadata. The save did not finish, or that file is on rank 0's node"
-    elif _TRACKER in names:
+    elif TRACKER in names:
         steps = [name for name in names if name.startswith("iter_") or name == "release"]
         what = f"it is a Megatron run. Give one of its checkpoints: {some(steps[::-1], 4)}"
     elif any("-of-" in name and name.endswith(".safetensors") for name in files):

@@ -1,4 +1,4 @@
-"""Route a real Megatron Core's checkpoint calls through shardkeep."""
+"""Route a real Megatron's checkpoint calls through shardkeep."""
 
 from __future__ import annotations
 
@@ -8,29 +8,40 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from shardkeep._errors import CheckpointError, log
-from shardkeep.megatron._saving import TRACKER, NoDirectory, Saving
+from shardkeep.megatron._choosing import NoDirectory
+from shardkeep.megatron._meeting import refuse_msc
+from shardkeep.megatron._trackers import Tracking
 from shardkeep.megatron.dist_checkpointing import core, serialization
 from shardkeep.megatron.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 
+_TESTED = "0.15 to 0.21"
 _PACKAGE = "megatron.core.dist_checkpointing"
+#: Megatron's own async saves, up to 0.19, and NVRx's. Each has a module with the queue and `state_dict_saver`.
+_ASYNC = {f"{_PACKAGE}.strategies": "async_utils", "nvidia_resiliency_ext.checkpointing.async_ckpt": "core"}
+_NEEDED = ("save", "load", "load_common_state_dict", "check_is_distributed_checkpoint")
 _ROUTED = (
     "save", "load", "load_common_state_dict", "load_content_metadata", "load_plain_tensors", "load_tensors_metadata",
     "load_sharded_metadata", "remove_sharded_tensors",
 )  # fmt: skip
 _QUEUE_METHODS = ("schedule_async_request", "maybe_finalize_async_calls", "get_num_unfinalized_calls", "close")
 
+Function = Callable[..., Any]
+
 
 def install() -> None:
-    """Make the installed Megatron Core save and load through shardkeep. Call it on every rank, before any save.
+    """Make the installed Megatron save and load through shardkeep. Call it on every rank, before any save or load.
 
     Its `dist_checkpointing` functions are replaced in every module that has imported them, and so are the methods of
-    its `AsyncCallsQueue`. Its shard classes and strategy objects stay. A second call does nothing.
+    its async queue and of NVRx's. Its shard classes and strategy objects stay. If `megatron.training` can be imported,
+    its `fsdp_dtensor` and `torch_dcp` formats are served too, and nodes with disks of their own get its tracker files.
+    A second call does nothing.
 
-    Megatron's training loop writes `latest_checkpointed_iteration.txt` on rank 0 only. So once a save to a directory
-    named `iter_<number>` or `release` has committed, each node that does not share rank 0's disk writes its own.
+    Raises:
+        CheckpointError: If this Megatron lacks something that must be replaced. Nothing is replaced then.
     """
     try:
         real = importlib.import_module(_PACKAGE)
@@ -39,24 +50,113 @@ def install() -> None:
             f"install() needs Megatron Core, which cannot be imported: {error}. Without it, use "
             "`from shardkeep.megatron import dist_checkpointing`."
         ) from error
-    if hasattr(real.save, "_shardkeep"):
+    if Tracking.installed:
         return
-    strategies = importlib.import_module(f"{_PACKAGE}.strategies.torch")
-    ours: dict[str, Callable[..., Any]] = {name: getattr(serialization, name) for name in _ROUTED}
+    changes = _Changes()
+    try:
+        router = _Router(real)
+        _route_functions(changes, router, real)
+        _route_queues(changes, router)
+        _route_loop(changes)
+    except (AttributeError, ImportError) as error:
+        version = getattr(sys.modules["megatron.core"], "__version__", "")
+        raise CheckpointError(
+            f"shardkeep cannot serve Megatron Core {version}, and has replaced nothing: {error}. It is tested with "
+            f"{_TESTED}. Upgrade shardkeep, or install one of those releases."
+        ) from error
+    changes.apply()
+    Tracking.installed = True
+    log.info("Megatron's checkpoints go through shardkeep.")
+
+
+class _Changes:
+    """Collected first, so that all are made or none is."""
+
+    def __init__(self) -> None:
+        self._functions: dict[int, Function] = {}
+        self._attributes: list[tuple[object, str, object]] = []
+
+    def replace(self, original: Function, function: Function) -> None:
+        """In every module that has it, under any name."""
+        self._functions[id(original)] = function
+
+    def wrap(self, original: Function, wrapper: Function) -> None:
+        """As `replace`, by a function that is given the original first."""
+        self.replace(original, functools.wraps(original)(lambda *args, **given: wrapper(original, *args, **given)))
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        getattr(owner, name)  # or it has been renamed, and ours would never be used
+        self._attributes.append((owner, name, value))
+
+    def apply(self) -> None:
+        functions = self._functions
+        for module in list(sys.modules.values()):
+            if inspect.ismodule(module):
+                names = vars(module)
+                names.update({name: functions[id(old)] for name, old in list(names.items()) if id(old) in functions})
+        for owner, name, value in self._attributes:
+            setattr(owner, name, value)
+
+
+def _optional(name: str) -> ModuleType | None:
+    """What cannot be imported here cannot save anything either."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def _route_functions(changes: _Changes, router: _Router, real: Any) -> None:
+    strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch").TorchDistLoadShardedStrategy
+    ours: dict[str, Function] = {name: getattr(serialization, name) for name in _ROUTED}
     ours["check_is_distributed_checkpoint"] = core.check_is_distributed_checkpoint
-    ours["get_default_load_sharded_strategy"] = lambda checkpoint_dir, **_: strategies.TorchDistLoadShardedStrategy()
-    router = _Router(real)
-    replacements = {}
+    ours["get_default_load_sharded_strategy"] = lambda **_: strategy()
     for name, function in ours.items():
-        if original := getattr(real.serialization, name, None) or getattr(real, name, None):
-            replacements[id(original)] = router.route(original, function)
-    for module in list(sys.modules.values()):
-        if inspect.ismodule(module):
-            names = vars(module)
-            names.update({name: replacements[id(old)] for name, old in list(names.items()) if id(old) in replacements})
-    _route_queue(router, importlib.import_module(f"{_PACKAGE}.strategies.async_utils").AsyncCallsQueue)
-    Saving.tracks = True
-    log.info("Megatron's checkpoints go through shardkeep. On node-local disks, each node gets its own %s.", TRACKER)
+        if name in _NEEDED or hasattr(real.serialization, name) or hasattr(real, name):
+            original = getattr(real.serialization, name, None) or getattr(real, name)
+            changes.replace(original, router.route(original, function))
+
+
+def _route_queues(changes: _Changes, router: _Router) -> None:
+    """The methods are replaced, and not the class, since the training loop may make its queue when it is imported."""
+
+    def method(name: str) -> Function:
+        def routed(self: object, *args: Any, **options: Any) -> Any:
+            queue = vars(self).setdefault("_shardkeep", AsyncCallsQueue())
+            return router.call(getattr(queue, name), *args, **options)
+
+        return routed
+
+    for package, name in _ASYNC.items():
+        if module := _optional(f"{package}.{name}"):
+            cls = module.AsyncCallsQueue
+            for each in _QUEUE_METHODS:
+                changes.set(cls, each, method(each))
+            if hasattr(cls, "warmup_persistent_caller"):
+                changes.set(cls, "warmup_persistent_caller", staticmethod(_start_no_worker))
+
+
+def _route_loop(changes: _Changes) -> None:
+    if not (module := _optional("megatron.training.checkpointing")):
+        return
+    from shardkeep.megatron import _loop  # it imports DCP, which takes a second
+
+    loop = _loop.Loop(module)
+    changes.wrap(module.save_checkpoint, loop.save_checkpoint)
+    changes.wrap(module.load_checkpoint, loop.load_checkpoint)
+    changes.wrap(module._get_checkpoint_format, loop.checkpoint_format)
+    changes.set(module, "torch", _loop.torch_for_the_loop())
+    changes.set(module, "FileSystemReader", _loop.Reader)
+    queues = importlib.import_module("megatron.training.async_utils")
+    changes.replace(queues.init_persistent_async_worker, _start_no_worker)
+    if hasattr(queues, "get_save_and_finalize_callbacks"):
+        changes.wrap(queues.get_save_and_finalize_callbacks, _loop.request_async)
+        for saver in filter(None, (_optional(f"{package}.state_dict_saver") for package in _ASYNC)):
+            changes.wrap(saver.save_state_dict_async_plan, _loop.plan_async)
+
+
+def _start_no_worker(*_: object, **__: object) -> None:
+    pass
 
 
 class _Router:
@@ -69,20 +169,22 @@ class _Router:
             cls: type(cls.__name__, (cls, theirs), {}) for cls in (core.CheckpointingException, NoDirectory)
         }
 
-    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def call(self, function: Function, *args: Any, **options: Any) -> Any:
         try:
             return function(*args, **options)
         except core.CheckpointingException as error:
             both = self._errors.get(type(error), type(error))
             raise both(str(error), ranks=error.ranks, target_modified=error.target_modified) from error.__cause__
 
-    def route(self, original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def route(self, original: Function, function: Function) -> Function:
         theirs, ours = inspect.signature(original), inspect.signature(function).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in ours.values())
 
         @functools.wraps(original)
         def routed(*args: Any, **options: Any) -> Any:
             given = theirs.bind(*args, **options).arguments  # by name, since positions differ between releases
+            given.pop("async_strategy", None)  # whichever queue it names is ours
+            refuse_msc(given.get("checkpoint_dir"))
             for name in [name for name in given if name not in ours and not takes_any]:
                 if given.pop(name) != theirs.parameters[name].default:
                     raise CheckpointError(f"shardkeep does not know the argument {name!r} of {original.__name__}.")
@@ -91,7 +193,6 @@ class _Router:
                 return {key: self._their_shard(shard) for key, shard in result.items()}
             return result
 
-        vars(routed)["_shardkeep"] = True
         return routed
 
     def _their_shard(self, shard: Any) -> Any:
@@ -99,17 +200,3 @@ class _Router:
         return cls(
             **{each.name: vars(shard)[each.name] for each in dataclasses.fields(cls) if each.name in vars(shard)}
         )
-
-
-def _route_queue(router: _Router, cls: type) -> None:
-    """The methods are replaced, and not the class, since the training loop makes its queue when it is imported."""
-
-    def method(name: str) -> Callable[..., Any]:
-        def routed(self: object, *args: Any, **options: Any) -> Any:
-            queue = vars(self).setdefault("_shardkeep", AsyncCallsQueue())
-            return router.call(getattr(queue, name), *args, **options)
-
-        return routed
-
-    for name in _QUEUE_METHODS:
-        setattr(cls, name, method(name))

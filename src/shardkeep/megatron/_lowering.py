@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 import torch
 
 from shardkeep._errors import StateError
 from shardkeep._plan.boxes import Box
-from shardkeep._state.records import kind_of, register
+from shardkeep._state.records import generator_record, kind_of, register
 from shardkeep.megatron._meeting import Place
+from shardkeep.megatron.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 
 
 def dense(data: torch.Tensor) -> torch.Tensor:
     """A new tensor object on the same memory. Transformer Engine's quantized tensors are stored by their values."""
     is_quantized = type(data).__module__.startswith("transformer_engine")
     return (data.dequantize() if is_quantized else data).detach()
+
+
+def storable(data: Any) -> Any:
+    """An object's data. With CUDA graphs, the RNG tracker holds generators, which must come back as generators."""
+    if not any(isinstance(leaf, torch.Generator) for leaf in nested_values([data])):
+        return data
+    return dict_list_map_outplace(lambda leaf: generator_record(leaf) if isinstance(leaf, torch.Generator) else leaf, data)
 
 
 def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:

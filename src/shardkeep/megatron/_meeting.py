@@ -48,6 +48,14 @@ def megatron_errors() -> Iterator[None]:
         raise CheckpointingException(str(error), ranks=error.ranks, target_modified=error.target_modified) from error
 
 
+def refuse_msc(path: object) -> None:
+    if str(path).startswith("msc:/"):
+        raise CheckpointError(
+            "shardkeep does not use Multi-Storage Client, so it cannot serve an msc:// path. Give a directory, or "
+            "leave out shardkeep.megatron.install()."
+        )
+
+
 class Place(NamedTuple):
     """Where a shard lies. An object is one element of its grid."""
 

@@ -14,11 +14,11 @@ from shardkeep._plan import keys
 from shardkeep._state import values
 from shardkeep._state.records import Classes
 from shardkeep.megatron._catalog import Catalog, find_catalog, peek_catalog
+from shardkeep.megatron._choosing import sharded_save
 from shardkeep.megatron._loading import Loading, common_of
 from shardkeep.megatron._lowering import register_classes
 from shardkeep.megatron._meeting import meet, megatron_errors
 from shardkeep.megatron._removing import remove_keys
-from shardkeep.megatron._saving import Saving
 
 from .core import CheckpointingException
 from .mapping import ShardedObject, ShardedStateDict, ShardedTensor, StateDict
@@ -72,9 +72,9 @@ def save(
     if content_metadata is not None:
         sharded_state_dict["content_metadata"] = content_metadata
     preprocess = preprocess_common_before_consistancy_check
-    saving = Saving(sharded_state_dict, checkpoint_dir, sharded_strategy, validate_access_integrity, preprocess)
+    saving = sharded_save(sharded_state_dict, checkpoint_dir, sharded_strategy, validate_access_integrity, preprocess)
     if async_sharded_save:
-        return _request_for(saving.start, at_once=async_strategy != "mcore")
+        return _request_for(saving, at_once=async_strategy != "mcore")
     saving.run()
     return None
 
@@ -114,8 +114,8 @@ def _check_strategy(strategy: object, action: StrategyAction) -> None:
 
 
 @megatron_errors()
-def load_common_state_dict(checkpoint_dir: Path) -> StateDict:
-    """Any rank may call this by itself."""
+def load_common_state_dict(checkpoint_dir: Path, cache_metadata: bool = False) -> StateDict:
+    """Any rank may call this by itself. `cache_metadata` has no effect."""
     catalog = peek_catalog(checkpoint_dir)
     register_classes()
     if catalog.encoded_common is not None:

@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from shardkeep._cluster.call import Reply
 from shardkeep._engine.pending import PendingSave
 from shardkeep._errors import CheckpointError
 from shardkeep.megatron._meeting import meet, megatron_errors
+from shardkeep.megatron._saving import Saving
 
 __all__ = ["AsyncCallsQueue", "AsyncRequest"]
 
@@ -45,17 +48,23 @@ class AsyncRequest(NamedTuple):
         queue.schedule_async_request(self)
         queue.close()
 
+    def execute_finalize_fns(self, validate_matching_call_idx: bool = True) -> int:
+        """What NVRx's queue calls once `async_fn` has ended."""
+        for finalize in self.finalize_fns:
+            finalize()
+        return self.call_idx
+
 
 class _Save:
     """The `async_fn` of a save. Our queue starts it on the caller's thread, which the engine holds while it copies."""
 
-    def __init__(self, start: Callable[[], PendingSave]) -> None:
-        self._start, self._pid = start, os.getpid()
+    def __init__(self, saving: Saving) -> None:
+        self.saving, self._pid = saving, os.getpid()
         self._pending: PendingSave | None = None
 
     def start(self) -> PendingSave:
         if self._pending is None:
-            self._pending = self._start()
+            self._pending = self.saving.start()
         return self._pending
 
     def __call__(self) -> None:
@@ -81,12 +90,13 @@ def _refuse_queue() -> NoReturn:
     )
 
 
-def _request_for(start: Callable[[], PendingSave], *, at_once: bool) -> AsyncRequest:
+def _request_for(saving: Saving, *, at_once: bool = False) -> AsyncRequest:
     """The first finalizer raises the save's error, so that the others, which announce the checkpoint, do not run."""
-    save = _Save(start)
+    save = _Save(saving)
     if at_once:
         save.start()
-    return AsyncRequest(None if at_once else save, (), [save.wait])
+    # A worker process must be given something to call, or it never answers.
+    return AsyncRequest(tuple if at_once else save, (), [save.wait])
 
 
 class _Task:
@@ -105,6 +115,8 @@ class _Task:
             if request.preload_fn is not None:
                 assert len(args) == 3, "A request with a preload_fn has three arguments."
                 args[1] = request.preload_fn()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # as Megatron's queues do: the arguments may be copies that are under way
             work = (function, args, request.async_fn_kwargs or {})
             threading.Thread(target=self._run, args=work, name="shardkeep-request").start()
 
@@ -129,6 +141,14 @@ class _Task:
                 self._future.result()
                 call.exchange()
         return done
+
+    def finalize(self, no_dist: bool) -> None:
+        """The loop may have moved a save's finalizers to a later request, so a save is found through them."""
+        for finalizer in self.finalizers:
+            finalizer()
+        for finalizer in self.finalizers:
+            if isinstance(save := getattr(finalizer, "__self__", None), _Save) and not no_dist:
+                save.saving.tracking.follow()
 
     def abort(self) -> None:
         if self._save:
@@ -165,8 +185,7 @@ class AsyncCallsQueue:
             if not task.has_ended(blocking, no_dist):
                 self._tasks.appendleft(task)
                 break
-            for finalize in task.finalizers:
-                finalize()
+            task.finalize(no_dist)
             finished.append(task.index)
         return finished
 

@@ -1,0 +1,176 @@
+"""From a sharded state dict to one flat state for the engine: the ranks check their shards and choose the writers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import torch.distributed as dist
+import xxhash
+
+from shardkeep._cluster.call import Call, Reply
+from shardkeep._engine import collector
+from shardkeep._engine.opening import Path
+from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
+from shardkeep._foreign.megatron import ASIDE, NOTE
+from shardkeep._plan import keys
+from shardkeep._state.markers import Parts, Shard
+from shardkeep._state.records import Classes
+from shardkeep._state.values import Encoder
+from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
+from shardkeep.megatron._lowering import dense, pieces_of, storable
+from shardkeep.megatron._meeting import Claim, Place, check_access, claim_of, decode_claims, meet
+from shardkeep.megatron._saving import Saving
+from shardkeep.megatron.dist_checkpointing.core import CheckpointingException
+from shardkeep.megatron.dist_checkpointing.dict_utils import extract_matching_values, nested_values
+from shardkeep.megatron.dist_checkpointing.mapping import apply_factories
+
+_NOTED_BYTES = 1 << 20
+
+_encode = msgspec.msgpack.encode
+
+
+class NoDirectory(CheckpointingException, FileNotFoundError):
+    pass
+
+
+class _Choice(NamedTuple):
+    """What a rank keeps of the last agreement. It holds for as long as no rank's `basis` changes."""
+
+    basis: bytes = b""
+    validated: bool = False
+    name: bytes = b""  # of the agreement
+    own: Sequence[int] = ()  # the shards that this rank offers
+    aside: Sequence[str] = ()  # the names in the common state that a tensor has as its key
+
+
+def sharded_save(
+    sharded_state_dict: Any, path: Path, strategy: Any, validate: bool, preprocess: Callable[[Any], Any] | None
+) -> Saving:
+    """Every rank calls this."""
+    with meet("Megatron save") as call:
+        saving = choose(call, sharded_state_dict, path, _team(strategy), validate, preprocess)
+    if isinstance(saving, NoDirectory):
+        raise saving
+    return saving
+
+
+def choose(
+    call: Call, state_dict: Any, path: Path, team: int | None, validate: bool, preprocess: Callable[[Any], Any] | None
+) -> Saving | NoDirectory:
+    """The shards travel to rank 0 only when some rank's have changed since the last save."""
+    if not isinstance(state_dict, dict):
+        raise StateError(f"A sharded state dict is a dict, not a {type(state_dict).__name__}.")
+    apply_factories(state_dict)
+    marked, common = extract_matching_values(state_dict, lambda leaf: kind_of(leaf) is not None)
+    shards = [leaf for leaf in nested_values(marked) if kind_of(leaf) != LOCAL]
+    for shard in shards:
+        if kind_of(shard) == FACTORY:
+            raise StateError(f"A factory built another, {shard.key!r}. It must build shards.")
+    claims = list(map(claim_of, shards))
+    is_first = call.rank == 0
+    names = [name for name in common if isinstance(name, str)] if is_first else []
+    structure = [_encode(claims), _encode((names, team))]
+    basis = xxhash.xxh3_128_digest(b"".join(structure))
+    choice: _Choice = call.kept.get("choice", _Choice())
+    holds = choice.basis == basis and choice.validated >= validate
+    absent = is_first and "://" not in str(path) and not os.path.isdir(path)
+    compared = _digests(preprocess(copy.deepcopy(common)) if preprocess else common) if validate else {}
+    reply = call.exchange([choice.name * holds, _encode(compared), _encode(str(path) * absent)], _compare)
+    unchanged, no_directory = msgspec.msgpack.decode(reply)
+    if no_directory:
+        return NoDirectory(f"{no_directory} is not a directory. Create it on rank 0 before the save.")
+    if not unchanged:
+        name, aside = msgspec.msgpack.decode(call.exchange(structure, lambda blobs: _decide(blobs, validate)))
+        own = msgspec.msgpack.decode(call.parts(str(call.rank))[0])
+        choice = call.kept["choice"] = _Choice(basis, validate, name, own, aside)
+    state = _lower([(shards[index], claims[index]) for index in choice.own])
+    note = _add_common(state, common, choice.aside) if is_first else {}
+    call.exchange()
+    return Saving(path, state, {NOTE: note})
+
+
+def _add_common(state: dict[Any, Any], common: dict[Any, Any], aside: Sequence[str]) -> dict[str, Any]:
+    """Copied now, as Megatron writes it now. Gives the manifest's note."""
+    stored = {name + ASIDE if name in aside else name: value for name, value in common.items()}
+    state |= copy.deepcopy(stored)
+    note: dict[str, Any] = {"names": [keys.component(name) for name in stored if isinstance(name, str)]}
+    tensor_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in nested_values(common))
+    if tensor_bytes <= _NOTED_BYTES and len(encoded := _encoded(common)) in range(1, _NOTED_BYTES):
+        note["encoded"] = encoded.decode()
+    return note
+
+
+def _team(strategy: Any) -> int | None:
+    """With the fully parallel wrapper, the first rank of the group whose replicas share the writing."""
+    if not hasattr(strategy, "parallelization_group") or not dist.is_initialized():
+        return None
+    return min(dist.get_process_group_ranks(strategy.parallelization_group or dist.group.WORLD))
+
+
+def _encoded(value: Any) -> bytes:
+    """Empty for what is not plain data. If rank 0 has such a thing, the engine walks it or says what is wrong."""
+    with contextlib.suppress(CheckpointError):
+        return Encoder(Classes(), arrays=True).encode(value, keys.ROOT)
+    return b""
+
+
+def _digests(common: dict[Any, Any]) -> dict[str, int]:
+    return {repr(name): xxhash.xxh3_64_intdigest(_encoded(value)) for name, value in common.items()}
+
+
+def _compare(blobs: list[Sequence[bytes]]) -> Reply:
+    agreements, commons, absent = zip(*blobs, strict=True)
+    decode = functools.cache(msgspec.msgpack.decode)
+    first = decode(commons[0])
+    if differing := {rank: own.items() ^ first.items() for rank, own in enumerate(map(decode, commons)) if own != first}:
+        which = some(sorted({name for pairs in differing.values() for name, _ in pairs}))
+        log.warning("The common state of %s differs from rank 0's, which is saved: %s.", name_ranks(differing), which)
+    return Reply(_encode((all(agreements) and len(set(agreements)) == 1, decode(absent[0]))))
+
+
+@collector.paused()
+def _decide(blobs: list[Sequence[bytes]], validate: bool) -> Reply:
+    names, teams = zip(*(msgspec.msgpack.decode(each[1]) for each in blobs), strict=True)
+    claims = decode_claims(blobs)
+    if validate:
+        check_access(claims)
+    writers: dict[Place, int] = {}
+    for rank, own in enumerate(claims):
+        for claim in own:
+            if claim.main:
+                writers.setdefault(claim.place, rank)
+    written = {place.key for place in writers}
+    if unwritten := {claim.place.key for own in claims for claim in own} - written:
+        raise StateError(f"No rank has the main replica, with replica_id 0, of {some(map(repr, sorted(unwritten)))}.")
+    parts = {}
+    for rank, own in enumerate(claims):
+        team, chosen = teams[rank], {}
+        for index, (place, main, _) in enumerate(own):
+            writer = writers.get(place)
+            helps = team is not None and writer is not None and teams[writer] == team and not place.is_object
+            if (main and writer == rank) or (helps and place not in chosen):
+                chosen[place] = index
+        parts[str(rank)] = _encode(list(chosen.values()))
+    tensors = {place.key for place in writers if not place.is_object}
+    return Reply(_encode((secrets.token_bytes(8), [name for name in names[0] if name in tensors])), parts)
+
+
+def _lower(shards: list[tuple[Any, Claim]]) -> dict[Any, Any]:
+    state: dict[Any, Any] = {}
+    for shard, (place, _, _) in shards:
+        if place.is_object:
+            state[shard.unique_key] = storable(shard.data)
+            continue
+        if shard.data is None:
+            raise StateError(f"A shard of {place.key!r} has no data to save.")
+        data = dense(shard.data)
+        pieces = [Shard(view, place.shape, box.offset) for box, view in pieces_of(place, data)]
+        state.setdefault(place.key, Parts([])).parts += pieces or [Shard(data.reshape(0), place.shape, (0,))]
+    return state

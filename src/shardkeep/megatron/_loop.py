@@ -1,0 +1,153 @@
+"""What `install()` replaces in Megatron-LM's training loop, which does some of its saving and loading itself.
+
+With `--ckpt-format fsdp_dtensor` or `torch_dcp`, the loop calls `torch.distributed.checkpoint`. torch is never patched:
+the loop's module gets a view of it in which those calls are ours.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata
+
+from shardkeep._cluster.call import Reply
+from shardkeep._engine.opening import Path
+from shardkeep._errors import NotFoundError, log
+from shardkeep._formats import discovery
+from shardkeep._formats import manifest as manifests
+from shardkeep._storage.places import directory_at
+from shardkeep.integrations.dcp import ShardkeepReader
+from shardkeep.megatron import _trackers
+from shardkeep.megatron._lowering import register_classes
+from shardkeep.megatron._meeting import meet, refuse_msc
+from shardkeep.megatron._saving import Saving
+from shardkeep.megatron.dist_checkpointing.strategies.async_utils import _request_for
+
+#: Names the note of a checkpoint that has the loop's state dict as it is nested, and no Megatron shards.
+DCP_NOTE = "megatron_dcp"
+
+Function = Callable[..., Any]
+
+
+class Loop:
+    """Each public method stands in for a function of `megatron.training.checkpointing`, which it is given first."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+        self._trackers = [_trackers.TRAIN_STATE] * hasattr(module, "read_train_state") + [_trackers.TRACKER]
+
+    def save_checkpoint(self, original: Function, *args: Any, **options: Any) -> Any:
+        given, settings = inspect.signature(original).bind(*args, **options).arguments, self._module.get_args()
+        non_persistent = bool(given.get("non_persistent_ckpt"))
+        if non_persistent and settings.non_persistent_ckpt_type == "local":
+            _say_bypassed("--non-persistent-ckpt-type local")
+        elif (given.get("ckpt_format") or settings.ckpt_format) == "torch":
+            _say_bypassed("--ckpt-format torch")
+        interval = getattr(settings, "save_retain_interval", None)
+        with _trackers.loop_save(_trackers.LoopSave(self._trackers, interval, non_persistent)):
+            return original(*args, **options)
+
+    def load_checkpoint(self, original: Function, *args: Any, **options: Any) -> Any:
+        given, settings = inspect.signature(original).bind(*args, **options).arguments, self._module.get_args()
+        load = given.get("load_dir", getattr(settings, given.get("load_arg", "load")))
+        roots = [load, settings.pretrained_checkpoint]
+        if settings.non_persistent_ckpt_type == "global":
+            roots.append(settings.non_persistent_global_ckpt_dir or (load and os.path.join(load, "non_persistent")))
+        for root in [settings.save, *roots]:  # `save` too, or the job would train until its first save
+            refuse_msc(root)
+        for root in filter(None, roots):
+            _trackers.agree(root, self._trackers, given.get("checkpoint_group"))
+        return original(*args, **options)
+
+    def checkpoint_format(self, original: Function, path: Path, *args: Any, **options: Any) -> Any:
+        directory = directory_at(path)
+        manifest = discovery.find([directory]).manifest if manifests.generations(directory.names()) else None
+        if manifest is None or DCP_NOTE not in manifest.notes:
+            return original(path, *args, **options)
+        uses_fsdp = getattr(args[0], "use_megatron_fsdp", False) if args else options.get("use_megatron_fsdp")
+        return "fsdp_dtensor" if uses_fsdp else "torch_dcp"
+
+
+@functools.cache
+def _say_bypassed(flag: str) -> None:
+    log.warning("With %s, Megatron writes the checkpoint itself, and not through shardkeep.", flag)
+
+
+def plan_async(original: Function, state_dict: Any, writer: Any, *args: Any, **options: Any) -> Any:
+    """In place of `save_state_dict_async_plan`, which other code than the loop may call too."""
+    if _trackers.Tracking.within is None:
+        return original(state_dict, writer, *args, **options)
+    return _saving_of(state_dict, writer.checkpoint_dir)
+
+
+def request_async(original: Function, writer: Any, planned: Any, *args: Any, **options: Any) -> Any:
+    """In place of `get_save_and_finalize_callbacks`."""
+    return _request_for(planned) if isinstance(planned, Saving) else original(writer, planned, *args, **options)
+
+
+def _saving_of(state_dict: dict[str, Any], path: Path) -> Saving:
+    """DCP keeps one rank's copy of what is not sharded. So the lowest rank that has such an entry offers it."""
+    refuse_msc(path)
+    state = {name: value for name, value in state_dict.items() if name.startswith(("model", "optimizer"))}
+    generators = state_dict.get("rng_state")  # with fsdp_dtensor, a dict with this rank's place in TP and PP
+    places = list(generators) if isinstance(generators, dict) else []
+    with meet("Megatron save") as call:
+        owners = msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(places)], _first_holders))
+    if call.rank == 0:
+        state = dict(state_dict)
+    elif generators and (own := {place: generators[place] for place in places if owners[place] == call.rank}):
+        state["rng_state"] = own
+    return Saving(path, state, {DCP_NOTE: True})
+
+
+def _first_holders(blobs: list[Sequence[bytes]]) -> Reply:
+    owners: dict[str, int] = {}
+    for rank, (places,) in enumerate(blobs):
+        for place in msgspec.msgpack.decode(places):
+            owners.setdefault(place, rank)
+    return Reply(msgspec.msgpack.encode(owners))
+
+
+class _NoCheckpoint(NotFoundError, FileNotFoundError):
+    """The loop takes a `FileNotFoundError` to mean that the run starts afresh."""
+
+
+class Reader(ShardkeepReader):
+    def __init__(self, path: Path) -> None:
+        refuse_msc(path)
+        register_classes()
+        super().__init__(path, per_rank="first")
+
+    def read_metadata(self) -> Metadata:
+        if directory_at(self.checkpoint_id).kind() == "absent":
+            raise _NoCheckpoint(f"{self.checkpoint_id} does not exist.")
+        return super().read_metadata()
+
+
+class _View:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: ModuleType, **names: Any) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def torch_for_the_loop() -> object:
+    def save(state_dict: dict[str, Any], storage_writer: Path) -> None:
+        _saving_of(state_dict, storage_writer).run()
+
+    def load(state_dict: dict[str, Any], checkpoint_id: Path) -> None:
+        dcp.load(state_dict, storage_reader=Reader(checkpoint_id))
+
+    checkpoint = _View(dcp, save=save, load=load, FileSystemWriter=os.fspath, FileSystemReader=Reader)
+    return _View(torch, distributed=_View(torch.distributed, checkpoint=checkpoint))
