@@ -51,7 +51,16 @@ class Job:
     """
 
     def __init__(
-        self, world_size, function, *args, deadline=90, store_in_rank0=False, group_timeout=60, init=True, port=None
+        self,
+        world_size,
+        function,
+        *args,
+        deadline=90,
+        store_in_rank0=False,
+        group_timeout=60,
+        init=True,
+        port=None,
+        backend="gloo",
     ):
         self._deadline = time.monotonic() + deadline
         self._results = {}
@@ -63,7 +72,7 @@ class Job:
         for rank in range(world_size):
             receiver, sender = _context.Pipe()
             own_listener = listener if store_in_rank0 and rank == 0 else None
-            settings = (rank, world_size, self.port, own_listener, group_timeout, init, dict(os.environ))
+            settings = (rank, world_size, self.port, own_listener, group_timeout, init and backend, dict(os.environ))
             self.processes.append(_context.Process(target=_main, args=(payload, sender, *settings)))
             with _processes:
                 self.processes[-1].start()
@@ -140,16 +149,19 @@ def serve_store(listener=None):
     return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _main(payload, pipe, rank, world_size, port, listener, group_timeout, init, environment):
+def _main(payload, pipe, rank, world_size, port, listener, group_timeout, backend, environment):
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     try:
-        if init:
+        if backend == "nccl":
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+            torch.cuda.set_device(rank)
+        if backend:
             store = serve_store(listener) if listener else dist.TCPStore("127.0.0.1", port)
             timeout = timedelta(seconds=group_timeout)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         function, args, site._CLEAN_UP_WAIT = cloudpickle.loads(payload)
         reply = cloudpickle.dumps((True, function(rank, *args)))
     except BaseException:

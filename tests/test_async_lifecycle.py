@@ -21,10 +21,10 @@ from ports import free_port
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
-from shardkeep._torch_internals import group_store
 from shardkeep._engine import writing
 from shardkeep._engine.save import Save
 from shardkeep._engine.site import Site
+from shardkeep._torch_internals import group_store
 
 
 def sharded(rank, value):

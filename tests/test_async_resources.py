@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -17,9 +18,9 @@ from models import Net, assert_equal, plain
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
-from shardkeep._torch_internals import group_store
-from shardkeep._engine import arena, writing
+from shardkeep._engine import arena, comparing, staging, writing
 from shardkeep._engine.save import Save
+from shardkeep._torch_internals import group_store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -154,6 +155,43 @@ def test_the_replicas_copied_for_a_late_rank_are_not_kept(tmp_path):
     assert max(run_ranks(2, rank)) < 42 * MIB
 
 
+def test_a_late_rank_leaves_the_arena_as_it_was(tmp_path):
+    def rank(rank):
+        hurry(20)
+        state = {str(number): noise(16 * MIB, number) for number in range(4)}
+        sk.save_async(state, tmp_path / "on time").wait()
+        memory = arena._spare[0]._memory
+        hurry(20 if rank else 0.01)
+        if rank == 1:
+            dist.barrier()
+        pending = sk.save_async(state, tmp_path / "late")
+        state["0"].zero_()
+        if rank == 0:
+            dist.barrier()
+        pending.wait()
+        return arena._spare[0]._memory is memory
+
+    assert run_ranks(2, rank) == [True, True]
+    assert_equal(sk.read(tmp_path / "late"), {str(number): noise(16 * MIB, number) for number in range(4)})
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_long_wait_for_the_hashes_of_replicas_is_explained_once(check, tmp_path):
+    def rank(rank):
+        def slow(*args, real=comparing.hash_replicas):
+            time.sleep(0.5)
+            return real(*args)
+
+        hurry(20)
+        staging._SLOW_HASHING, comparing.hash_replicas = 0.4, slow
+        with mock.patch.object(staging.log, "warning") as warning:
+            for step in range(2):
+                sk.save_async({"x": noise(64 * MIB)}, tmp_path / str(step), check_replicas=check).wait()
+        return ["check_replicas" in call.args[0] for call in warning.call_args_list]
+
+    assert run_ranks(2, rank) == [[True] * check, []]
+
+
 def test_a_cap_bounds_the_arena_and_shrinks_one_that_was_larger(tmp_path):
     state = {"large": noise(12 * MIB), **{str(number): noise(MIB, number) for number in range(10)}}
     sk.warm_staging(state)
@@ -174,23 +212,13 @@ def test_a_forked_worker_does_not_share_the_arena(tmp_path):
     assert run_ranks(1, rank) == [0]
 
 
-@pytest.mark.cuda
-def test_the_arena_is_pinned_once_and_unpinned_when_it_goes(tmp_path):
-    def is_pinned():
-        return torch.frombuffer(arena._spare[0]._memory, dtype=torch.uint8).is_pinned()
-
-    arena._spare.clear()
-    state = {"x": noise(32 * MIB).cuda()}
-    with mock.patch.object(arena, "pin", wraps=arena.pin) as pin:
-        sk.warm_staging(state)
-        assert is_pinned()
-        sk.save_async(state, tmp_path / "first").wait()
-        assert pin.call_count == 1
-        for size in (64, 96):  # a new mapping may get the old address, which must be free to pin again
-            state = {"x": noise(size * MIB).cuda()}
-            sk.save_async(state, tmp_path / str(size)).wait()
-            assert is_pinned()
-            assert_equal(sk.read(tmp_path / str(size))["x"], noise(size * MIB))
+@pytest.mark.parametrize(("pins", "attempts"), [(True, 1), (False, 0)])
+def test_pinning_that_failed_is_not_tried_at_every_save(pins, attempts):
+    own = arena.Arena(pins)
+    with mock.patch.object(arena, "pin", return_value=False) as pin:
+        for _ in range(3):
+            own.reserve([mock.Mock(nbytes=4096, is_cuda=True)])
+    assert pin.call_count == attempts
 
 
 def test_pinned_memory_is_unpinned_after_its_last_copy_has_gone(monkeypatch):

@@ -288,29 +288,3 @@ def test_a_large_file_that_changes_after_the_call_fails_the_save(tmp_path):
         file.write_text("new")
     with pytest.raises(sk.CheckpointError, match="'large'.* changed"):
         pending.wait()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("cap", [None, 5 * MIB])
-def test_cuda_state_is_saved_as_of_the_work_queued_before_the_call(overlap, cap, tmp_path):
-    model = torch.nn.Linear(2100, 2100).cuda()
-    optimizer = fused(model.parameters())
-    model(torch.ones(2100, device="cuda")).sum().backward()
-    other = torch.zeros(3000, 1500, device="cuda").t()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(500_000_000)
-        optimizer.step()
-        other.add_(1)
-        expected = model.weight.detach().clone()
-        state = {"model": model, "optimizer": optimizer, "other": other}
-        pending = sk.save_async(state, tmp_path, overlap=overlap, staging_bytes=cap)
-        other.add_(1)
-        optimizer.step()
-    pending.wait()
-    torch.cuda.synchronize()
-    saved = read_snapshot(tmp_path)
-    assert_equal(saved["weight"], expected.cpu())
-    assert saved["weight:step"] == 1
-    assert_equal(sk.read(tmp_path)["other"], torch.ones(1500, 3000))

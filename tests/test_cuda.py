@@ -1,18 +1,30 @@
-"""The CUDA path, compared with the same data on the CPU."""
+"""The CUDA path, compared with the same data on the CPU. `make gpu` runs this file, so it imports few libraries.
+
+With `TEST_DEVICE=cpu`, the tests that need no stream are rehearsed on the host.
+"""
 
 import os
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from models import assert_equal, plain
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from async_saves import MIB, hurry, noise
+from models import Net, assert_equal, batch, fsdp2, plain, read_snapshot
 from ranks import run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
 
 import shardkeep as sk
+from shardkeep._engine import arena, copying
+from shardkeep.integrations.dcp import ShardkeepReader, ShardkeepWriter
 
-pytestmark = pytest.mark.cuda
+DEVICE = os.environ.get("TEST_DEVICE", "cuda")
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not getattr(torch, DEVICE).is_available(), reason="needs a GPU")]
+gpu_only = pytest.mark.skipif(DEVICE != "cuda", reason="cannot be rehearsed on the host")
 
-MIB = 1 << 20
 DELAY = 1_000_000_000  # GPU cycles, about half a second: far longer than a small save takes to reach its copies
 
 VIEWS = {
@@ -37,18 +49,18 @@ def as_bytes(tensor):
 def test_every_bit_comes_back(dtype, tmp_path):
     sizes = {"one": 1, "small": 1001, "several requests": 9 * MIB // dtype.itemsize + 3}
     saved = {name: torch.randint(256, (size * dtype.itemsize,), dtype=torch.uint8) for name, size in sizes.items()}
-    sk.save({name: data.cuda().view(dtype) for name, data in saved.items()}, tmp_path)
+    sk.save({name: data.to(DEVICE).view(dtype) for name, data in saved.items()}, tmp_path)
     assert_equal({name: as_bytes(tensor) for name, tensor in sk.read(tmp_path).items()}, saved)
-    target = {name: torch.zeros_like(data, device="cuda").view(dtype) for name, data in saved.items()}
+    target = {name: torch.zeros_like(data, device=DEVICE).view(dtype) for name, data in saved.items()}
     sk.load(dict(target), tmp_path)
     assert_equal({name: as_bytes(tensor) for name, tensor in target.items()}, saved)
 
 
 def test_scalar_empty_and_bool_tensors_beside_cpu_ones(tmp_path):
     saved = {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "mask": random(7) > 0}
-    sk.save({"gpu": {name: tensor.cuda() for name, tensor in saved.items()}, "cpu": saved}, tmp_path)
+    sk.save({"gpu": {name: tensor.to(DEVICE) for name, tensor in saved.items()}, "cpu": saved}, tmp_path)
     assert_equal(sk.read(tmp_path), {"gpu": saved, "cpu": saved})
-    target = {name: torch.zeros_like(tensor, device="cuda") for name, tensor in saved.items()}
+    target = {name: torch.zeros_like(tensor, device=DEVICE) for name, tensor in saved.items()}
     sk.load({"cpu": target}, tmp_path)
     assert_equal({name: tensor.cpu() for name, tensor in target.items()}, saved)
 
@@ -56,9 +68,9 @@ def test_scalar_empty_and_bool_tensors_beside_cpu_ones(tmp_path):
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_strided_tensors(view, tmp_path):
     data = random(2501, 3003)
-    sk.save({"w": view(data.cuda())}, tmp_path)
+    sk.save({"w": view(data.to(DEVICE))}, tmp_path)
     assert_equal(sk.read(tmp_path)["w"], view(data))
-    memory, expected = torch.zeros_like(data, device="cuda"), torch.zeros_like(data)
+    memory, expected = torch.zeros_like(data, device=DEVICE), torch.zeros_like(data)
     sk.load({"w": view(memory)}, tmp_path)
     view(expected).copy_(view(data))
     assert_equal(memory.cpu(), expected)
@@ -68,9 +80,9 @@ def test_strided_tensors(view, tmp_path):
 @pytest.mark.parametrize("save", [sk.save, lambda *args: sk.save_async(*args).wait()], ids=["sync", "async"])
 def test_lazy_conjugates(view, save, tmp_path):
     data = random(1201, 1103, dtype=torch.complex64)
-    save({"w": view(data.cuda())}, tmp_path)
+    save({"w": view(data.to(DEVICE))}, tmp_path)
     assert_equal(sk.read(tmp_path)["w"], view(data).clone())
-    memory, expected = torch.zeros_like(data, device="cuda"), torch.zeros_like(data)
+    memory, expected = torch.zeros_like(data, device=DEVICE), torch.zeros_like(data)
     sk.load({"w": view(memory)}, tmp_path)
     view(expected).copy_(view(data))
     assert_equal(memory.cpu(), expected)
@@ -79,8 +91,8 @@ def test_lazy_conjugates(view, save, tmp_path):
 @pytest.mark.parametrize(("saved", "loaded"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
 def test_casts(saved, loaded, tmp_path):
     data = random(2501, 1103).to(saved)
-    sk.save({"w": data.cuda()}, tmp_path)
-    target = torch.zeros(1103, 2501, dtype=loaded, device="cuda").t()
+    sk.save({"w": data.to(DEVICE)}, tmp_path)
+    target = torch.zeros(1103, 2501, dtype=loaded, device=DEVICE).t()
     sk.load({"w": target}, tmp_path, cast=True)
     assert_equal(target.cpu(), data.to(loaded))
 
@@ -88,28 +100,59 @@ def test_casts(saved, loaded, tmp_path):
 def test_rows_load_as_columns(tmp_path):
     def job(rank):
         data = random(2501, 1103)
-        sk.save({"w": sk.Shard(data.chunk(2)[rank].cuda(), data.shape, (1251 * rank, 0))}, tmp_path)
-        columns = torch.zeros_like(data.chunk(2, 1)[rank], device="cuda")
+        sk.save({"w": sk.Shard(data.chunk(2)[rank].to(DEVICE), data.shape, (1251 * rank, 0))}, tmp_path)
+        columns = torch.zeros_like(data.chunk(2, 1)[rank], device=DEVICE)
         sk.load({"w": sk.Shard(columns, data.shape, (0, 552 * rank))}, tmp_path)
         assert_equal(columns.cpu(), data.chunk(2, 1)[rank])
 
     run_ranks(2, job)
 
 
-@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}, {"capturable": True}], ids=str)
-def test_optimizer_state_goes_to_the_device_where_torch_keeps_it(options, tmp_path):
+@pytest.mark.parametrize("option", ["foreach", "fused", pytest.param("capturable", marks=gpu_only)])
+def test_optimizer_state_goes_to_the_device_where_torch_keeps_it(option, tmp_path):
     def step(run):
         run.model.weight.grad = run.model.weight.detach().sin()
         run.optimizer.step()
         return run.snapshot()
 
-    make = partial(torch.optim.AdamW, **options)
-    unbroken, run = (plain(torch.nn.Linear(5, 7, bias=False).cuda(), make) for _ in range(2))
+    make = partial(torch.optim.AdamW, **{option: True})
+    unbroken, run = (plain(torch.nn.Linear(5, 7, bias=False).to(DEVICE), make) for _ in range(2))
     step(unbroken)
     sk.save(unbroken.state(), tmp_path)
     sk.load(run.state(), tmp_path)
     assert_equal(run.snapshot(), unbroken.snapshot())
     assert_equal(step(run), step(unbroken))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_fsdp2_with_fused_adamw_resumes_exactly_in_a_job_that_has_only_nccl(overlap, tmp_path):
+    def start(seed):
+        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+        return fsdp2(Net(seed).float().to(DEVICE), partial(torch.optim.AdamW, lr=0.01, fused=True), mesh)
+
+    def step(run, number):
+        tokens, labels = batch(number).to(DEVICE)
+        run.optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(run.model(tokens), labels)
+        loss.backward()
+        run.optimizer.step()
+        return loss.item()
+
+    def job(rank):
+        run, losses = start(0), []
+        with sk.Checkpointer(tmp_path, overlap=overlap) as checkpoints:
+            for number in range(5):
+                losses.append(step(run, number))
+                if number < 2:
+                    checkpoints.save(number, run.state())
+        resumed = start(1)
+        with sk.Checkpointer(tmp_path) as checkpoints:
+            assert checkpoints.restore(resumed.state()) == 1
+        assert [step(resumed, number) for number in range(2, 5)] == losses[2:]
+        return dist.get_backend()
+
+    size, backend = (min(2, torch.cuda.device_count()), "nccl") if DEVICE == "cuda" else (2, "gloo")
+    assert run_ranks(size, job, backend=backend) == [backend] * size
 
 
 @pytest.fixture(params=["default", "side"])
@@ -126,6 +169,7 @@ def warm_tensor(request, tmp_path):
     torch.cuda.synchronize()
 
 
+@gpu_only
 def test_a_save_waits_for_work_queued_on_the_callers_stream(warm_tensor, tmp_path):
     torch.cuda._sleep(DELAY)
     warm_tensor.fill_(7)
@@ -133,6 +177,7 @@ def test_a_save_waits_for_work_queued_on_the_callers_stream(warm_tensor, tmp_pat
     assert (sk.read(tmp_path / "sevens")["w"] == 7).all()
 
 
+@gpu_only
 def test_a_load_comes_after_queued_work_and_before_later_work(warm_tensor, tmp_path):
     torch.cuda._sleep(DELAY)
     warm_tensor.fill_(7)
@@ -140,6 +185,7 @@ def test_a_load_comes_after_queued_work_and_before_later_work(warm_tensor, tmp_p
     assert (warm_tensor == 1).all()
 
 
+@gpu_only
 def test_nothing_synchronizes_the_whole_device(warm_tensor, tmp_path):
     # Of another priority, so that it cannot be the pooled stream that a copy runs on.
     unrelated = torch.cuda.Stream(priority=-1)
@@ -150,6 +196,7 @@ def test_nothing_synchronizes_the_whole_device(warm_tensor, tmp_path):
     assert not unrelated.query()
 
 
+@gpu_only
 @pytest.mark.parametrize(("name", "limit"), [("contiguous", 0), ("transposed", 64 * MIB)])
 def test_extra_gpu_memory_is_bounded(name, limit, tmp_path):
     state = {"w": VIEWS[name](torch.ones(8192, 8192, device="cuda"))}
@@ -161,6 +208,7 @@ def test_extra_gpu_memory_is_bounded(name, limit, tmp_path):
     assert torch.cuda.max_memory_allocated() - before <= limit
 
 
+@gpu_only
 def test_an_async_save_takes_queued_work_and_no_later_work(warm_tensor, tmp_path):
     sk.save_async({"w": warm_tensor}, tmp_path / "pins the arena").wait()
     torch.cuda._sleep(DELAY)
@@ -171,6 +219,7 @@ def test_an_async_save_takes_queued_work_and_no_later_work(warm_tensor, tmp_path
     assert (sk.read(tmp_path / "sevens")["w"] == 7).all()
 
 
+@gpu_only
 def test_pinned_buffers_work_after_a_fork(tmp_path):
     def job(rank):
         tensor = torch.ones(8 * MIB, device="cuda")
@@ -189,6 +238,7 @@ def test_pinned_buffers_work_after_a_fork(tmp_path):
     assert run_ranks(1, job, init=False) == [True]
 
 
+@gpu_only
 def test_a_save_inside_a_graph_capture_is_refused(tmp_path):
     tensor, graph = torch.zeros(3, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -199,6 +249,7 @@ def test_a_save_inside_a_graph_capture_is_refused(tmp_path):
     assert tensor.tolist() == [1, 1, 1]
 
 
+@gpu_only
 def test_a_rank_on_another_device_opens_no_context_on_the_first(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -212,3 +263,126 @@ def test_a_rank_on_another_device_opens_no_context_on_the_first(tmp_path):
         return torch._C._cuda_hasPrimaryContext(0)
 
     assert run_ranks(1, job, init=False) == [False]
+
+
+@gpu_only
+def test_the_arena_is_pinned_once_and_unpinned_when_it_goes(tmp_path):
+    def is_pinned():
+        return torch.frombuffer(arena._spare[0]._memory, dtype=torch.uint8).is_pinned()
+
+    arena._spare.clear()
+    state = {"x": noise(32 * MIB).cuda()}
+    with mock.patch.object(arena, "pin", wraps=arena.pin) as pin:
+        sk.warm_staging(state)
+        assert is_pinned()
+        sk.save_async(state, tmp_path / "first").wait()
+        assert pin.call_count == 1
+        for size in (64, 96):  # a new mapping may get the old address, which must be free to pin again
+            state = {"x": noise(size * MIB).cuda()}
+            sk.save_async(state, tmp_path / str(size)).wait()
+            assert is_pinned()
+            assert_equal(sk.read(tmp_path / str(size))["x"], noise(size * MIB))
+
+
+@gpu_only
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("cap", [None, 5 * MIB])
+def test_cuda_state_is_saved_as_of_the_work_queued_before_the_call(overlap, cap, tmp_path):
+    model = torch.nn.Linear(2100, 2100).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.ones(2100, device="cuda")).sum().backward()
+    other = torch.zeros(3000, 1500, device="cuda").t()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        optimizer.step()
+        other.add_(1)
+        expected = model.weight.detach().clone()
+        state = {"model": model, "optimizer": optimizer, "other": other}
+        pending = sk.save_async(state, tmp_path, overlap=overlap, staging_bytes=cap)
+        other.add_(1)
+        optimizer.step()
+    pending.wait()
+    torch.cuda.synchronize()
+    saved = read_snapshot(tmp_path)
+    assert_equal(saved["weight"], expected.cpu())
+    assert saved["weight:step"] == 1
+    assert_equal(sk.read(tmp_path)["other"], torch.ones(1500, 3000))
+
+
+@gpu_only
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, sk.PerRank], ids=["shared", "per rank"])
+@pytest.mark.parametrize("save", [sk.save, lambda *args: sk.save_async(*args).wait()], ids=["sync", "async"])
+def test_a_save_waits_for_a_copy_to_the_host(warm_tensor, save, wrap, tmp_path):
+    host = torch.zeros(warm_tensor.shape).pin_memory()
+    torch.cuda._sleep(DELAY)
+    save({"w": wrap(host.copy_(warm_tensor.fill_(7), non_blocking=True))}, tmp_path / "sevens")
+    sk.load({"w": wrap(loaded := torch.zeros(host.shape))}, tmp_path / "sevens")
+    assert (loaded == 7).all()
+
+
+@gpu_only
+def test_a_late_rank_causes_no_pinning(tmp_path):
+    def job(rank):
+        state = {str(number): noise(16 * MIB, number).cuda() for number in range(4)}
+        hurry(20)
+        sk.save_async(state, tmp_path / "on time").wait()
+        hurry(20 if rank else 0.01)
+        with mock.patch.object(arena, "pin") as pin:
+            if rank == 1:
+                dist.barrier()
+            pending = sk.save_async(state, tmp_path / "late")
+            if rank == 0:
+                dist.barrier()
+            pending.wait()
+        return pin.call_count, torch.frombuffer(arena._spare[0]._memory, dtype=torch.uint8).is_pinned()
+
+    assert run_ranks(2, job) == [(0, True)] * 2
+    assert_equal(sk.read(tmp_path / "late"), {str(number): noise(16 * MIB, number) for number in range(4)})
+
+
+@gpu_only
+def test_a_failure_to_pin_is_a_warning_and_spoils_no_later_launch(caplog):
+    copying._say_unpinned.cache_clear()
+    memory = torch.zeros(MIB).pin_memory()
+    assert not copying.pin(memory.data_ptr(), memory.nbytes, torch.device("cuda", 0))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+@gpu_only
+@pytest.mark.parametrize("alike", [True, False])
+def test_at_another_world_size_ranks_that_were_seeded_alike_drop_out_alike(alike, tmp_path):
+    def save(rank):
+        torch.manual_seed(0)
+        first = torch.rand(64, device="cuda")
+        sk.save({"rng": sk.RNG()}, tmp_path)
+        return first.tolist()
+
+    def resume(rank):
+        torch.manual_seed(0 if alike else rank)
+        sk.load({"rng": sk.RNG()}, tmp_path)
+        drawn, ones = torch.rand(64, device="cuda"), torch.ones(64, device="cuda")
+        if alike:
+            ones = DTensor.from_local(ones, init_device_mesh("cuda", (2,)), [Replicate()])
+        dropped = torch.nn.functional.dropout(ones)
+        return drawn.tolist(), (dropped.to_local() if alike else dropped).tolist()
+
+    (first,), (one, other) = run_ranks(1, save), run_ranks(2, resume)
+    assert (one == other) == alike and first not in (one[0], other[0])
+
+
+class Doubling(dcp.DefaultLoadPlanner):
+    def commit_tensor(self, item, tensor):
+        tensor.mul_(2)
+
+
+@gpu_only
+@pytest.mark.parametrize(("planner", "factor"), [(dcp.DefaultLoadPlanner, 3), (Doubling, 6)])
+def test_dcps_api_on_a_side_stream(planner, factor, tmp_path):
+    data = random(4, 5)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        dcp.save({"w": data.cuda() * 3}, storage_writer=ShardkeepWriter(tmp_path), no_dist=True)
+        target = {"w": torch.zeros(4, 5, device="cuda")}
+        dcp.load(target, storage_reader=ShardkeepReader(tmp_path), planner=planner(), no_dist=True)
+        assert_equal(target["w"].cpu(), data * factor)

@@ -552,15 +552,6 @@ def test_matching_is_dcps(tmp_path):
     assert load({"new": 0, "n": 0}, tmp_path, dcp.DefaultLoadPlanner(allow_partial_load=True)) == {"new": 0, "n": 1}
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("planner", [dcp.DefaultLoadPlanner, Scratch])
-def test_cuda_tensors_on_a_side_stream(tmp_path, planner):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        save({"w": grid(1).cuda() * 3}, tmp_path)
-        loaded = load({"w": grid().cuda()}, tmp_path, planner())["w"].cpu()
-    assert torch.equal(loaded, grid(1) * (6 if planner is Scratch else 3))
-
-
 def test_the_page(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/dcp.md").read_text(), re.DOTALL)
 

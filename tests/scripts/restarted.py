@@ -9,9 +9,9 @@ import torch.distributed as dist
 from faults import call, state_at
 
 import shardkeep
-from shardkeep._torch_internals import group_store
 from shardkeep._cluster.groups import side_channel
 from shardkeep._storage.posix_files import PosixWriter
+from shardkeep._torch_internals import group_store
 
 signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked worker has the agent's handler
 path = Path(sys.argv[1])

@@ -78,7 +78,8 @@ def save_async(
     """Copy the state as it is now, and save it in the background. The other arguments are those of `save`.
 
     A process runs one save at a time, so this first waits for any that is pending. Every error, of the arguments too,
-    is raised by the result's `wait`, and logged if nobody is waiting.
+    is raised by the result's `wait`, and logged if nobody is waiting. With `check_replicas`, the pause includes a hash
+    of every tensor that several ranks hold under one key, which under DDP is the whole state.
 
     Args:
         overlap: Do not wait for the copy of the parameters and state of the optimizers in `state`. Their `step` waits

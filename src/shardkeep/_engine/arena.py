@@ -26,9 +26,9 @@ def footprint(tensor: torch.Tensor) -> int:
 class Arena:
     """A save takes the arena, and gives it back unless a copy may still be running: that would spoil the next save."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins: bool = True) -> None:
         self._memory = memoryview(b"")
-        self._pinned = False
+        self._pins, self._may_pin = pins, False
         self._cap: int | None = None
         self.used = 0
         #: The bytes that this rank wrote in the last save.
@@ -61,13 +61,12 @@ class Arena:
         if self._cap is not None:
             size, roomy = (min(each, self._cap + 2 * ALIGN) for each in (size, roomy))
         if size > self.size:
-            self._memory, self._pinned = memoryview(b""), False  # let go of the old memory first
-            self._memory = allocate(roomy)
+            self._memory = memoryview(b"")  # let go of the old memory first
+            self._memory, self._may_pin = allocate(roomy), self._pins
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        if device is not None and not self._pinned:
-            address = address_of(self._memory)
-            self._pinned = pin(address, self.size, device)
-            if self._pinned:
+        if device is not None and self._may_pin:
+            address, self._may_pin = address_of(self._memory), False  # a failure would only repeat itself
+            if pin(address, self.size, device):
                 # Tensors refer to this very view, so it goes after the last of them, and before the mapping.
                 weakref.finalize(self._memory, _unpin, self._memory.obj, address, device, os.getpid()).atexit = False
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterable
 from math import prod
 from types import TracebackType
@@ -15,6 +16,7 @@ import torch
 from shardkeep._engine.ring import Slot
 from shardkeep._errors import CheckpointError, log
 from shardkeep._plan.boxes import Box, flat_boxes, flat_span, whole
+from shardkeep._state.streams import wait_for_copies
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORT_COPY = 64 << 10  # below this, letting go of the GIL costs more than the copy
@@ -48,10 +50,27 @@ def pin(address: int, size: int, device: torch.device) -> bool:
     with torch.cuda.device(device):  # or else CUDA would open a context on device 0
         status = int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
         if status:
-            log.info("Cannot pin %d bytes (CUDA error %d), so copies to and from the GPU are slower.", size, status)
+            _say_unpinned(status)
             with contextlib.suppress(RuntimeError):
                 torch.empty(1, device=device).fill_(1)  # the next launch reports the failure, and so clears it
     return not status
+
+
+@functools.cache
+def _say_unpinned(status: int) -> None:
+    log.warning("Host memory cannot be pinned (CUDA error %d), so copies to and from the GPU are slower.", status)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's memory."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def send_with_gaps(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A strided view on a device, by one flat copy. torch would first pack it in memory that is not pinned."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
+    flat = source.as_strided((reach,), (1,)).to(device, non_blocking=True, copy=True)
+    return flat.as_strided(source.shape, source.stride())
 
 
 class Fence:
@@ -60,12 +79,14 @@ class Fence:
     def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
         self.events: dict[torch.device, list[Any]] = {}
         if torch.cuda.is_initialized():
+            tensors = list(tensors)
             for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
                 if torch.cuda.is_current_stream_capturing():
                     raise CheckpointError("A CUDA graph is being captured. Save and load outside the capture.")
                 # Our own threads allocate on the default stream.
                 streams = {torch.cuda.current_stream(device), torch.cuda.default_stream(device)}
                 self.events[device] = [stream.record_event() for stream in streams]
+            wait_for_copies(tensors)
 
 
 class Copier:
@@ -87,10 +108,20 @@ class Copier:
         if is_flat(tensor):
             copy_memory(self._slot.address + at, tensor.data_ptr() + start, stop - start)
             return
+        if is_dense(tensor):
+            self.copy(self.tensor(at, torch.uint8, (stop - start,)), bytes_of(tensor)[start:stop])
+            return
         itemsize, everything = tensor.element_size(), whole(tensor.shape)
         for slab in flat_boxes(everything, start // itemsize, stop // itemsize):
             self.copy(self.tensor(at, tensor.dtype, slab.shape), tensor.detach()[slab.within(everything)])
             at += slab.numel * itemsize
+
+    def give_bytes(self, at: int, tensor: torch.Tensor, start: int, stop: int) -> None:
+        """The reverse of `take`, for a dense tensor."""
+        if is_flat(tensor):
+            copy_memory(tensor.data_ptr() + start, self._slot.address + at, stop - start)
+        else:
+            self.copy(bytes_of(tensor)[start:stop], self.tensor(at, torch.uint8, (stop - start,)))
 
     def give(self, at: int, dtype: torch.dtype, slab: Box, part: Box, target: torch.Tensor, held: Box) -> None:
         """Copy `part` of the `slab` that starts at position `at` of the slot to a tensor that holds the box `held`.
@@ -115,6 +146,8 @@ class Copier:
                 device = target.device if target.is_cuda else source.device
                 # Without the device, leaving the stream would open a context on device 0.
                 with torch.cuda.device(device), torch.cuda.stream(self._stream(device)):
+                    if source.is_cpu and not source.is_contiguous():
+                        source = send_with_gaps(source, device)
                     if lazy:  # between devices, torch conjugates ahead of the transfer, or twice if there are strides
                         source = source.resolve_conj().resolve_neg().to(target.device, target.dtype)
                     target.copy_(source, non_blocking=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from shardkeep._engine.copying import Copier, Fence, copy_memory, is_flat
+from shardkeep._engine.copying import Copier, Fence, is_dense
 from shardkeep._engine.ring import REQUEST, Slot
 from shardkeep._engine.spans import Piece, Span, merge, read_spans
 from shardkeep._errors import StateError
@@ -19,7 +19,7 @@ from shardkeep._state.values import DTYPES
 
 SLAB_BYTES = 8 << 20
 
-# A piece's `use` is the address that its chunk is copied to as it is, or else a list of these: the position in the
+# A piece's `use` is the tensor that its chunk is copied to as it is, or else a list of these: the position in the
 # chunk of a slab, the slab, the part of it to copy, and where to. For a chunk with strides it is a part and where to.
 _Copy = tuple[int, Box, Box, Wanted]
 
@@ -28,7 +28,6 @@ class Reads:
     """The requests that fill some tensors. Making it reads and checks headers; only `run` touches the tensors."""
 
     def __init__(self, source: Source, wanted: Sequence[Wanted], rank: int = 0) -> None:
-        self._wanted = wanted  # keeps alive the tensors whose addresses are noted
         pieces: list[Piece] = []
         overlaps: dict[tuple[object, int], tuple[Chunk, list[Wanted]]] = {}
         source.look_up([want[:3] for want in wanted])
@@ -39,12 +38,12 @@ class Reads:
             for chunk in source.chunks(key, node, box):
                 if chunk.strides is not None:
                     pieces += _strided_pieces(chunk, want, intersect(box, chunk.box))
-                elif chunk.box == box and target.dtype is DTYPES[node.dtype] and is_flat(target):
-                    address, start = target.data_ptr(), 0
+                elif chunk.box == box and target.dtype is DTYPES[node.dtype] and is_dense(target):
+                    start = 0
                     while chunk.size - start > REQUEST:
-                        pieces.append(Piece(key, chunk, start, start + REQUEST, address))
+                        pieces.append(Piece(key, chunk, start, start + REQUEST, target))
                         start += REQUEST
-                    pieces.append(Piece(key, chunk, start, chunk.size, address))
+                    pieces.append(Piece(key, chunk, start, chunk.size, target))
                 else:
                     overlaps.setdefault((chunk.file, chunk.offset), (chunk, []))[1].append(want)
         for chunk, wants in overlaps.values():
@@ -59,8 +58,8 @@ class Reads:
             with Copier(slot, fence) as copier:
                 for _, chunk, start, stop, use in span.pieces:
                     shift = chunk.offset - span.base
-                    if isinstance(use, int):
-                        copy_memory(use + start, slot.address + shift + start, stop - start)
+                    if isinstance(use, torch.Tensor):
+                        copier.give_bytes(shift + start, use, start, stop)
                         continue
                     if chunk.strides is not None:
                         part, want = use

@@ -10,8 +10,9 @@ With `overlap`, the tensors that only an optimizer changes are *deferred*: the c
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -22,7 +23,7 @@ from shardkeep._engine.copying import Fence
 from shardkeep._engine.offering import Offer, Share
 from shardkeep._engine.save import Save, SaveOptions
 from shardkeep._engine.writing import Item
-from shardkeep._errors import StateError, some
+from shardkeep._errors import StateError, log, some
 from shardkeep._plan import keys
 from shardkeep._state.held import Held, HeldBranch, HeldOptimizer, HeldTensor, nodes_of
 from shardkeep._state.optimizers import STATE, unwrapped
@@ -30,6 +31,7 @@ from shardkeep._torch_internals import version_of
 
 _LITTLE = 16 << 20
 _GRACE = 2.0  # seconds after which the other ranks count as late
+_SLOW_HASHING = 1.0  # seconds
 
 
 class _Phase:
@@ -66,13 +68,11 @@ class Staging:
         self._planned = False
         self._arena = Arena.take(cap)
         self._copying = 0
-        self._first_size = self._arena.size
-        self._oversized = False
 
     def copy_if_little(self) -> None:
         """On the calling thread, before the save starts."""
         limit = _LITTLE + (0 if self._deferred else self._arena.share)
-        self._copy_all(self._call, limit if self._cap is None else min(limit, self._cap))
+        self._copy_all(self._call, limit if self._cap is None else min(limit, self._cap), self._arena)
 
     def hold_caller(self) -> None:
         """On the calling thread, once the save has started."""
@@ -86,17 +86,22 @@ class Staging:
         if not phase.free.wait(self._grace):
             with self._lock:
                 if not (self._planned or phase.copied):
-                    self._copy_all(phase, self._room())
+                    self._copy_all(phase, self._room(), self._arena_for_all())
         phase.free.wait()
+
+    def _arena_for_all(self) -> Arena:
+        """Replicas that are copied for a late rank's sake go to memory that is neither pinned nor kept."""
+        held = sum(piece.nbytes for tensor in self._offer.tensors for piece in tensor.pieces)
+        return self._arena if self._cap is not None or held <= self._arena.share + _LITTLE else Arena(pins=False)
 
     def _room(self) -> int | None:
         return None if self._cap is None else self._cap - self._arena.used
 
-    def _copy_all(self, phase: _Phase, limit: int | None) -> None:
+    def _copy_all(self, phase: _Phase, limit: int | None, arena: Arena) -> None:
         pieces = {id(piece): piece for held in phase.tensors for piece in held.pieces}
         if limit is None or sum(map(footprint, pieces.values())) <= limit:
             self._copying += 1
-            copies = self._arena.copy(list(pieces.values()), self._offer.fence, lambda: None)
+            copies = arena.copy(list(pieces.values()), self._offer.fence, lambda: None)
             self._copying -= 1
             by_source = dict(zip(pieces, copies, strict=True))
             for held in phase.tensors:
@@ -128,17 +133,17 @@ class Staging:
                 staged[phase].append(item)
             else:
                 streamed[phase].append(item)
-        # Replicas that were copied for a late rank's sake must not stay in memory for good.
-        unwritten = self._arena.used - sum(item.size for item in ready)
-        self._oversized = unwritten > 2 * _LITTLE and self._arena.size > self._first_size
         to_reserve = _tensors(staged[self._call] + staged[self._step])
         found: comparing.Digests = {}
         for phase in (self._call, self._step):
             if staged[phase]:
                 ready += self._stage(saving.call, staged[phase], to_reserve)
                 to_reserve = []
+            since = time.monotonic()
             for spot, digests in saving.hash_replicas(self._compared(share, phase), fence, options).items():
                 found.setdefault(spot, {}).update(digests)
+            if time.monotonic() - since > _SLOW_HASHING and not phase.free.is_set() and saving.call.rank == 0:
+                _say_hashing_is_slow()
             if streamed[phase]:
                 saving.lap("stage")
                 saving.write(streamed[phase], fence, options)  # what passes the cap goes straight to storage
@@ -185,11 +190,21 @@ class Staging:
         with self._lock:
             self._planned = True
             self._drop_sources()
-            if not (self._copying or self._oversized):
+            if not self._copying:
                 self._arena.give_back()
             self._arena = Arena()
         self._call.free.set()
         self._step.free.set()
+
+
+@cache
+def _say_hashing_is_slow() -> None:
+    log.warning(
+        "Training waited over %g s while this save hashed the tensors that several ranks hold, as under DDP. That is "
+        "the cost of check_replicas, which proves them equal. With overlap=True, parameters and optimizer state are "
+        "hashed beside the next forward and backward.",
+        _SLOW_HASHING,
+    )
 
 
 def _copy(

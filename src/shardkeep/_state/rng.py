@@ -23,7 +23,11 @@ def set_state(state: dict[str, Any]) -> None:
     if "seed" in state:
         random.seed(state["seed"])
         np.random.seed(divmod(state["seed"], 2**32))
-        torch.manual_seed(state["seed"])
+        torch.default_generator.manual_seed(state["seed"])
+        if "offset" in state and torch.cuda.is_available():
+            torch.cuda.init()  # opens no context, and applies the script's `manual_seed`
+            for generator in torch.cuda.default_generators:
+                generator.set_offset(state["offset"])
         return
     random.setstate(state["random"])
     np.random.set_state(state["numpy"])
@@ -45,6 +49,12 @@ def _set_cuda_state(state: torch.Tensor) -> None:
 
 
 def derive(saved: bytes, rank: int, world_size: int) -> dict[str, Any]:
-    """A state for a rank that saved none: the same at every such load, and different for each rank."""
+    """A state for a rank that saved none: the same at every such load, and on the host different for each rank.
+
+    A CUDA generator keeps the seed that the script gave it, and all move to one new place in their streams. So ranks
+    that were seeded alike go on drawing alike, which DTensor's random operations need of the ranks of a mesh.
+    """
+    common = xxhash.xxh3_64_intdigest(b"%d/" % world_size + saved)
     # torch's CPU generator keeps 32 bits of a seed, so hashing the rank in could give two ranks one stream.
-    return {"seed": (xxhash.xxh3_64_intdigest(b"%d/" % world_size + saved) + rank) % 2**64}
+    cuda = {"offset": common % 2**56 * 4} if b'"cuda"' in saved else {}  # Philox moves in fours
+    return {"seed": (common + rank) % 2**64} | cuda

@@ -21,6 +21,7 @@ from shardkeep._plan import keys
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
 from shardkeep._state.records import Classes, Record
+from shardkeep._state.streams import wait_for_copies
 
 DTYPE_NAMES = {dtype: name for name in ITEMSIZE if isinstance(dtype := getattr(torch, name, None), torch.dtype)}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -166,6 +167,7 @@ class Encoder:
         if not self._arrays and (isinstance(value, torch.Tensor) or is_tensor_like(value)):
             raise NotPlain
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype in DTYPE_NAMES:
+            wait_for_copies([value])
             flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().reshape(-1))
             data = flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
             return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _b64(data)]}
