@@ -5,6 +5,7 @@ READY := .venv/.ready
 TEST_PYTHON ?= $(BIN)/python
 OUT ?= build/gpu
 DEVICE ?= cuda
+SCALE ?= $(if $(filter cpu,$(DEVICE)),0.01,1)
 
 .PHONY: demo test lint suite compat gpu bench soak
 
@@ -39,6 +40,19 @@ suite:
 
 compat:
 	.ci/compat
+
+# With the Python that it is given, and nothing installed. DEVICE=cpu rehearses it at a small size.
+gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(PYTHON) -c 'import sys, torch; torch.$(DEVICE).is_available() or sys.exit("No GPU. DEVICE=cpu rehearses without one.")'
+	mkdir -p "$(OUT)"
+	status=0; \
+	TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest tests/test_cuda.py --timeout 60 > "$(OUT)/tests.txt" 2>&1 || status=1; \
+	tail -n 40 "$(OUT)/tests.txt"; \
+	$(PYTHON) benchmarks/run.py --suites gpu --device $(DEVICE) --scale $(SCALE) --json "$(OUT)/benchmark.json" \
+		> "$(OUT)/benchmark.txt" 2>&1 || status=1; \
+	tail -n 60 "$(OUT)/benchmark.txt"; \
+	exit $$status
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg

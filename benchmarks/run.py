@@ -21,7 +21,8 @@ def main():
         for module in pkgutil.iter_modules(suites.__path__)
     }
     options = parse(found)
-    selection = {name: rows for name in options.suites or found if (rows := select(found[name].ROWS, options))}
+    chosen = options.suites or [name for name in found if name != "gpu" or options.device == "cuda" or options.list]
+    selection = {name: rows for name in chosen if (rows := select(found[name].ROWS, options))}
     if not selection:
         sys.exit("No row matches that selection. --list shows the rows and their contenders.")
     if options.list:
@@ -33,14 +34,14 @@ def main():
         sys.exit(f"--chart needs one of these rows: {', '.join(chart.ROWS)}.")
     options.directory.mkdir(parents=True, exist_ok=True)
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    results = {"command": sys.argv[1:], "ranks": options.ranks, "scale": options.scale}
+    results = {"command": sys.argv[1:], "ranks": options.ranks, "scale": options.scale, "device": options.device}
     results |= {"machine": machine.describe(options.directory), "rows": []}
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
     for name, rows in selection.items():
         suite = found[name]
         with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=options.directory) as scratch:
             repeats = options.repeats or suite.REPEATS
-            samples = suite.measure(Plan(rows, Path(scratch), options.ranks, options.scale, repeats))
+            samples = suite.measure(Plan(rows, Path(scratch), options.ranks, options.scale, repeats, options.device))
         judged = [report.judge(name, row, samples[row.name]) for row in rows]
         print(f"\n{name}: {suite.__doc__.splitlines()[0]}\n{report.table(judged)}", flush=True)
         results["rows"] += judged
@@ -63,6 +64,7 @@ def parse(found):
     parser.add_argument("--scale", type=positive(float), default=1.0, help="multiplies every size; targets are for 1")
     parser.add_argument("--repeats", type=positive(int), help="default: each suite's own")
     parser.add_argument("--ranks", type=positive(int), default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for the suite gpu")
     parser.add_argument("--directory", type=Path, default=ROOT / "build", help="a directory on the disk to measure")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmarks.json")
     parser.add_argument("--chart", type=Path, help="draw the headline rows to this SVG or PNG file")

@@ -62,7 +62,8 @@ def _kib(path, field):
 def describe(directory):
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
-    return {
+    gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return gpu | {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "memory": f"{_kib('/proc/meminfo', 'MemTotal') / MIB:.0f} GiB",

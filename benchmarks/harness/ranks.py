@@ -16,8 +16,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch.distributed.checkpoint", "torch.distributed.tensor"])
 
 
-def launch(world_size, function, *args):
-    """Give rank 0's `function(*args)`, run in new processes that form a Gloo group. This process serves the Store."""
+def launch(world_size, function, *args, backend="gloo"):
+    """Give rank 0's `function(*args)`, run in new processes that form a group. This process serves the Store."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -25,7 +25,9 @@ def launch(world_size, function, *args):
     try:
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_main, args=(rank, world_size, store.port, theirs, function, args))
+            process = _context.Process(
+                target=_main, args=(rank, world_size, store.port, backend, theirs, function, args)
+            )
             process.start()
             theirs.close()
             processes.append(process)
@@ -46,11 +48,13 @@ def launch(world_size, function, *args):
             process.join()
 
 
-def _main(rank, world_size, port, pipe, function, args):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _main(rank, world_size, port, backend, pipe, function, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # as under torchrun
     try:
-        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world_size)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world_size)
         reply = None, function(*args)
     except BaseException:
         reply = traceback.format_exc(), None
@@ -61,7 +65,7 @@ def _main(rank, world_size, port, pipe, function, args):
 
 def largest(figure):
     """The largest of the ranks' figures."""
-    figures = torch.tensor(figure, dtype=torch.float64)
+    figures = torch.tensor(figure, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(figures, dist.ReduceOp.MAX)
     return figures.item()
 

@@ -45,6 +45,7 @@ class Plan:
     ranks: int
     scale: float
     repeats: int
+    device: str = "cpu"
 
     def scaled(self, size):
         return max(1, round(size * self.scale))

@@ -129,7 +129,9 @@ def _compare(blobs: list[Sequence[bytes]]) -> Reply:
     agreements, commons, absent = zip(*blobs, strict=True)
     decode = functools.cache(msgspec.msgpack.decode)
     first = decode(commons[0])
-    if differing := {rank: own.items() ^ first.items() for rank, own in enumerate(map(decode, commons)) if own != first}:
+    if differing := {
+        rank: own.items() ^ first.items() for rank, own in enumerate(map(decode, commons)) if own != first
+    }:
         which = some(sorted({name for pairs in differing.values() for name, _ in pairs}))
         log.warning("The common state of %s differs from rank 0's, which is saved: %s.", name_ranks(differing), which)
     return Reply(_encode((all(agreements) and len(set(agreements)) == 1, decode(absent[0]))))

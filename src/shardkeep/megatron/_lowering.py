@@ -24,7 +24,9 @@ def storable(data: Any) -> Any:
     """An object's data. With CUDA graphs, the RNG tracker holds generators, which must come back as generators."""
     if not any(isinstance(leaf, torch.Generator) for leaf in nested_values([data])):
         return data
-    return dict_list_map_outplace(lambda leaf: generator_record(leaf) if isinstance(leaf, torch.Generator) else leaf, data)
+    return dict_list_map_outplace(
+        lambda leaf: generator_record(leaf) if isinstance(leaf, torch.Generator) else leaf, data
+    )
 
 
 def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:

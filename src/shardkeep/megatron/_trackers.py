@@ -98,7 +98,9 @@ class Tracking:
                 call.run(lambda: _write(root, files | {TRACKER: _text(step)}), f"writing {root.path(TRACKER)}")
             call.exchange()
         if loop and step and step[1] and previous_name:
-            present = {int(found[1]): found[0] for found in map(_ITERATION.fullmatch, root.names()) if found and found[1]}
+            present = {
+                int(found[1]): found[0] for found in map(_ITERATION.fullmatch, root.names()) if found and found[1]
+            }
             names = [present[each] for each in loop.expired(list(present), previous, int(step[1])) if each in present]
             threading.Thread(target=_delete, args=(root, names), name="shardkeep-prune").start()
 
@@ -148,7 +150,9 @@ def _furthest(blobs: list[Sequence[bytes]], root: Directory) -> Reply:
     if not (behind := [rank for rank, each in enumerate(seen) if each != best]):
         return Reply()
     source = seen.index(best)
-    log.warning("The tracker files in %s differ. Those of %s become rank %d's.", root.location, name_ranks(behind), source)
+    log.warning(
+        "The tracker files in %s differ. Those of %s become rank %d's.", root.location, name_ranks(behind), source
+    )
     return Reply(b"%d" % source)
 
 
