@@ -10,6 +10,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import pathlib
 import signal
 import sys
 import types
@@ -111,6 +112,7 @@ torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _returns(None)
 vars(np).setdefault("product", np.prod)  # Megatron Core 0.15 calls it, and NumPy 2 has dropped it
 # Python 3.10 pickles a signal by its name, and Megatron then refuses its own checkpoint.
 torch.serialization.add_safe_globals([(signal.SIGTERM, "signal.SIGTERM")])
+pathlib.PosixPath.__module__ = "pathlib"  # likewise for the `pathlib._local` of Python 3.13
 
 
 def import_without_triton(name):

@@ -84,10 +84,12 @@ class FusedAdam(torch.optim.Optimizer):
         for group in filter(lambda group: group["params"], self.param_groups):
             step = group["step"] = group.get("step", 0) + 1
             first, second = group["betas"]
-            for weight in filter(lambda weight: weight.grad is not None, group["params"]):
+            for weight in group["params"]:
                 state = self.state[weight]
                 if not state:
                     state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+                if weight.grad is None:  # it has its state all the same, which Megatron-FSDP's saves rely on
+                    continue
                 mean = state["exp_avg"].lerp_(weight.grad, 1 - first) / (1 - first**step)
                 square = state["exp_avg_sq"].lerp_(weight.grad**2, 1 - second) / (1 - second**step)
                 weight -= group["lr"] * (mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight)

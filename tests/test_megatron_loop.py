@@ -26,7 +26,7 @@ GPT = """
     --normalization RMSNorm --disable-bias-linear --position-embedding-type rope --untie-embeddings-and-output-weights
 """
 TRAINING = """
-    --seq-length 16 --vocab-size 127 --attention-dropout 0 --hidden-dropout 0 --micro-batch-size 1 --global-batch-size 4
+    --seq-length 16 --vocab-size 255 --attention-dropout 0 --hidden-dropout 0 --micro-batch-size 1 --global-batch-size 4
     --train-iters 6 --lr 1e-2 --lr-decay-style constant --use-distributed-optimizer
 """
 SAVING = "--save run --load run --save-interval 2 --dist-ckpt-optim-fully-reshardable"
@@ -74,7 +74,7 @@ def test_a_resume_at_another_layout_gives_the_unbroken_losses(mode, tmp_path):
     def jobs(run):
         flags = SAVING, MODES[mode], "--exit-interval"
         return (
-            train(run, [tmp_path] * 2, install=False),
+            train(run, [tmp_path] * 4, layout(2, 2), install=False),
             train(run, [tmp_path] * 4, layout(2, 2), *flags, "2"),
             train(run, [tmp_path] * 4, layout(2, 1), *flags, "4"),
             train(run, [tmp_path] * 2, layout(1, 2), *flags, "6"),
@@ -93,7 +93,7 @@ def test_private_disks_are_all_pruned_and_resume_in_another_order_with_a_new_nod
     flags = SAVING, MODES[mode], "--save-interval 1 --save-retain-interval 3"
 
     def jobs(run):
-        unbroken = train(run, [tmp_path] * 2, install=False)
+        unbroken = train(run, [tmp_path] * 4, layout(2, 2), install=False)
         train(run, [first, first, second, second], layout(2, 2), *flags, "--exit-interval 4", after_step=linger)
         kept = [iterations(node / "run") for node in (first, second)]
         return unbroken, kept, train(run, [new, second, second, first], layout(2, 1), *flags)
@@ -185,15 +185,16 @@ def test_a_converted_model_starts_with_the_printed_flags_at_the_loss_of_transfor
 
         tokens = torch.stack([megatron_loop.Tokens()[index] for index in range(4)])
         rest = "--train-iters 1 --no-use-tokenizer-model-from-checkpoint-args"
-        return tokens, [train(run, [tmp_path] * 2, layout(2), flags, rest, model="", install=each) for each in (1, 0)]
+        return tokens.tolist(), [train(run, [tmp_path] * 2, layout(2), flags, rest, model="", install=each) for each in (1, 0)]
 
     tokens, runs = with_megatron(jobs)
+    tokens = torch.tensor(tokens)
     assert runs == [pytest.approx({1: model(tokens, labels=tokens).loss.item()}, abs=1e-5)] * 2
 
 
 FSDP = """
     --use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params --ckpt-format fsdp_dtensor --bf16
-    --save run --load run --save-interval 3
+    --grad-reduce-in-bf16 --save run --load run --save-interval 3
 """
 
 
