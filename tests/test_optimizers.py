@@ -359,3 +359,13 @@ def test_state_that_belongs_to_no_parameter_loads_into_a_fresh_optimizer(tmp_pat
     sk.save({"model": model, "optimizer": saved}, tmp_path)
     sk.load({"model": model, "optimizer": fresh}, tmp_path)
     assert_equal(fresh.state_dict(), saved.state_dict())
+
+
+def test_an_optimizer_whose_state_dict_is_from_before_its_first_step_is_refused(tmp_path):
+    run = models.plain(Net(0))
+    stale = run.optimizer.state_dict()
+    run.optimizer.register_state_dict_post_hook(lambda *_: stale)
+    sk.save(run.state(), tmp_path / "fresh")
+    with pytest.raises(sk.StateError, match="'optimizer' has state, but its state_dict"):
+        sk.save(run.train([0]).state(), tmp_path / "stepped")
+    assert not (tmp_path / "stepped").exists()

@@ -83,6 +83,7 @@ def test_modules_and_optimizers():
     model = nn.Linear(1, 1)
     require(model, "_non_persistent_buffers_set")
     require(model.state_dict(), "_metadata")
+    require(torch.optim.SGD(model.parameters()), "_optimizer_state_dict_post_hooks")
     hooks = {"pre": "_optimizer_load_state_dict_pre_hooks", "post": "_optimizer_load_state_dict_post_hooks"}
     for when, name in hooks.items():
         optimizer = torch.optim.SGD(model.parameters())

@@ -215,6 +215,19 @@ def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def live_state_dict(optimizer: Any) -> Any:
+    """Without Megatron-FSDP's hook, which is for DCP. Up to Core 0.16 it gives the state from before the first step."""
+    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", {})
+    every = dict(hooks)
+    for number, hook in every.items():
+        if "megatron_fsdp" in str(getattr(hook, "__module__", "")):
+            hooks[number] = lambda *_: None
+    try:
+        return optimizer.state_dict()
+    finally:
+        hooks.update(every)
+
+
 def loads_as_torch_does(optimizer: Any) -> bool:
     """Whether an optimizer adds nothing of its own to `load_state_dict`."""
     stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict

@@ -68,7 +68,7 @@ def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -
     optimizer = unwrapped(held.obj)
     local = local_optimizer(optimizer)
     try:
-        packed = local.state_dict()
+        packed = internals.live_state_dict(local)
     except Exception as error:
         raise StateError(f"Getting the state of {held.key!r} raised {type(error).__name__}: {error}") from error
     if not _is_standard(packed, local):
@@ -80,6 +80,11 @@ def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -
     if loading:
         held.scheduled = held.scheduled or _is_scheduled_through_wrapper(capture, optimizer)
         return  # what to allocate depends on the checkpoint
+    if not packed["state"] and any(isinstance(slots, dict) and slots for slots in local.state.values()):
+        raise StateError(
+            f"The optimizer {held.key!r} has state, but its state_dict() gives none, so a resumed run would lack it. "
+            "Look for a state_dict hook that returns an old result."
+        )
     slots = {
         id(tensor): packed["state"].get(number, {})
         for group, numbered in zip(local.param_groups, packed["param_groups"], strict=True)
