@@ -185,7 +185,9 @@ def test_a_converted_model_starts_with_the_printed_flags_at_the_loss_of_transfor
 
         tokens = torch.stack([megatron_loop.Tokens()[index] for index in range(4)])
         rest = "--train-iters 1 --no-use-tokenizer-model-from-checkpoint-args"
-        return tokens.tolist(), [train(run, [tmp_path] * 2, layout(2), flags, rest, model="", install=each) for each in (1, 0)]
+        return tokens.tolist(), [
+            train(run, [tmp_path] * 2, layout(2), flags, rest, model="", install=each) for each in (1, 0)
+        ]
 
     tokens, runs = with_megatron(jobs)
     tokens = torch.tensor(tokens)

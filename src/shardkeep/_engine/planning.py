@@ -33,11 +33,11 @@ def plan_offers(messages: Sequence[Sequence[bytes]], earlier: Planned | None = N
     offers = list(map(Blobs._make, messages))
     basis = _basis(offers)
     earlier = earlier if earlier and earlier.basis == basis else None
-    cohorts = (
-        [Cohort(old.outline, old.ranks, old.geometries) for old in earlier.cohorts] if earlier else _cohorts(offers)
-    )
+    cohorts = earlier.cohorts if earlier else _cohorts(offers)
     _add_facts(cohorts, offers)
     plan = plan_save(cohorts, _overlays(offers, cohorts), earlier.plan if earlier else None)
+    if earlier and plan.seats is earlier.plan.seats and plan.orders == earlier.plan.orders:
+        return earlier._replace(plan=plan)
     orders = {_orders_name(offers[cohort.ranks[0]].outline): _encode(plan.orders[cohort]) for cohort in cohorts}
     if earlier and plan.seats is earlier.plan.seats:
         parts = earlier.parts | orders

@@ -60,6 +60,7 @@ class Plan:
     orders: dict[Cohort, Orders] = field(default_factory=dict)
     seats: dict[int, Seats] = field(default_factory=dict)
     rank_local: dict[str, Reason] = field(default_factory=dict)
+    union: Union | None = field(default=None, compare=False, repr=False)
 
 
 class _Column(NamedTuple):
@@ -72,16 +73,16 @@ class _Column(NamedTuple):
 def plan_save(cohorts: list[Cohort], overlays: Iterable[Cohort] = (), earlier: Plan | None = None) -> Plan:
     """Plan a save, or raise a `StateError` that names the key at fault.
 
-    `earlier` is a plan for the same cohorts, in the same order, with other facts. Its tensors are planned again only
+    `earlier` is a plan for these very cohorts, from when they had other facts. Its tensors are planned again only
     if the facts change what the ranks keep for themselves. Otherwise the new plan has its very `seats`.
     """
-    union = Union(cohorts)
+    union = earlier.union.again() if earlier and earlier.union else Union(cohorts)
     if earlier is not None and earlier.rank_local == union.rank_local:
-        kept = zip(cohorts, earlier.orders.values(), strict=True)
-        orders = {cohort: Orders(old.duties, old.rank_local, {}) for cohort, old in kept}
+        orders = {cohort: Orders(old.duties, old.rank_local, {}) for cohort, old in earlier.orders.items()}
         plan = Plan(dict(earlier.tree), earlier.layouts, [], orders, earlier.seats, earlier.rank_local)
     else:
         plan = _Planner(cohorts, overlays, union).plan
+    plan.union = union
     _place_values(plan, union)
     return plan
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 
 from shardkeep._errors import StateError, name_ranks
@@ -47,19 +48,34 @@ class Union:
     """Every key with its holders, and the roots of the subtrees that are kept per rank."""
 
     def __init__(self, cohorts: list[Cohort]) -> None:
-        self.holders: dict[str, Holders] = {}
+        self._all: dict[str, Holders] = {}
         for cohort in cohorts:
             for key, item in cohort.outline.items():
-                self.holders.setdefault(key, []).append((cohort, item))
-        self.rank_local: dict[str, Reason] = {}
-        self._varying: dict[tuple[Cohort, int], bool] = {}
+                self._all.setdefault(key, []).append((cohort, item))
         self._children: dict[Cohort, dict[str, list[str]]] = {}
         self._strict: set[str] | None = None
-        for key, holders in self.holders.items():
+        self._open = list(self._all)  # the keys that are kept apart, or that other facts could set apart
+        self._judge()
+
+    def again(self) -> Union:
+        """For the same cohorts, once they have other facts. It does not go through the holders of strict tensors."""
+        union = copy.copy(self)
+        union._judge()
+        return union
+
+    def _judge(self) -> None:
+        self.holders = self._all
+        self.rank_local: dict[str, Reason] = {}
+        self._varying: dict[tuple[Cohort, int], bool] = {}
+        judged, self._open = self._open, []
+        for key in judged:
+            holders = self.holders[key]
             reason = self._reason_to_keep_apart(key, holders)
             if reason:
                 root = self._whole_object(key)
                 self.rank_local.setdefault(root, reason if root == key else "value")
+            if reason or getattr(holders[0][1], "fact", -1) >= 0:
+                self._open.append(key)
         if self.rank_local:
             roots = self.rank_local
             self.holders = {
