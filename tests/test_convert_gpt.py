@@ -93,6 +93,19 @@ def test_each_family_comes_back_bit_equal_with_its_config_or_from_the_args_alone
     assert torch.equal(logits_of(tmp_path / "rebuilt"), logits_of(original))
 
 
+def test_an_export_is_a_run_that_megatrons_load_flag_finds_also_once_it_is_copied(models, tmp_path):
+    report = sk.convert(models / "llama/hf", tmp_path / "out", to="megatron")
+    assert report.flags[:2] == (
+        "--norm-epsilon",
+        str(transformers.AutoConfig.from_pretrained(models / "llama/hf").rms_norm_eps),
+    )
+    shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    shutil.move(tmp_path / "out", tmp_path / "moved")
+    for root in tmp_path / "copy", tmp_path / "moved":
+        assert (root / "latest_checkpointed_iteration.txt").read_text() == "release"
+        assert sk.inspect(root / "release").format == "megatron"
+
+
 def run_in_megatron(directory):
     """The logits of a `GPTModel` that is built from a checkpoint's args and loaded from it."""
     from megatron.core import dist_checkpointing

@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep.megatron import _install
+from shardkeep.megatron import _choosing, _install
 from shardkeep.megatron import dist_checkpointing as dc
 from shardkeep.megatron.dist_checkpointing.core import CheckpointingException
 from shardkeep.megatron.dist_checkpointing.mapping import ShardedObject, ShardedTensor
@@ -214,3 +215,28 @@ def test_install_follows_the_signatures_of_later_releases(tmp_path):
         routed(twice, tmp_path, novel=1)
     routed(twice, tmp_path, None, False, None)
     assert torch.equal(sk.read(tmp_path)["w"], WHOLE)
+
+
+def test_shards_travel_to_rank_0_only_when_some_ranks_have_changed(tmp_path):
+    def job(rank):
+        def save(step, cut, replica=0):
+            rows = WHOLE[:cut] if rank == 0 else WHOLE[cut:]
+            part = ShardedTensor("w", rows + step, rows.dtype, rows.shape, WHOLE.shape, (cut * rank, 0), None)
+            state = {"w": part, "both": shard("both", WHOLE + step, replica_id=replica), "step": step}
+            (tmp_path / str(step)).mkdir(exist_ok=True)
+            dc.save(state, tmp_path / str(step))
+            return decide.call_count
+
+        with mock.patch.object(_choosing, "_decide", wraps=_choosing._decide) as decide:
+            counts = [save(0, 1, rank), save(1, 1, rank), save(2, 2, rank), save(3, 2, rank)]
+            for _ in range(2):  # only rank 1's shard changes, to a second main replica
+                with pytest.raises(sk.CheckpointError, match="'both'"):
+                    save(9, 2, 0)
+            return [*counts, save(4, 2, 1 - rank)]
+
+    assert run_ranks(2, job)[0] == [1, 1, 2, 2, 5]
+    for step in range(5):
+        saved = sk.read(tmp_path / str(step))
+        assert (
+            saved["step"] == step and torch.equal(saved["w"], WHOLE + step) and torch.equal(saved["both"], WHOLE + step)
+        )

@@ -56,12 +56,19 @@ def gpt(tensor_parallel, pipeline_parallel, seed):
     return model
 
 
+def queue_class():
+    """The one that this release's training loop uses by default."""
+    if importlib.util.find_spec("nvidia_resiliency_ext"):
+        return importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core").AsyncCallsQueue
+    return importlib.import_module("megatron.core.dist_checkpointing.strategies.async_utils").AsyncCallsQueue
+
+
 def job(rank, root):
     import megatron_cpu
     from megatron.core import dist_checkpointing as dc
     from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
-    from megatron.core.dist_checkpointing.strategies import async_utils, fully_parallel
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
     from megatron.core.enums import ModelType
     from megatron.core.transformer.enums import AttnBackend
 
@@ -86,7 +93,7 @@ def job(rank, root):
     model = gpt(2, 2, seed=rank // 2)
     with megatron_cpu.helper_processes():
         dc.save({"model": model.sharded_state_dict(), "args": args}, theirs)
-    queue, finalized = async_utils.AsyncCallsQueue(), []  # as in the training loop, it is older than install()
+    queue, finalized = queue_class()(), []  # as in the training loop, it is older than install()
     sharded = model.sharded_state_dict()
     group = parallel_state.get_data_parallel_group()
     strategy = fully_parallel.FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), group)
@@ -127,6 +134,93 @@ def test_a_gpt_saved_at_tp2_pp2_on_private_disks_loads_at_tp4_and_tp1_as_megatro
     assert not trackers[0].exists() and trackers[1].read_text() == "42"  # rank 0's is the training loop's to write
 
 
+def alone(function):
+    return with_megatron(lambda run: run(1, lambda rank: function()))[0]
+
+
+@pytest.mark.parametrize("absent", ["load_common_state_dict", "close"])
+def test_a_release_that_cannot_be_served_is_refused_with_nothing_replaced(absent):
+    def job():
+        from megatron.core import dist_checkpointing as dc
+
+        import shardkeep.megatron
+
+        def routes():
+            return dc.save, dc.serialization.load, queue_class().schedule_async_request
+
+        before = routes()
+        with pytest.MonkeyPatch.context() as patch:
+            for owner in [queue_class()] if absent == "close" else [dc, dc.serialization]:
+                patch.delattr(owner, absent)
+            for _ in range(2):
+                with pytest.raises(sk.CheckpointError, match=f"replaced nothing.*{absent}.*0.15 to 0.21"):
+                    shardkeep.megatron.install()
+            assert routes() == before
+        shardkeep.megatron.install()
+        return [new is old for new, old in zip(routes(), before, strict=True)]
+
+    assert alone(job) == [False] * 3
+
+
+def test_generators_in_the_rng_tracker_come_back_as_generators_from_either_format(tmp_path):
+    def job():
+        import megatron_cpu
+        from megatron.core import dist_checkpointing as dc
+
+        import shardkeep.megatron
+
+        def state(generator):
+            return {"rng": dc.ShardedObject("rng_state", [{"tracker": {"model": generator}}], (1,), (0,))}
+
+        generator, paths = torch.Generator().manual_seed(5), [tmp_path / "theirs", tmp_path / "ours"]
+        torch.rand(3, generator=generator)
+        for path in paths:
+            path.mkdir()
+            with megatron_cpu.helper_processes():
+                dc.save(state(generator), path)
+            shardkeep.megatron.install()
+        loaded = [dc.load(state(None), path)["rng"][0]["tracker"]["model"] for path in paths]
+        return [torch.rand(3, generator=each).tolist() for each in (generator, *loaded)]
+
+    expected, *drawn = alone(job)
+    assert drawn == [expected] * 2
+    assert [sk.inspect(tmp_path / name).format for name in ("theirs", "ours")] == ["megatron", "shardkeep"]
+
+
+@pytest.mark.since(megatron="0.21")
+def test_the_common_state_may_be_asked_for_with_cache_metadata(tmp_path):
+    def job():
+        from megatron.core import dist_checkpointing as dc
+
+        import shardkeep.megatron
+
+        shardkeep.megatron.install()
+        dc.save({"iteration": 7}, tmp_path)
+        return dc.load_common_state_dict(tmp_path, cache_metadata=True)
+
+    assert alone(job) == {"iteration": 7}
+
+
+@pytest.mark.since(megatron="0.19")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_without_install_a_request_that_was_told_of_nvrx_finalizes_on_its_queue(persistent, tmp_path):
+    def job():
+        queue, finalized, weight = queue_class()(persistent=persistent), [], torch.arange(4.0)
+        if persistent:
+            queue.warmup_persistent_caller(0, mp_mode="fork", cpu_shm_mode=True)
+        state = {"w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", weight)}
+        request = dist_checkpointing.save(state, tmp_path, async_sharded_save=True, async_strategy="nvrx")
+        request.add_finalize_fn(lambda: finalized.append(sk.read(tmp_path)["w"].tolist()))
+        queue.schedule_async_request(request)
+        weight.zero_()
+        queue.maybe_finalize_async_calls(blocking=True)
+        queue.close()
+        return finalized
+
+    assert alone(job) == [[0, 1, 2, 3]]
+
+
+@pytest.mark.before(megatron="0.17")
 def test_every_exported_name_is_one_of_megatrons_and_no_other_is_public():
     root = Path(dist_checkpointing.__file__).parent
     real = Path(importlib.util.find_spec("megatron").submodule_search_locations[0], "core", "dist_checkpointing")

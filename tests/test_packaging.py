@@ -80,3 +80,15 @@ def test_every_import_is_declared():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     assert imported - sys.stdlib_module_names - {"shardkeep"} == declared
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", "3 skipped"), ("1", "1 failed, 1 skipped, 1 error")])
+def test_in_ci_only_a_cuda_test_may_skip(ci, outcome, tmp_path):
+    tests = Path(__file__).parent
+    (tmp_path / "conftest.py").write_text((tests / "conftest.py").read_text())
+    (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('absent')\n")
+    skips = "def test_{}(): pytest.skip('why')\n"
+    (tmp_path / "test_skips.py").write_text(f"import pytest\n{skips.format('a')}@pytest.mark.cuda\n{skips.format('b')}")
+    command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", "-W", "ignore", "--color=no"]
+    ran = subprocess.run(command, cwd=tmp_path, env=os.environ | {"CI": ci}, capture_output=True, text=True, timeout=90)
+    assert f" {outcome} in " in ran.stdout

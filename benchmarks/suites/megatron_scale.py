@@ -98,7 +98,8 @@ def measure(plan):
         for step in range(1 + plan.repeats):
             (plan.directory / str(step)).mkdir()
             with ThreadPoolExecutor(meeting.size) as pool:
-                times.append(list(pool.map(in_turn, range(meeting.size), [step] * meeting.size))[0])
+                first, *_ = pool.map(in_turn, range(meeting.size), [step] * meeting.size)
+            times.append(first)
             gc.collect()
     finally:
         gc.enable()

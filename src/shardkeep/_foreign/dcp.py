@@ -62,7 +62,7 @@ class DcpSource(ForeignSource):
         data = self.read_listing(METADATA)
         with self.parsing(METADATA):
             root = pickles.parse(data)
-            if not (type(root) is pickles.Obj and root.name.endswith(":Metadata")):
+            if not (type(root) is pickles.Obj and root.name.endswith((":Metadata", ":MCoreMetadata"))):
                 raise ValueError("it is not the metadata of a distributed checkpoint")
             self.metadata: dict[str, Any] = root.state
             self._list_ranges(self.metadata["storage_data"])

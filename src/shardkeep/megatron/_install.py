@@ -184,6 +184,7 @@ class _Router:
         def routed(*args: Any, **options: Any) -> Any:
             given = theirs.bind(*args, **options).arguments  # by name, since positions differ between releases
             given.pop("async_strategy", None)  # whichever queue it names is ours
+            given.pop("cache_metadata", None)  # a manifest is quick to read
             refuse_msc(given.get("checkpoint_dir"))
             for name in [name for name in given if name not in ours and not takes_any]:
                 if given.pop(name) != theirs.parameters[name].default:

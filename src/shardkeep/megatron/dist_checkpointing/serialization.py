@@ -114,8 +114,8 @@ def _check_strategy(strategy: object, action: StrategyAction) -> None:
 
 
 @megatron_errors()
-def load_common_state_dict(checkpoint_dir: Path, cache_metadata: bool = False) -> StateDict:
-    """Any rank may call this by itself. `cache_metadata` has no effect."""
+def load_common_state_dict(checkpoint_dir: Path) -> StateDict:
+    """Any rank may call this by itself."""
     catalog = peek_catalog(checkpoint_dir)
     register_classes()
     if catalog.encoded_common is not None:
