@@ -277,7 +277,8 @@ def test_the_command_shows_a_bar_in_a_terminal_and_prints_json(source, tmp_path)
                 shown += piece
         report = json.loads(process.stdout.read())
     assert process.returncode == 0 and b"Converting" in shown and b"100%" in shown
-    assert report == {"path": str(tmp_path / "hf"), "tensors": 8, "bytes": sum(t.nbytes for t in weights().values())}
+    size = sum(t.nbytes for t in weights().values())
+    assert report == {"path": str(tmp_path / "hf"), "tensors": 8, "bytes": size, "flags": []}
 
 
 @pytest.mark.parametrize("to", ["shardkeep", "dcp", "megatron", "hf"])

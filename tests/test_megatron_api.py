@@ -218,11 +218,13 @@ def test_install_follows_the_signatures_of_later_releases(tmp_path):
 
 
 def test_shards_travel_to_rank_0_only_when_some_ranks_have_changed(tmp_path):
+    whole = torch.arange(12.0).reshape(3, 4)
+
     def job(rank):
         def save(step, cut, replica=0):
-            rows = WHOLE[:cut] if rank == 0 else WHOLE[cut:]
-            part = ShardedTensor("w", rows + step, rows.dtype, rows.shape, WHOLE.shape, (cut * rank, 0), None)
-            state = {"w": part, "both": shard("both", WHOLE + step, replica_id=replica), "step": step}
+            rows = whole[:cut] if rank == 0 else whole[cut:]
+            part = ShardedTensor("w", rows + step, rows.dtype, rows.shape, whole.shape, (cut * rank, 0), None)
+            state = {"w": part, "both": shard("both", whole + step, replica_id=replica), "step": step}
             (tmp_path / str(step)).mkdir(exist_ok=True)
             dc.save(state, tmp_path / str(step))
             return decide.call_count
@@ -238,5 +240,5 @@ def test_shards_travel_to_rank_0_only_when_some_ranks_have_changed(tmp_path):
     for step in range(5):
         saved = sk.read(tmp_path / str(step))
         assert (
-            saved["step"] == step and torch.equal(saved["w"], WHOLE + step) and torch.equal(saved["both"], WHOLE + step)
+            saved["step"] == step and torch.equal(saved["w"], whole + step) and torch.equal(saved["both"], whole + step)
         )

@@ -7,8 +7,6 @@ import enum
 import io
 from typing import Any, TypeVar
 
-import torch
-
 from shardkeep._errors import StateError, some
 
 C = TypeVar("C", bound=type)
@@ -89,8 +87,6 @@ class Classes:
     def build(self, record: Record) -> Any:
         if record.name == BYTES_IO and type(record.data.get("data")) is bytes:
             return io.BytesIO(record.data["data"])
-        if record.name == GENERATOR:
-            return _generator(record)
         cls = self._find(record)
         if cls is None:
             return record
@@ -106,21 +102,6 @@ class Classes:
             moved = [known for known in self._known.values() if known.__qualname__ == short]
             cls = moved[0] if len(moved) == 1 else None
         return cls if cls is not None and kind_of(cls) == record.kind else None
-
-
-def generator_record(generator: torch.Generator) -> Record:
-    _, args, state = generator.__reduce__()  # type: ignore[misc, str-unpack, unused-ignore]
-    return Record("dataclass", GENERATOR, {"args": args, "state": state})
-
-
-def _generator(record: Record) -> torch.Generator | Record:
-    """It stays a record on a machine that lacks its device."""
-    match record.data:
-        case {"args": (torch.device() as device,), "state": (int(), _, torch.Tensor() as state)} if (
-            device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
-        ):
-            return torch.Generator(device).set_state(state)
-    return record
 
 
 def _build(cls: Any, record: Record) -> Any:

@@ -20,7 +20,7 @@ from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.values import DTYPE_NAMES
 from shardkeep.megatron._catalog import Catalog, find_catalog
 from shardkeep.megatron._kinds import FACTORY, LOCAL, OBJECT, is_sharded, kind_of
-from shardkeep.megatron._lowering import dense, pieces_of, register_classes
+from shardkeep.megatron._lowering import dense, pieces_of, register_classes, restored
 from shardkeep.megatron._meeting import Claim, check_access, claim_of, decode_claims, meet
 from shardkeep.megatron.dist_checkpointing.dict_utils import (
     dict_list_map_outplace,
@@ -138,7 +138,7 @@ class Loading:
                 return leaf
             if leaf.key in self.unexpected:
                 return _ABSENT
-            return target[leaf.unique_key] if kind_of(leaf) == OBJECT else self._filled[id(leaf)]
+            return restored(target[leaf.unique_key]) if kind_of(leaf) == OBJECT else self._filled[id(leaf)]
 
         # In a tuple, a loaded value stays one leaf even if it is a dict or a list.
         wrapped = dict_list_map_outplace(lambda leaf: (loaded(leaf),), self._sharded)

@@ -9,7 +9,7 @@ import torch
 
 from shardkeep._errors import StateError
 from shardkeep._plan.boxes import Box
-from shardkeep._state.records import generator_record, kind_of, register
+from shardkeep._state.records import GENERATOR, Record, kind_of, register
 from shardkeep.megatron._meeting import Place
 from shardkeep.megatron.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 
@@ -24,9 +24,31 @@ def storable(data: Any) -> Any:
     """An object's data. With CUDA graphs, the RNG tracker holds generators, which must come back as generators."""
     if not any(isinstance(leaf, torch.Generator) for leaf in nested_values([data])):
         return data
-    return dict_list_map_outplace(
-        lambda leaf: generator_record(leaf) if isinstance(leaf, torch.Generator) else leaf, data
-    )
+    return dict_list_map_outplace(_generator_record, data)
+
+
+def restored(data: Any) -> Any:
+    """The inverse of `storable`. A generator copies its state, so this must wait until the load has filled that."""
+    if not any(isinstance(leaf, Record) and leaf.name == GENERATOR for leaf in nested_values([data])):
+        return data
+    return dict_list_map_outplace(_generator, data)
+
+
+def _generator_record(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Generator):
+        return leaf
+    _, args, state = leaf.__reduce__()  # type: ignore[misc, str-unpack, unused-ignore]
+    return Record("dataclass", GENERATOR, {"args": args, "state": state})
+
+
+def _generator(leaf: Any) -> Any:
+    """It stays a record on a machine that lacks its device."""
+    match leaf.data if isinstance(leaf, Record) and leaf.name == GENERATOR else None:
+        case {"args": (torch.device() as device,), "state": (int(), _, torch.Tensor() as state)} if (
+            device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+        ):
+            return torch.Generator(device).set_state(state)
+    return leaf
 
 
 def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
