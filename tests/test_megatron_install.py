@@ -66,7 +66,6 @@ def queue_class():
 def job(rank, root):
     import megatron_cpu
     from megatron.core import dist_checkpointing as dc
-    from megatron.core import parallel_state
     from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
     from megatron.core.dist_checkpointing.strategies import fully_parallel
     from megatron.core.enums import ModelType
@@ -95,9 +94,9 @@ def job(rank, root):
         dc.save({"model": model.sharded_state_dict(), "args": args}, theirs)
     queue, finalized = queue_class()(), []  # as in the training loop, it is older than install()
     sharded = model.sharded_state_dict()
-    group = parallel_state.get_data_parallel_group()
-    strategy = fully_parallel.FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), group)
     expected = {size: loaded(size, theirs) for size in (4, 1)}
+    group = [dist.new_group([each]) for each in range(4)][rank]  # Megatron has destroyed that model's groups
+    strategy = fully_parallel.FullyParallelSaveStrategyWrapper(get_default_save_sharded_strategy(), group)
 
     shardkeep.megatron.install()
     shardkeep.megatron.install()
@@ -207,7 +206,7 @@ def test_without_install_a_request_that_was_told_of_nvrx_finalizes_on_its_queue(
     def job():
         queue, finalized, weight = queue_class()(persistent=persistent), [], torch.arange(4.0)
         if persistent:
-            queue.warmup_persistent_caller(0, mp_mode="fork", cpu_shm_mode=True)
+            queue.warmup_persistent_caller(0)
         state = {"w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", weight)}
         request = dist_checkpointing.save(state, tmp_path, async_sharded_save=True, async_strategy="nvrx")
         request.add_finalize_fn(lambda: finalized.append(sk.read(tmp_path)["w"].tolist()))

@@ -142,6 +142,45 @@ def test_a_job_that_is_killed_while_it_announces_its_first_save_starts_again_on_
     assert_unbroken(half_announced, unbroken, 3)
 
 
+def test_a_node_with_another_run_or_a_tracker_that_was_set_back_is_refused_and_an_old_node_is_not(tmp_path):
+    a, b, old, other = (tmp_path / name for name in ("a", "b", "old", "other"))
+
+    def jobs(run):
+        unbroken = train(run, [tmp_path] * 2, install=False)
+        train(run, [other], SAVING, "--seed 5")
+        train(run, [a, b], SAVING, "--exit-interval 2")
+        shutil.copytree(b, old)
+        train(run, [a, b], SAVING, "--exit-interval 4")
+        with pytest.raises(AssertionError, match="one run on this node, at iter_0000004, and another on rank 2's"):
+            train(run, [a, b, other, other], SAVING)
+        assert [(node / "run" / TRACKER).read_text() for node in (a, b, other)] == ["4", "4", "6"]
+        back = shutil.copytree(a, tmp_path / "back")
+        (back / "run" / TRACKER).write_text("2")
+        (back / "run/latest_train_state.pt").unlink(missing_ok=True)
+        with pytest.raises(AssertionError, match="was set back to iter_0000002"):
+            train(run, [back, b], SAVING)
+        return unbroken, train(run, [old, old, a, b], SAVING)
+
+    unbroken, resumed = with_megatron(jobs)
+    assert_unbroken(resumed, unbroken, 5)
+
+
+def test_a_new_node_gets_a_chosen_step_and_never_trains_without_the_checkpoints_args(tmp_path):
+    first, new, newer = (tmp_path / name for name in "abc")
+    saved_args = "--use-checkpoint-args --no-use-tokenizer-model-from-checkpoint-args"
+
+    def jobs(run):
+        unbroken = train(run, [first] * 2, SAVING, "--rotary-base 5")
+        chosen = train(run, [new, first], SAVING, "--rotary-base 5 --ckpt-step 2 --save other")
+        with pytest.raises(AssertionError, match="start the job again"):
+            train(run, [first, newer], SAVING, saved_args, "--ckpt-step 4 --save other")
+        return unbroken, chosen, train(run, [first, newer], SAVING, saved_args, "--ckpt-step 4 --save another")
+
+    unbroken, chosen, again = with_megatron(jobs)
+    assert_unbroken(chosen, unbroken, 3)
+    assert_unbroken(again, unbroken, 5)
+
+
 def test_a_run_moves_from_megatrons_format_to_ours_and_back(tmp_path):
     def jobs(run):
         unbroken = train(run, [tmp_path] * 2, SAVING, install=False)
@@ -210,12 +249,16 @@ def test_megatron_fsdp_resumes_on_half_the_ranks_with_adams_state(mode, tmp_path
             train(run, [node] * 4, *flags, "--exit-interval 3", install=node is ours)
             shutil.copytree(node, f"{node}-copy")
             results.append(train(run, [node] * 2, *flags, install=node is ours))
+        command(ours / "run/iter_0000003", tmp_path / "back/run")
+        results.append(train(run, [tmp_path / "back"] * 2, FSDP, install=False))
         return *results, train(run, [f"{own}-copy"] * 2, FSDP), train(run, [tmp_path] * 4, FSDP, install=False)
 
-    by_megatron, by_us, from_megatrons, unbroken = with_megatron(jobs)
-    assert by_us == from_megatrons == by_megatron
+    by_megatron, by_us, converted_back, from_megatrons, unbroken = with_megatron(jobs)
+    assert by_us == converted_back == from_megatrons == by_megatron
     assert_unbroken(by_us, unbroken, 4, tolerance=5e-3)  # in bfloat16, sums depend on the number of ranks
     assert sk.inspect(ours / "run/iter_0000003").format == "shardkeep"
+    with pytest.raises(sk.NotFoundError, match="it is a Megatron run.*iter_0000006"):  # its top has only the start
+        sk.inspect(tmp_path / "back/run")
 
 
 def test_an_msc_path_is_refused_before_the_first_step(tmp_path):

@@ -20,7 +20,8 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from shardkeep._cluster.call import Reply
 from shardkeep._engine.opening import Path
-from shardkeep._errors import NotFoundError, log
+from shardkeep._errors import CheckpointError, NotFoundError, log
+from shardkeep._foreign.megatron import DCP_NOTE
 from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
 from shardkeep._storage.places import directory_at
@@ -30,9 +31,6 @@ from shardkeep.megatron._lowering import register_classes
 from shardkeep.megatron._meeting import meet, refuse_msc
 from shardkeep.megatron._saving import Saving
 from shardkeep.megatron.dist_checkpointing.strategies.async_utils import _request_for
-
-#: Names the note of a checkpoint that has the loop's state dict as it is nested, and no Megatron shards.
-DCP_NOTE = "megatron_dcp"
 
 Function = Callable[..., Any]
 
@@ -63,8 +61,16 @@ class Loop:
             roots.append(settings.non_persistent_global_ckpt_dir or (load and os.path.join(load, "non_persistent")))
         for root in [settings.save, *roots]:  # `save` too, or the job would train until its first save
             refuse_msc(root)
+        step = given.get("ckpt_step", getattr(settings, "ckpt_step", None))
         for root in filter(None, roots):
-            _trackers.agree(root, self._trackers, given.get("checkpoint_group"))
+            lacked, run = _trackers.agree(root, self._trackers, step, given.get("checkpoint_group"))
+            if run and settings.save and os.path.realpath(root) == os.path.realpath(settings.save):
+                _trackers.Tracking.run = run
+            if lacked and getattr(settings, "use_checkpoint_args", False):
+                raise CheckpointError(
+                    f"Some nodes lacked the latest files of {root} when --use-checkpoint-args was applied, so their "
+                    "ranks may have built another model. They have the files now: start the job again."
+                )
         return original(*args, **options)
 
     def checkpoint_format(self, original: Function, path: Path, *args: Any, **options: Any) -> Any:

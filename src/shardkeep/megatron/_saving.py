@@ -13,7 +13,7 @@ from shardkeep._engine.pending import Hooks, PendingSave, start_async, wait_for_
 from shardkeep._engine.save import Save, SaveOptions
 from shardkeep._engine.user_files import UserFiles
 from shardkeep._storage.places import directory_at
-from shardkeep.megatron._trackers import Tracking
+from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
 
 class Saving(Hooks):
@@ -25,7 +25,8 @@ class Saving(Hooks):
 
     def _options(self) -> SaveOptions:
         directory = directory_at(self.path)
-        return SaveOptions(directory, UserFiles(None), overwrite=True, check_replicas=False, notes=self._notes)
+        notes = self._notes | ({RUN_NOTE: Tracking.run} if self.tracking.is_in_loop else {})
+        return SaveOptions(directory, UserFiles(None), overwrite=True, check_replicas=False, notes=notes)
 
     def _open_call(self) -> Call:
         wait_for_pending()

@@ -14,7 +14,7 @@ import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import msgspec
 import torch
@@ -25,13 +25,17 @@ from shardkeep._cluster.call import Call, Reply
 from shardkeep._engine.save import Save
 from shardkeep._errors import CheckpointError, log, name_ranks
 from shardkeep._foreign.detect import TRACKER
+from shardkeep._formats import discovery
 from shardkeep._formats import manifest as manifests
+from shardkeep._formats.discovery import Sighting
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.places import directory_at
 from shardkeep.megatron._meeting import meet
 
 #: From Megatron 0.21 on, this file counts before `TRACKER`.
 TRAIN_STATE = "latest_train_state.pt"
+#: Names the manifest's note with an id that all saves of one run share, across restarts.
+RUN_NOTE = "megatron_run"
 #: What rank 0 adds to an iteration's directory, and every rank then looks for.
 _BESIDE = ("run_config.yaml", "train_state.pt")
 _ITERATION = re.compile(r"iter_(\d+)|release")
@@ -63,11 +67,13 @@ class Tracking:
 
     installed: ClassVar[bool] = False
     within: ClassVar[LoopSave | None] = None
+    run: ClassVar[str] = secrets.token_hex(8)  # rank 0's counts
 
     def __init__(self) -> None:
         self._loop = Tracking.within
         self._directory: Directory | None = None  # None if there is nothing to do on any rank
         self._writes = False
+        self.is_in_loop = self._loop is not None
 
     def find_nodes(self, saving: Save) -> None:
         """A round of the save's call, after its commit."""
@@ -84,7 +90,7 @@ class Tracking:
             self.follow()
 
     def follow(self) -> None:
-        """Every rank calls this. No node deletes an iteration before all have left it behind."""
+        """Every rank calls this. Old iterations are deleted only after every node has the new tracker."""
         if self._directory is None:
             return
         loop, root = self._loop, self._directory.parent()
@@ -116,26 +122,76 @@ def loop_save(save: LoopSave) -> Iterator[None]:
         tracking.follow()
 
 
-def agree(path: str, trackers: Sequence[str], group: dist.ProcessGroup | None) -> None:
-    """Before a load, give every node the files of the one that is furthest on. Every rank calls this."""
+class _Latest(NamedTuple):
+    """What one node would load: the iteration, and a summary of the files that lead to it."""
+
+    step: int
+    count: int  # type: ignore[assignment]
+    name: str
+    digest: int
+    save: Sighting
+    run: str
+
+
+def agree(path: str, trackers: Sequence[str], step: int | None, group: dist.ProcessGroup | None) -> tuple[bool, str]:
+    """Before a load, give every node the files of the one that is furthest on. Every rank calls this.
+
+    `step` is an iteration to load in place of the tracked one. Returns whether any node lacked files, and the run's id.
+    """
     root = directory_at(path)
     with meet("Megatron's tracker files", group) as call:
+        lacked, run = _catch_up(call, root, trackers, None)
+        return (_catch_up(call, root, [], step)[0] or lacked if step else lacked), run
 
-        def look() -> tuple[int, str, Files, list[int]]:
-            step, name = _tracked(root, trackers)
-            return step, name, _files(root, name, trackers), manifests.generations(root.names(name)) if name else []
 
-        step, name, own, generations = call.run(look, f"reading {root.path(TRACKER)}")
-        count = sum(data is not None for data in own.values()) + bool(generations)
-        seen = msgspec.msgpack.encode((step, count, xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(own))))
-        if not (source := call.exchange([seen], lambda blobs: _furthest(blobs, root))):
-            return
-        if call.rank == int(source) and generations:
-            newest = f"{name}/{manifests.file_name(generations[-1])}"
-            own = {newest: root.read(newest, manifests.MAX_BYTES)} | own
-        files = _spread(call, own if call.rank == int(source) else None)
+def _catch_up(call: Call, root: Directory, trackers: Sequence[str], chosen: int | None) -> tuple[bool, str]:
+    def look() -> tuple[_Latest, Files]:
+        step, name = (chosen, f"iter_{chosen:07d}") if chosen else _tracked(root, trackers)
+        found = discovery.look(root.child(name)) if name else discovery.Found(Sighting())
+        files = _files(root, name, trackers)
+        digest, run = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(files)), ""
+        if found.manifest:
+            files = {f"{name}/{manifests.file_name(found.sighting.generation)}": found.data} | files
+            run = str(found.manifest.notes.get(RUN_NOTE, ""))
+        return _Latest(step, sum(data is not None for data in files.values()), name, digest, found.sighting, run), files
+
+    own, files = call.run(look, f"reading {root.path(TRACKER)}")
+    reply = call.exchange([msgspec.msgpack.encode(own)], _furthest)
+    source, best, behind, lacked = msgspec.msgpack.decode(reply, type=tuple[int, _Latest, list[int], bool])
+    if behind:
+        if own != best:
+            call.run(lambda: _check_may_follow(root, trackers, own, best, source), f"looking in {root.location}")
+        files = _spread(call, files if call.rank == source else None)  # no node is changed unless all may be
+        if call.rank == 0:
+            log.warning(
+                "In %s, the files of %s differ, and become rank %d's.", root.location, name_ranks(behind), source
+            )
         call.run(lambda: _write(root, files), f"writing {root.path(TRACKER)}")
         call.exchange()
+    return lacked, best.run
+
+
+def _check_may_follow(root: Directory, trackers: Sequence[str], own: _Latest, best: _Latest, source: int) -> None:
+    """A node may follow if it is new, took part in the furthest save, or holds an earlier save of the same run."""
+    save = discovery.look(root.child(best.name)).sighting if best.name else Sighting()
+    is_behind = 0 <= own.step < best.step
+    if save.save_id and best.save.save_id:
+        ours, theirs = ({each.save_id, *each.supersedes} for each in (save, best.save))
+        is_same_run = not ours.isdisjoint(theirs)
+    else:
+        is_earlier = own.run == best.run != "" and own.save.committed_at < best.save.committed_at
+        is_same_run = is_earlier or not is_behind or bool(root.names(best.name))
+    if not is_same_run:
+        raise CheckpointError(
+            f"{root.location} holds one run on this node, at {own.name or best.name}, and another on rank {source}'s, "
+            f"at {best.name}. Nothing was changed. Move that directory away on the nodes that have the wrong run."
+        )
+    manifest = f"{best.name}/{manifests.file_name(save.generation)}"
+    if is_behind and save.save_id and max(map(root.modified, trackers)) > root.modified(manifest):
+        raise CheckpointError(
+            f"{root.path(TRACKER)} was set back to {own.name} on this node, and names {best.name} on rank {source}'s. "
+            "Nothing was changed. Give every node the same tracker files."
+        )
 
 
 def _leaders(blobs: list[Sequence[bytes]]) -> Reply:
@@ -143,17 +199,11 @@ def _leaders(blobs: list[Sequence[bytes]]) -> Reply:
     return Reply(msgspec.msgpack.encode((leaders[0], len(set(leaders)) == 1)))
 
 
-def _furthest(blobs: list[Sequence[bytes]], root: Directory) -> Reply:
-    """Empty if all ranks see the same."""
-    seen = [msgspec.msgpack.decode(each[0]) for each in blobs]
+def _furthest(blobs: list[Sequence[bytes]]) -> Reply:
+    seen = [msgspec.msgpack.decode(each[0], type=_Latest) for each in blobs]
     best = max(seen, key=lambda each: each[:2])
-    if not (behind := [rank for rank, each in enumerate(seen) if each != best]):
-        return Reply()
-    source = seen.index(best)
-    log.warning(
-        "The tracker files in %s differ. Those of %s become rank %d's.", root.location, name_ranks(behind), source
-    )
-    return Reply(b"%d" % source)
+    behind = [rank for rank, each in enumerate(seen) if each != best]
+    return Reply(msgspec.msgpack.encode((seen.index(best), best, behind, any(each[:2] < best[:2] for each in seen))))
 
 
 def _spread(call: Call, files: Files | None) -> Files:
