@@ -7,10 +7,12 @@ import json
 import os
 import pickle
 import pty
+import shutil
 import signal
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -293,3 +295,21 @@ def test_the_top_of_a_converted_checkpoint_is_a_dict(tmp_path, key, to):
 def test_a_shard_size_beyond_any_float_is_refused(tmp_path):
     with pytest.raises(sk.CheckpointError, match="largest shard's size"):
         sk.convert(tmp_path / "src", tmp_path / "dst", to="hf", max_shard_size="9" * 400)
+
+
+@pytest.mark.parametrize("iteration", [0, 7])
+def test_a_converted_directory_that_a_run_has_saved_into_does_not_open_as_its_start(iteration, tmp_path):
+    sk.save({"w": torch.ones(2), "iteration": iteration}, tmp_path / "src")
+    sk.convert(tmp_path / "src", tmp_path / "run", to="megatron")
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "links followed")
+    assert sk.diff(tmp_path / "run", copy).ok
+    sk.save({"w": torch.zeros(2)}, tmp_path / "run/iter_0000009")
+    with pytest.raises(sk.NotFoundError, match="it is a Megatron run.*iter_0000009"):
+        sk.convert(tmp_path / "run", tmp_path / "export", to="hf")
+
+
+def test_a_filesystem_with_no_links_takes_a_megatron_checkpoint_with_a_warning(source, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=PermissionError(1, "Operation not permitted")))
+    report = sk.convert(source, tmp_path / "out", to="megatron")
+    assert "move the files to release/" in caplog.text
+    assert sk.verify(tmp_path / "out").ok and report.tensors

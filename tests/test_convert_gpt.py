@@ -137,7 +137,7 @@ def run_in_megatron(directory):
     state = dist_checkpointing.load({"model": model.sharded_state_dict()}, str(directory), strict="raise_all")
     model.load_state_dict(state["model"])
     with torch.no_grad():
-        return model(TOKENS, torch.arange(TOKENS.shape[1]).expand_as(TOKENS), None)
+        return model(TOKENS, torch.arange(TOKENS.shape[1]).expand_as(TOKENS), None).clone()  # less its attributes
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron Core")

@@ -20,7 +20,8 @@ from shardkeep._convert.views import FLOATS, Reader, View
 from shardkeep._engine.opening import Path, Paths, open_source
 from shardkeep._errors import CheckpointError, StateError, log, some
 from shardkeep._foreign.configs import read_config
-from shardkeep._foreign.megatron import note_of
+from shardkeep._foreign.megatron import DCP_NOTE, note_of
+from shardkeep._formats.native import NativeSource
 from shardkeep._plan import keys
 from shardkeep._plan.tree import Branch, Tensor, Tree
 from shardkeep._storage.directory import Directory
@@ -150,7 +151,11 @@ class _Job:
         self._add_files(self.files)
 
     def megatron(self, key: str | None) -> None:
-        files, root = _without_folder(self.files), self.contents.find(key)
+        files, root, source = _without_folder(self.files), self.contents.find(key), self.reader.source
+        if isinstance(source, NativeSource) and DCP_NOTE in source.manifest.notes and root == keys.ROOT:
+            self.dcp(key)  # which is what `--ckpt-format fsdp_dtensor` and `torch_dcp` read
+            to_dcp.add_tracker(self.directory, self.contents.mapping(root).get("iteration"), self.reader)
+            return
         is_megatron = self.from_megatron or self._has_gpt(root) or any(map(to_dcp.OBJECT_KEY.match, self._top_names()))
         if not is_megatron and _CONFIG in files and "model_type" in read_config(files[_CONFIG]):
             state = gpt.to_megatron(self._tensors(self._model_key(key)), files[_CONFIG], self.reader)

@@ -18,6 +18,7 @@ from shardkeep._convert.files import Part, write_parts
 from shardkeep._convert.pickling import ValuePickler
 from shardkeep._convert.views import Reader, View
 from shardkeep._engine.ring import THREADS, run_jobs
+from shardkeep._errors import log
 from shardkeep._foreign.detect import TRACKER
 from shardkeep._foreign.megatron import ASIDE
 from shardkeep._plan import keys
@@ -25,7 +26,6 @@ from shardkeep._plan.boxes import Box, flat_span, slabs, whole
 from shardkeep._plan.dtypes import ITEMSIZE
 from shardkeep._state.values import DTYPES
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.posix import reporting
 from shardkeep._torch_internals import dcp_location
 
 #: The name under which Megatron stores one cell of a `ShardedObject`.
@@ -105,9 +105,13 @@ def add_tracker(directory: Directory, iteration: object, reader: Reader) -> None
     is_resumed = type(iteration) is int and iteration > 0
     folder, names = f"iter_{iteration:07d}" if is_resumed else "release", directory.names()
     directory.make(folder)
-    for name in names:
-        with reporting("link", directory.path(f"{folder}/{name}")):
+    try:
+        for name in names:
             os.symlink(f"../{name}", directory.path(f"{folder}/{name}"))
+    except OSError as error:
+        log.warning(
+            "Links cannot be made here (%s). For Megatron's --load, move the files to %s/.", error.strerror, folder
+        )
     directory.sync(folder)
     text = str(iteration) if is_resumed else folder
     write_parts(directory, TRACKER, [Part.of_bytes(text.encode())], reader.progress)

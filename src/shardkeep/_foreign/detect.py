@@ -37,6 +37,8 @@ def detect(directory: Directory) -> Seen | None:
         return _detect_file(directory)
     if manifest.generations(names):
         return Seen(NATIVE, directory, location)
+    if TRACKER in names and ".metadata" in names and _has_trained_on(directory, names):
+        return None
     if "metadata.json" in names and b'"sharded_backend"' in _head(directory, "metadata.json", 4096):
         return Seen("megatron", directory, location)
     if ".metadata" in names:
@@ -55,11 +57,11 @@ def explain(directory: Directory) -> NotFoundError | None:
     files = [name for name in names if name.endswith((".safetensors", ".pt", ".pth", ".bin", ".ckpt", _INDEX))]
     if "__0.metadata" in names:
         what = "DCP saved it with use_collectives=False, and shardkeep does not read metadata that is kept by rank"
-    elif any(name.endswith(".distcp") for name in names):
-        what = "it has DCP data files and no .metadata. The save did not finish, or that file is on rank 0's node"
     elif TRACKER in names:
         steps = [name for name in names if name.startswith("iter_") or name == "release"]
         what = f"it is a Megatron run. Give one of its checkpoints: {some(steps[::-1], 4)}"
+    elif any(name.endswith(".distcp") for name in names):
+        what = "it has DCP data files and no .metadata. The save did not finish, or that file is on rank 0's node"
     elif any("-of-" in name and name.endswith(".safetensors") for name in files):
         what = f"it has safetensors shards, and no model{_INDEX} to list them"
     elif files and not any(name.startswith("rank-") for name in files):
@@ -67,6 +69,18 @@ def explain(directory: Directory) -> NotFoundError | None:
     else:
         return None
     return NotFoundError(f"No checkpoint at {directory.location}: {what}.")
+
+
+def _has_trained_on(directory: Directory, names: list[str]) -> bool:
+    """Whether a run has saved into a converted checkpoint's directory, whose top then holds only the run's start."""
+    for folder in (directory.child(name) for name in names if name.startswith("iter_")):
+        if manifest.generations(folder.names()):
+            return True
+        if folder.size(".metadata") is not None and not folder.child(".metadata").link_target():
+            own, top = (each.read(".metadata", manifest.MAX_BYTES) for each in (folder, directory))
+            if own != top:  # a tool that copies may have followed the links
+                return True
+    return False
 
 
 def _head(directory: Directory, name: str, limit: int) -> bytes:

@@ -26,6 +26,8 @@ _LARGEST_JSON = 64 << 20
 #: Names a manifest's note. It has the "names" under which the common state lies, and its "encoded" copy if that is
 #: small: every node has the manifest, so each rank can then read the common state by itself.
 NOTE = "megatron"
+#: Names the note of a checkpoint that has the loop's state dict as it is nested, and no Megatron shards.
+DCP_NOTE = "megatron_dcp"
 #: Goes after the name of a common entry if a sharded tensor has that key.
 ASIDE = " (common)"
 
