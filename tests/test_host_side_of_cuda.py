@@ -108,7 +108,8 @@ def test_a_pinned_tensor_is_read_once_the_callers_stream_has_filled_it(save, tmp
     tensor = torch.zeros(5)
     streams = {1: mock.Mock(synchronize=lambda: tensor.fill_(7))}  # device 0 is not in use
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: self.data_ptr() == tensor.data_ptr())
-    fake = {"is_initialized": lambda: True, "device_count": lambda: 2, "memory_reserved": streams.__contains__}
+    fake = {"is_initialized": lambda: True, "device_count": lambda: 2}
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", streams.__contains__, raising=False)
     with mock.patch.multiple(torch.cuda, current_stream=streams.__getitem__, **fake):
         save({"w": tensor}, tmp_path)
     assert sk.read(tmp_path)["w"].tolist() == [7] * 5

@@ -1,5 +1,6 @@
 """FSDP2 with fused AdamW, 3 GiB on each GPU, in a job that has only NCCL: async saves beside training, and loads."""
 
+import dataclasses
 import functools
 import gc
 import math
@@ -23,6 +24,7 @@ import shardkeep
 
 SIZE = 3 << 30
 REPEATS = 3
+SECONDS = 270  # for the timed rounds. On a slow disk, fewer are run.
 LAYERS, STEPS = 24, 5
 
 _DCP = ("dcp:thread", "dcp:process")
@@ -209,9 +211,11 @@ def _measure(plan):
         return figures
 
     try:
+        start = time.perf_counter()
         for name in contenders:
             turn(name, warming=True)  # pins memory, and fills plan caches
-        return interleave(plan, turn)
+        affordable = int(SECONDS / (3 * largest(time.perf_counter() - start)))  # a round has three times its saves
+        return interleave(dataclasses.replace(plan, repeats=max(1, min(plan.repeats, affordable))), turn)
     finally:
         for child in multiprocessing.active_children():
             child.kill()

@@ -157,6 +157,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@uses_private_names
+def has_cuda_context(device: int) -> bool:
+    """The public `memory_reserved` raises under a pluggable allocator, such as RMM's."""
+    return bool(torch._C._cuda_hasPrimaryContext(device))  # type: ignore[attr-defined, unused-ignore]
+
+
 class FlatMember(NamedTuple):
     """One of the parameters in an FSDP1 flat parameter. This rank has `count` of its elements, from `start`."""
 
