@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from shardkeep._engine import arena, staging
+from shardkeep._save import arena, staging
 
 MIB = 1 << 20
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from packaging.version import Version
 
-from shardkeep._engine import site
+from shardkeep._save import folder
 
 # The fork server starts with no knowledge of pytest's `pythonpath`.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -25,7 +25,7 @@ def forget_registered_classes():
 @pytest.fixture(autouse=True)
 def finish_clean_ups(request):
     """A failed save waits only briefly for its files to go. On a busy machine, a test would see some that are left."""
-    with mock.patch.object(site, "_CLEAN_UP_WAIT", site._CLEAN_UP_WAIT if _is_clocked(request) else 20):
+    with mock.patch.object(folder, "_CLEAN_UP_WAIT", folder._CLEAN_UP_WAIT if _is_clocked(request) else 20):
         yield
 
 

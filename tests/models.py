@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardkeep as sk
-from shardkeep._plan.boxes import Box
+from shardkeep._core.boxes import Box
 
 VOCABULARY, WIDTH, HIDDEN, EXPERTS = 5, 6, 13, 4
 adamw = partial(torch.optim.AdamW, lr=0.01)

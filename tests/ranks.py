@@ -19,7 +19,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from shardkeep._engine import site
+from shardkeep._save import folder
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["ranks", "preload"])
@@ -67,7 +67,7 @@ class Job:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port = port or listener.getsockname()[1]
         self.store = None if store_in_rank0 or port else serve_store(listener)
-        payload = cloudpickle.dumps((function, args, site._CLEAN_UP_WAIT))  # which conftest.py sets
+        payload = cloudpickle.dumps((function, args, folder._CLEAN_UP_WAIT))  # which conftest.py sets
         self.processes, self._pipes = [], []
         for rank in range(world_size):
             receiver, sender = _context.Pipe()
@@ -162,7 +162,7 @@ def _main(payload, pipe, rank, world_size, port, listener, group_timeout, backen
             store = serve_store(listener) if listener else dist.TCPStore("127.0.0.1", port)
             timeout = timedelta(seconds=group_timeout)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-        function, args, site._CLEAN_UP_WAIT = cloudpickle.loads(payload)
+        function, args, folder._CLEAN_UP_WAIT = cloudpickle.loads(payload)
         reply = cloudpickle.dumps((True, function(rank, *args)))
     except BaseException:
         reply = cloudpickle.dumps((False, traceback.format_exc()))

@@ -14,8 +14,8 @@ from async_saves import held, slow_copies
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._engine import staging
-from shardkeep._engine.save import Save
+from shardkeep._save import staging
+from shardkeep._save.pipeline import Save
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "with_accelerate.py"
 

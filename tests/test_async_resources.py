@@ -18,8 +18,9 @@ from models import Net, assert_equal, plain
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
-from shardkeep._engine import arena, comparing, staging, writing
-from shardkeep._engine.save import Save
+from shardkeep._io import block_writes
+from shardkeep._save import arena, replica_check, staging
+from shardkeep._save.pipeline import Save
 from shardkeep._torch_internals import group_store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -54,7 +55,7 @@ def test_a_kept_handle_does_not_keep_the_state(overlap, fails, tmp_path):
     alive = [weakref.ref(tensor), weakref.ref(run.optimizer.state[run.model.head.weight]["exp_avg"])]
     gc.disable()
     try:
-        with mock.patch.object(writing, "write_file", (lambda *_: 1 / 0) if fails else writing.write_file):
+        with mock.patch.object(block_writes, "write_file", (lambda *_: 1 / 0) if fails else block_writes.write_file):
             pending = sk.save_async(run.state() | {"x": tensor}, tmp_path, overlap=overlap)
             del tensor
             run.optimizer.state.clear()
@@ -178,12 +179,12 @@ def test_a_late_rank_leaves_the_arena_as_it_was(tmp_path):
 @pytest.mark.parametrize("check", [True, False])
 def test_a_long_wait_for_the_hashes_of_replicas_is_explained_once(check, tmp_path):
     def rank(rank):
-        def slow(*args, real=comparing.hash_replicas):
+        def slow(*args, real=replica_check.hash_replicas):
             time.sleep(0.5)
             return real(*args)
 
         hurry(20)
-        staging._SLOW_HASHING, comparing.hash_replicas = 0.4, slow
+        staging._SLOW_HASHING, replica_check.hash_replicas = 0.4, slow
         with mock.patch.object(staging.log, "warning") as warning:
             for step in range(2):
                 sk.save_async({"x": noise(64 * MIB)}, tmp_path / str(step), check_replicas=check).wait()

@@ -18,8 +18,8 @@ from ranks import run_ranks
 from states import Holder, exact
 
 import shardkeep as sk
-from shardkeep._engine import arena, staging
-from shardkeep._engine.save import Save
+from shardkeep._save import arena, staging
+from shardkeep._save.pipeline import Save
 
 
 def every_kind(rank):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from models import random_tiling
 
-from shardkeep._plan.boxes import Box, flat_boxes, flat_span, intersect, part, slabs, whole
-from shardkeep._plan.tiling import Tiling, cover_fault
+from shardkeep._core.boxes import Box, flat_boxes, flat_span, intersect, part, split_box, whole
+from shardkeep._core.tiling import Tiling, cover_fault
 
 SIDE = 6
 
@@ -57,7 +57,7 @@ def test_flat_boxes_are_few_and_in_order(rng, axes):
 def test_slabs_and_parts_tile_a_box_in_order(rng, axes):
     for _ in range(200):
         box, limit = random_box(rng, axes), rng.randint(1, 20)
-        found = list(slabs(box, limit))
+        found = list(split_box(box, limit))
         assert elements(*found) == elements(box) and all(0 < each.numel <= limit for each in found)
         count = rng.randint(1, 8) if axes else 1
         assert elements(*(part(box, index, count) for index in range(count))) == elements(box)

@@ -165,7 +165,7 @@ def test_keys_stay_text(in_process, tmp_path):
 
 
 def test_inspect_reads_the_manifest_once(in_process, small, monkeypatch):
-    from shardkeep._formats import manifest
+    from shardkeep._formats.native import manifest
 
     read = []
     monkeypatch.setattr(manifest, "decode", lambda *args, real=manifest.decode: read.append(1) or real(*args))

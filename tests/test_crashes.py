@@ -15,7 +15,7 @@ from storage_faults import Halted, Journal, fail, halt, injecting, intercepting,
 from versions import collect, load_version, paths_in, read_version, save_version
 
 import shardkeep as sk
-from shardkeep._engine.site import Site
+from shardkeep._save.folder import SaveFolder
 
 CASES = pytest.mark.parametrize(("layout", "old"), list(itertools.product(["shared", "private"], [None, 1])))
 
@@ -103,18 +103,18 @@ def test_all_ranks_die_or_the_power_fails_at_every_step(tmp_path, layout, old):
 
 def rank_0_leads(rank):
     """Or the calls of a rank in a shared directory would differ from run to run."""
-    claim = Site.claim
+    claim = SaveFolder.claim
 
-    def in_turn(site):
+    def in_turn(folder):
         if rank:
             dist.barrier()
-            return claim(site)
+            return claim(folder)
         try:
-            claim(site)
+            claim(folder)
         finally:
             dist.barrier()
 
-    Site.claim = in_turn
+    SaveFolder.claim = in_turn
 
 
 FAULTS = {

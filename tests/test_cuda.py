@@ -18,7 +18,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
 import shardkeep as sk
-from shardkeep._engine import arena, copying
+from shardkeep._io import device_copy
+from shardkeep._save import arena
 from shardkeep.integrations.dcp import ShardkeepReader, ShardkeepWriter
 
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
@@ -343,9 +344,9 @@ def test_a_late_rank_causes_no_pinning(tmp_path):
 
 @gpu_only
 def test_a_failure_to_pin_is_a_warning_and_spoils_no_later_launch(caplog):
-    copying._say_unpinned.cache_clear()
+    device_copy._say_unpinned.cache_clear()
     memory = torch.zeros(MIB).pin_memory()
-    assert not copying.pin(memory.data_ptr(), memory.nbytes, torch.device("cuda", 0))
+    assert not device_copy.pin(memory.data_ptr(), memory.nbytes, torch.device("cuda", 0))
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert torch.ones(3, device="cuda").sum().item() == 3
 

@@ -15,7 +15,7 @@ from reference_reader import Reader
 from tampering import entries_of, header_of, manifest_of, manifest_path, put_bytes, put_header, seal
 
 import shardkeep as sk
-from shardkeep._formats.manifest import decode
+from shardkeep._formats.native.manifest import decode
 
 ROWS = torch.arange(24.0).view(6, 4)
 

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from test_command import command, in_process, rows  # noqa: F401
 
 import shardkeep as sk
-from shardkeep._api.layouts import LayoutInfo, ShardInfo
 from shardkeep._cli.drawing import show_layouts
+from shardkeep._tools.layouts import LayoutInfo, ShardInfo
 
 #: For each tensor, its shape and a function from a rank to the offset and shape of each box that it holds.
 CUTS = {

@@ -13,7 +13,7 @@ from ports import free_port
 from ranks import Job, StoreProcess, run_ranks
 
 from shardkeep import CheckpointError
-from shardkeep._cluster.group_call import GroupCall
+from shardkeep._comm.store_collective import StoreCollective
 
 OPERATIONS = ["save", "load"]
 #: On one shared directory. A test below keeps these true, so that no round goes without its faults.
@@ -22,15 +22,15 @@ ROUNDS = {"save": 4, "load": 7}
 
 def before_round(number, action):
     """Have this process act once, just before it joins a round of its next call."""
-    exchange, count = GroupCall.exchange, itertools.count()
+    exchange, count = StoreCollective.exchange, itertools.count()
 
     def hooked(*args, **options):
         if next(count) == number:
-            GroupCall.exchange = exchange
+            StoreCollective.exchange = exchange
             action()
         return exchange(*args, **options)
 
-    GroupCall.exchange = hooked
+    StoreCollective.exchange = hooked
     return count
 
 
@@ -45,9 +45,9 @@ def test_a_rank_raises_before_each_round(tmp_path, operation):
 
     def job(rank):
         call("save", tmp_path, rank)
-        exchange, count = GroupCall.exchange, before_round(-1, None)
+        exchange, count = StoreCollective.exchange, before_round(-1, None)
         call(operation, tmp_path, rank)
-        GroupCall.exchange = exchange
+        StoreCollective.exchange = exchange
         assert next(count) == ROUNDS[operation]
         outcomes = []
         for step, (victim, number) in enumerate(cases, 2):

@@ -111,7 +111,7 @@ def test_gc_lists_and_then_removes_a_crashed_save(shardkeep, saved, tmp_path):
 
 
 def test_gc_waits_for_another_machines_save_until_it_is_stale(shardkeep, tmp_path, monkeypatch):
-    from shardkeep._engine import liveness
+    from shardkeep._save import liveness
 
     (folder,) = (each for each in (tmp_path / "a").iterdir() if each.is_dir())
     (folder / ".writing").write_text("0 elsewhere\n")

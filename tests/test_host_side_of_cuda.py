@@ -10,8 +10,8 @@ from models import assert_equal
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._engine import copying, ring, writing
-from shardkeep._engine.ring import REQUEST
+from shardkeep._io import block_writes, buffer_pool, device_copy
+from shardkeep._io.buffer_pool import REQUEST
 from shardkeep._storage import buffers
 
 
@@ -50,10 +50,10 @@ def test_an_earlier_seed_does_not_replace_the_cuda_generator_that_was_loaded(tmp
 def test_a_forked_worker_shares_no_buffer_that_a_device_writes_to():
     def job(rank):
         small = buffers.allocate(1)
-        with ring.borrowed_slot() as slot:
+        with buffer_pool.borrowed_buffer() as slot:
             slot.view[0] = small[0] = 1
         if (child := os.fork()) == 0:
-            with ring.borrowed_slot() as own:
+            with buffer_pool.borrowed_buffer() as own:
                 os._exit(slot.view[0] + 2 * small[0] + 4 * (own is slot))
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), slot.view[0], small[0]
 
@@ -61,17 +61,17 @@ def test_a_forked_worker_shares_no_buffer_that_a_device_writes_to():
 
 
 def test_a_thread_that_gets_no_buffer_fails_the_work(monkeypatch):
-    caller, slot = threading.current_thread(), ring.Slot()
+    caller, slot = threading.current_thread(), buffer_pool.Buffer()
 
     def make_slot():
         if threading.current_thread() is not caller:
             raise MemoryError
         return slot
 
-    monkeypatch.setattr(ring, "Slot", make_slot)
-    monkeypatch.setattr(ring, "_idle", Forgetful())
+    monkeypatch.setattr(buffer_pool, "Buffer", make_slot)
+    monkeypatch.setattr(buffer_pool, "_idle", Forgetful())
     with pytest.raises(MemoryError):
-        ring.run_jobs([1, 2], lambda job, slot: None)
+        buffer_pool.run_jobs([1, 2], lambda job, slot: None)
 
 
 class Forgetful(list):
@@ -86,9 +86,9 @@ def test_a_dense_tensor_that_the_host_cannot_address_takes_one_flat_copy_a_reque
         large = torch.randn(7, 11, 2 * REQUEST // 77 // dtype.itemsize + 5).relu().to(dtype)
         saved = {"large": large, "scalar": large[1, 2, 3], "odd stride": large[2:3, 0, 1]}
         target = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
-    for module in copying, writing:
+    for module in device_copy, block_writes:
         monkeypatch.setattr(module, "is_flat", lambda tensor: False)
-    with mock.patch.object(copying.Copier, "copy", autospec=True, side_effect=copying.Copier.copy) as copy:
+    with mock.patch.object(device_copy.Copier, "copy", autospec=True, side_effect=device_copy.Copier.copy) as copy:
         sk.save(saved, tmp_path)
         sk.load(dict(target), tmp_path)
     assert_equal(target, saved)
@@ -98,7 +98,7 @@ def test_a_dense_tensor_that_the_host_cannot_address_takes_one_flat_copy_a_reque
 def test_columns_travel_as_the_span_that_holds_them():
     whole = torch.arange(600).view(6, 10, 10)
     for view in whole[1:4, 2:5], whole[:, 3, 7:], whole.permute(2, 0, 1)[4:], whole[2, 2].expand(3, 10):
-        sent = copying.send_with_gaps(view, torch.device("cpu"))
+        sent = device_copy.send_with_gaps(view, torch.device("cpu"))
         assert torch.equal(sent, view)
         assert sent.untyped_storage().nbytes() == 8 * (view.max() - view.min() + 1)
 

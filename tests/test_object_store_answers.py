@@ -10,7 +10,7 @@ from object_store import environment
 
 from shardkeep import CheckpointError
 from shardkeep._storage.cloud_errors import diagnose
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 CREDENTIALS = {
     "s3": {},

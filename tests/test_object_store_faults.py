@@ -13,7 +13,7 @@ from ranks import run_ranks
 import shardkeep as sk
 from shardkeep._storage import object_files
 from shardkeep._storage.objects import LARGEST_COPY, ObjectDirectory
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 # ruff: noqa: F811
 

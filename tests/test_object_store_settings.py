@@ -15,7 +15,7 @@ from ports import free_port
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 # ruff: noqa: F811, SIM118
 

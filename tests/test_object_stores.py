@@ -14,7 +14,7 @@ from ranks import run_ranks
 from test_command import in_process  # noqa: F401
 
 import shardkeep as sk
-from shardkeep._api.maintenance import collect_garbage
+from shardkeep._tools.gc import collect_garbage
 
 # ruff: noqa: F811, SIM118
 

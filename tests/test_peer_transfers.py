@@ -17,7 +17,7 @@ from nodes import LARGE, failure_of, load_and_check, state_of, watch_reads, whol
 from ranks import Job, run_ranks, serve_store
 
 import shardkeep as sk
-from shardkeep._engine import sharing
+from shardkeep._load import shared_reads
 from shardkeep._storage.posix import PosixDirectory
 
 MIB = 1 << 20
@@ -42,7 +42,7 @@ def saved(tmp_path_factory):
 )
 def test_rows_to_columns_are_read_once_where_that_is_chosen(saved, remote, share_reads, times):
     def rank(rank):
-        PosixDirectory.is_remote, sharing._PATIENCE = remote, PATIENT  # a rank that lags too far reads again
+        PosixDirectory.is_remote, shared_reads._LAG_TIMEOUT = remote, PATIENT  # a rank that lags too far reads again
         reads = watch_reads()
         load_and_check(saved / "shared", HUGE, 1, share_reads=share_reads)
         return sum(reads)
@@ -53,7 +53,7 @@ def test_rows_to_columns_are_read_once_where_that_is_chosen(saved, remote, share
 @pytest.mark.parametrize(("nodes", "share_reads"), [("aaaabbbb", None), ("abx", True)])
 def test_replicas_on_private_directories_are_read_once(saved, nodes, share_reads):
     def rank(rank):
-        sharing._PATIENCE = PATIENT
+        shared_reads._LAG_TIMEOUT = PATIENT
         reads, target = watch_reads(), {"w": torch.zeros(LARGE, dtype=torch.int32)}
         sk.load(target, saved / nodes[rank], share_reads=share_reads)
         assert torch.equal(target["w"], whole(LARGE))
@@ -63,10 +63,10 @@ def test_replicas_on_private_directories_are_read_once(saved, nodes, share_reads
 
 
 def delay_stripes(wait):
-    from shardkeep._engine.fetching import Fetcher
+    from shardkeep._load.peer_files import PeerFiles
 
-    real = Fetcher.read_stripe
-    Fetcher.read_stripe = lambda *args: (wait(), real(*args))[1]
+    real = PeerFiles.read_stripe
+    PeerFiles.read_stripe = lambda *args: (wait(), real(*args))[1]
 
 
 @pytest.mark.clocked
@@ -83,13 +83,13 @@ def test_a_slow_rank_causes_no_second_read(saved):
 
 def test_a_rank_that_stands_still_does_not_hold_up_the_others(saved, tmp_path):
     def rank(rank):
-        from shardkeep._engine.reading import Reads
+        from shardkeep._io.tensor_reads import Reads
 
         def wait():
             while len(list(tmp_path.iterdir())) < 2:
                 time.sleep(0.01)
 
-        sharing._PATIENCE = 0.1
+        shared_reads._LAG_TIMEOUT = 0.1
         reads, run = watch_reads(), Reads.run
         Reads.run = lambda *args: (run(*args), (tmp_path / str(rank)).touch())
         if rank == 1:
@@ -142,10 +142,10 @@ def test_threads_descriptors_and_keys_do_not_pile_up(tmp_path):
 
 def test_more_peers_than_connections(tmp_path):
     def rank(rank):
-        from shardkeep._cluster import peers
+        from shardkeep._comm import transport
 
-        peers._MOST_OPEN = peers._MOST_SERVED = 2
-        peers._LINGER = 0.02
+        transport._MOST_OPEN = transport._MOST_SERVED = 2
+        transport._LINGER = 0.02
         sk.save(state_of(), tmp_path / str(rank))
         load_and_check(tmp_path / str(rank), dim=1)
 

@@ -7,32 +7,47 @@ import numpy as np
 import pytest
 from models import random_tiling
 
+from shardkeep._core import planner
+from shardkeep._core.boxes import Box, whole
+from shardkeep._core.plans import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem
+from shardkeep._core.tree import chunk_of
+from shardkeep._core.union import RankGroup
 from shardkeep._errors import StateError
-from shardkeep._plan import planner
-from shardkeep._plan.boxes import Box, whole
-from shardkeep._plan.offer import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem
-from shardkeep._plan.tree import chunk_of
-from shardkeep._plan.union import Cohort
 
 
 def make_plan(ranks, ties=None):
     """From each rank's cuts by key: the plan, and the seats and chunks of each key on each rank."""
-    cohorts = {}
+    rank_groups = {}
     for rank, cuts in enumerate(ranks):
         tied = ties[rank] if ties else {}
-        outline = {"": BranchItem("dict")}
-        outline |= {
+        structure = {"": BranchItem("dict")}
+        structure |= {
             key: TensorItem("float32", n, Rule.STRICT, -1, tied.get(key, ""), False) for n, key in enumerate(cuts)
         }
-        cohort = cohorts.setdefault(tuple(outline.items()), Cohort(outline, facts=[[]]))
-        cohort.ranks.append(rank)
-        cohort.geometries.append(list(cuts.values()))
-    plan, work = planner.plan_save(list(cohorts.values())), []
-    for cohort in cohorts.values():
-        for rank in cohort.ranks:
-            for key, duty in plan.orders[cohort].duties.items():
-                for box, seat in zip(ranks[rank][key].boxes, plan.seats[rank].get(duty.group, ()), strict=True):
-                    work.append((key, rank, seat, chunk_of(box, seat.seat, seat.holders, duty.turn, duty.split)))
+        rank_group = rank_groups.setdefault(tuple(structure.items()), RankGroup(structure, contents=[[]]))
+        rank_group.ranks.append(rank)
+        rank_group.geometries.append(list(cuts.values()))
+    plan, work = planner.plan_save(list(rank_groups.values())), []
+    for rank_group in rank_groups.values():
+        for rank in rank_group.ranks:
+            for key, assignment in plan.assignments[rank_group].tensors.items():
+                for box, replica_index in zip(
+                    ranks[rank][key].boxes, plan.replica_indexes[rank].get(assignment.group, ()), strict=True
+                ):
+                    work.append(
+                        (
+                            key,
+                            rank,
+                            replica_index,
+                            chunk_of(
+                                box,
+                                replica_index.index,
+                                replica_index.holders,
+                                assignment.turn,
+                                assignment.split,
+                            ),
+                        )
+                    )
     return plan, work
 
 
@@ -89,7 +104,7 @@ def test_replicas_share_the_writing(shards):
 @pytest.mark.parametrize(("families", "compared"), [((1, 1), False), ((1, 2), True), ((0, 0), True), ((0, 1), True)])
 def test_only_declared_replicas_go_uncompared(families, compared):
     _, work = make_plan([{"w": Cut((2,), (whole((2,)),), family)} for family in families])
-    assert [seat.compare for _, _, seat, _ in work] == [compared] * 2
+    assert [replica_index.compare for _, _, replica_index, _ in work] == [compared] * 2
 
 
 @pytest.mark.parametrize(("second", "same_as"), [("a", "a"), ("", None)])

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardkeep as sk
-from shardkeep._plan.boxes import whole
+from shardkeep._core.boxes import whole
 
 DTYPES = [torch.uint8, torch.bfloat16, torch.int16, torch.float32, torch.float64, torch.complex64, torch.complex128]
 LARGE = [(1_300_021,), (1201, 1103), (3, 700_001), (600_011, 3), (101, 7, 1999), (1, 2, 1_100_003)]

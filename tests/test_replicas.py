@@ -15,8 +15,8 @@ from ranks import run_ranks
 from versions import paths_in, read_version, save_version
 
 import shardkeep as sk
-from shardkeep._cluster.peers import Peers
-from shardkeep._engine.mirroring import Member, choose_partners
+from shardkeep._comm.transport import Transport
+from shardkeep._save.replication import Member, choose_partners
 
 SEVERAL_REQUESTS = (2560, 2048)  # 20 MiB
 
@@ -148,13 +148,13 @@ def test_a_replica_that_cannot_be_written_fails_the_save(tmp_path, call):
 
 def test_a_block_that_is_damaged_on_the_wire_fails_the_save(tmp_path):
     def rank(rank):
-        def request(self, peer, request, buffer, data=None, real=Peers.request):
+        def request(self, peer, request, buffer, data=None, real=Transport.request):
             if data is not None and rank == 0:
                 data = memoryview(bytearray(data))
                 data[-1] ^= 1
             real(self, peer, request, buffer, data)
 
-        Peers.request = request
+        Transport.request = request
         return failure_of(sk.save, state_of(), tmp_path / "ab"[rank], replicas=2)[1]
 
     assert all("damaged on its way from rank 0" in message for message in run_ranks(2, rank))

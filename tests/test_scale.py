@@ -17,17 +17,17 @@ from models import random_tiling
 
 import shardkeep
 from shardkeep import Parts, Shard, StateError
-from shardkeep._cluster.call import Reply
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.messages import Identity
-from shardkeep._engine import sharing
-from shardkeep._engine.locate import Holders, Holding
-from shardkeep._engine.offering import Offer
-from shardkeep._engine.planning import part_names, plan_offers
-from shardkeep._plan.boxes import Box, flat_boxes, intersect, whole
-from shardkeep._plan.offer import Geometry
-from shardkeep._plan.tiling import Tiling, cover_fault
-from shardkeep._plan.tree import as_ranges
+from shardkeep._comm.collective import Reply
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._core.boxes import Box, flat_boxes, intersect, whole
+from shardkeep._core.plans import Geometry
+from shardkeep._core.tiling import Tiling, cover_fault
+from shardkeep._core.tree import as_ranges
+from shardkeep._load import shared_reads
+from shardkeep._load.locate import FileListing, Holders
+from shardkeep._save.global_plan import part_names, plan_globally
+from shardkeep._save.local_plan import LocalPlan
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
@@ -91,9 +91,9 @@ def test_offers_replies_and_a_manifest_beyond_the_stores_limit_travel_in_pieces(
 
     def job(channel):
         state = {name: Shard(torch.tensor([n + channel.rank]), (2,), (channel.rank,)) for n, name in enumerate(names)}
-        assert len(Offer(state).blobs(False, lambda: None)[0]) > STORE_LIMIT
+        assert len(LocalPlan(state).blobs(False, lambda: None)[0]) > STORE_LIMIT
         threads.save(channel, state, tmp_path)
-        with GroupCall(channel, Identity("save"), 60) as call:
+        with StoreCollective(channel, Identity("save"), 60) as call:
             return call.exchange([], lambda blobs: Reply(common)) == common
 
     ranks = threads.ThreadJob(2)
@@ -127,7 +127,7 @@ def test_ranges_of_a_flat_buffer_share_one_outline_and_are_each_written_once():
     }
     total = sum(each.numel() for each in wholes.values())
 
-    def offer(rank):
+    def local_plan(rank):
         state, base = {}, 0
         for key, tensor in wholes.items():
             start, stop = (min(max(total * each // 16 - base, 0), tensor.numel()) for each in (rank, rank + 1))
@@ -136,21 +136,21 @@ def test_ranges_of_a_flat_buffer_share_one_outline_and_are_each_written_once():
                 Shard(tensor[box.within(whole(tensor.shape))], tensor.shape, box.offset) for box in boxes
             )
             base += tensor.numel()
-        return Offer(state | {"tied": state["t3"]})
+        return LocalPlan(state | {"tied": state["t3"]})
 
-    offers = list(map(offer, range(16)))
-    blobs = [each.blobs(False, lambda: None) for each in offers]
+    local_plans = list(map(local_plan, range(16)))
+    blobs = [each.blobs(False, lambda: None) for each in local_plans]
     assert len({each[0] for each in blobs}) == 1
-    planned = plan_offers(blobs)
+    planned = plan_globally(blobs)
     assert planned.plan.tree["tied"].same_as == "t3"
     written = {key: torch.zeros(shape) for key, shape in shapes.items()}
-    for rank, each in enumerate(offers):
+    for rank, each in enumerate(local_plans):
         for item in each.share(*map(planned.parts.get, part_names(blobs[rank], rank)), rank).items:
             key, _, spans = item.name[:-1].partition("[")
             written[key][tuple(slice(*map(int, span.split(":"))) for span in spans.split(","))] += item.data
     assert all(torch.equal(written[key], wholes[key]) for key in shapes)
     with pytest.raises(StateError, match="gap"):
-        plan_offers(blobs[:7] + blobs[8:])
+        plan_globally(blobs[:7] + blobs[8:])
 
 
 def calls_made(work):
@@ -162,8 +162,8 @@ def calls_made(work):
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp", "3d", "flat", "one-buffer"])
 def test_planning_takes_tensors_plus_ranks_and_not_their_product(layout):
     def calls(size, layers):
-        offers = layouts.Job(layout, size, layers).offers()
-        return calls_made(lambda: plan_offers(offers))
+        local_plans = layouts.Job(layout, size, layers).local_plans()
+        return calls_made(lambda: plan_globally(local_plans))
 
     base = calls(256, 8)
     assert calls(1024, 32) < 4.4 * base
@@ -171,17 +171,17 @@ def test_planning_takes_tensors_plus_ranks_and_not_their_product(layout):
 
 @pytest.mark.parametrize("size", [256, 16384])
 def test_an_overlap_and_a_gap_are_found_in_linear_time(size):
-    offers, rank = layouts.Job("fsdp", size, 1).offers(), size // 3
+    local_plans, rank = layouts.Job("fsdp", size, 1).local_plans(), size // 3
 
     def refused(change, fault):
-        geometry = msgspec.msgpack.decode(offers[rank][1], type=Geometry)
+        geometry = msgspec.msgpack.decode(local_plans[rank][1], type=Geometry)
         number = next(n for n, cut in enumerate(geometry) if cut.shape == (128256, 16384))
         (box,) = geometry[number].boxes
         geometry[number] = geometry[number]._replace(boxes=(Box(box.offset, (box.shape[0] + change, box.shape[1])),))
-        changed = [offers[rank][0], msgspec.msgpack.encode(geometry), *offers[rank][2:]]
+        changed = [local_plans[rank][0], msgspec.msgpack.encode(geometry), *local_plans[rank][2:]]
         row = box.offset[0] + box.shape[0] + min(change, 0)
         with pytest.raises(StateError, match=rf"embed_tokens.*{fault}.*element \[{row}, 0\]"):
-            plan_offers([*offers[:rank], changed, *offers[rank + 1 :]])
+            plan_globally([*local_plans[:rank], changed, *local_plans[rank + 1 :]])
 
     assert calls_made(lambda: refused(1, "overlap")) < 100 * size
     refused(-1, "gap")
@@ -189,7 +189,7 @@ def test_an_overlap_and_a_gap_are_found_in_linear_time(size):
 
 @pytest.mark.parametrize(("layout", "size"), [("hsdp", 512), ("3d", 512), ("3d", 16384)])
 def test_replicas_write_within_5_percent_of_their_mean(layout, size):
-    assert layouts.imbalance(plan_offers(layouts.Job(layout, size).offers()).plan, size) < 5
+    assert layouts.imbalance(plan_globally(layouts.Job(layout, size).local_plans()).plan, size) < 5
 
 
 def test_the_check_of_many_boxes_agrees_with_that_of_one_at_a_time():
@@ -210,17 +210,17 @@ def test_the_check_of_many_boxes_agrees_with_that_of_one_at_a_time():
 def test_holders_of_a_file_are_those_that_list_it():
     rng = random.Random(0)
     files = [rng.sample(range(40), rng.randrange(20)) for _ in range(12)]
-    holders = Holders([Holding(str(n), (), as_ranges(each)) for n, each in enumerate(files)])
+    holders = Holders([FileListing(str(n), (), as_ranges(each)) for n, each in enumerate(files)])
     for file in range(41):
         assert [int(each.path) for each in holders.of(file)] == [n for n, each in enumerate(files) if file in each]
 
 
 def test_teams_give_each_stripe_an_owner_at_a_few_bytes_a_file():
-    size, stripe = 2048, sharing.STRIPE
+    size, stripe = 2048, shared_reads.STRIPE
     requests = [[(file, 0, 2 * stripe) for file in range(shard, size, 8)] for shard in range(8)]
-    needs = [sharing.needs(each, [2 * stripe] * size, set(range(size)), True, None) for each in requests]
-    parts = sharing.form_teams([[needs[rank % 8]] for rank in range(size)]).parts
+    needs = [shared_reads.needs(each, [2 * stripe] * size, set(range(size)), True, None) for each in requests]
+    parts = shared_reads.form_teams([[needs[rank % 8]] for rank in range(size)]).parts
     assert max(map(len, parts.values())) < 8 * len(requests[0])
-    routes = sharing.routes(requests[3], msgspec.msgpack.decode(parts["3"], type=sharing.Shared))
+    routes = shared_reads.routes(requests[3], msgspec.msgpack.decode(parts["3"], type=shared_reads.Shared))
     assert routes.keys() == {(file, number) for file, _, _ in requests[3] for number in (0, 1)}
     assert {owner for owner, _ in routes.values()} <= set(range(3, 3 + 16 * 8, 8))

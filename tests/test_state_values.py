@@ -17,7 +17,7 @@ import torch
 from states import Holder, bits, exact
 
 import shardkeep as sk
-from shardkeep._plan.dtypes import is_lossless
+from shardkeep._core.dtypes import is_lossless
 from shardkeep._state import records
 from shardkeep._state.values import DTYPES
 

@@ -13,7 +13,7 @@ from object_store import s3, seaweed  # noqa: F401
 from shardkeep import CheckpointError, DamageError
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, align_up
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 MIB = 1 << 20
 

@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import shardkeep
 from shardkeep import CheckpointError, StateError
-from shardkeep._cluster.call import Reply
-from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.messages import Identity
-from shardkeep._cluster.rejoin import Latecomer
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import Reply
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.rendezvous import LateJoiner
+from shardkeep._comm.store_collective import StoreCollective
 
 
 def serve_classic_store():
@@ -49,7 +49,7 @@ def in_threads(store, job, world_size=3):
 
 
 def pool_blobs(channel, blob, step=None, timeout=PATIENT, raises=False):
-    with GroupCall(channel, Identity("save", step), timeout) as group_call:
+    with StoreCollective(channel, Identity("save", step), timeout) as group_call:
         if raises:
             raise OSError("no luck")
         return group_call.exchange([blob], lambda blobs: Reply(b"".join(each[0] for each in blobs)))
@@ -97,7 +97,7 @@ def test_a_new_job_ignores_the_keys_of_a_dead_one(store, came):
 
     def job(channel):
         if channel.rank in came:
-            channel.take_seat(store)
+            channel.join_epoch(store)
         seated.wait(PATIENT)
         return pool_blobs(channel, b"new")
 
@@ -110,8 +110,8 @@ def test_a_new_rank_tells_a_dead_jobs_tombstone_by_its_age(tmp_path):
     assert attempt(pool_blobs, Channel(store, 0, 2), b"old", timeout=0.5).ranks == [1]
 
     def job(rank, port):
-        wait = Latecomer._wait_for
-        Latecomer._wait_for = lambda *args: (mark(tmp_path / "seen"), wait(*args))[1]
+        wait = LateJoiner._wait_for
+        LateJoiner._wait_for = lambda *args: (mark(tmp_path / "seen"), wait(*args))[1]
         if rank == 0:  # its seat is taken, so its call would open a new era before rank 1 has seen the old one
             wait_for(tmp_path / "seen", seconds=10)
         return pool_blobs(Channel(dist.TCPStore("127.0.0.1", port), rank, 2), b"new")

@@ -19,7 +19,7 @@ from ranks import Died, Job, run_ranks
 from soak import soak_tiers
 
 import shardkeep as sk
-from shardkeep._engine import unchanged
+from shardkeep._save import incremental
 from shardkeep._training import uploads
 
 
@@ -373,7 +373,7 @@ def test_links_in_an_object_store_with_no_local_tier(s3):  # noqa: F811
 
 
 def test_a_crash_at_any_point_of_linking_uploading_and_pruning(tmp_path, monkeypatch):
-    monkeypatch.setattr(unchanged, "_WORTH_A_FILE", 1)
+    monkeypatch.setattr(incremental, "_WORTH_A_FILE", 1)
     live, base = tmp_path / "live", torch.nn.Parameter(torch.arange(9.0), requires_grad=False)
     live.mkdir()
     journal = faults.Journal(live)

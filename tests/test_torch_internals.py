@@ -73,7 +73,7 @@ def test_what_pickles_name():
     for takes_dtype, expected in (False, layout), (True, [*layout, "dtype"]):
         parameters = inspect.signature(internals.tensor_rebuilder(takes_dtype=takes_dtype)).parameters.values()
         required = [each.name for each in parameters if each.default is each.empty]
-        assert required == expected, "update _TensorPickler in shardkeep/_convert/archives.py"
+        assert required == expected, "update _TensorPickler in shardkeep/_formats/torch_save/archive_writer.py"
     location = internals.dcp_location("file", 1, 2)
     require(location, "relative_path", "offset", "length")
     assert (location.relative_path, location.offset, location.length) == ("file", 1, 2)
@@ -162,9 +162,9 @@ def test_process_groups():
         require(group, "_get_sequence_number_for_group")
         store = internals.group_store(group)
         while isinstance(store, dist.PrefixStore):
-            require(store, "underlying_store", user="_cluster/store_host.py")
+            require(store, "underlying_store", user="_comm/store_host.py")
             store = store.underlying_store
-        require(store, "host", "port", user="_cluster/store_host.py")
+        require(store, "host", "port", user="_comm/store_host.py")
         before = internals.collectives_run(group)
         dist.all_reduce(torch.ones(1))
         assert internals.collectives_run(group) == before + 1

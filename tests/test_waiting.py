@@ -15,8 +15,8 @@ from ranks import Job, StoreProcess, run_ranks
 
 import shardkeep
 from shardkeep import CheckpointError, StateError
-from shardkeep._cluster import group_call
-from shardkeep._engine.user_files import UserFiles
+from shardkeep._comm import store_collective
+from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.posix_files import PosixReader, PosixWriter
 
 TRANSFERS = {"save": (PosixWriter, "write"), "load": (PosixReader, "read_into")}
@@ -183,8 +183,8 @@ def warning(folder, waiting_for):
 
         call("save", folder / "checkpoint", rank)
         dist.barrier()
-        assert group_call.WARN_EVERY == 30
-        group_call.WARN_EVERY = 1.0
+        assert store_collective.WARN_EVERY == 30
+        store_collective.WARN_EVERY = 1.0
         logging.getLogger("shardkeep").addHandler(Listener(logging.WARNING))
 
         def hold_up(*_):

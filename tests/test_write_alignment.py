@@ -11,16 +11,16 @@ import torch
 from ranks import run_ranks
 
 import shardkeep
-from shardkeep._engine import collector
-from shardkeep._engine.copying import Fence
-from shardkeep._engine.ring import REQUEST, STRIPE
-from shardkeep._engine.writing import Item, write_file
+from shardkeep._core import gc_pause
+from shardkeep._io.block_writes import WriteItem, write_file
+from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN
+from shardkeep._io.device_copy import Fence
 from shardkeep._storage import buffers
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 
 def write(tmp_path, tensors):
-    items = [Item(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
+    items = [WriteItem(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
     write_file(directory_at(tmp_path), "file", 0, items, Fence(), lambda: None)
     return safetensors.torch.load_file(tmp_path / "file")
 
@@ -31,7 +31,7 @@ def test_any_mix_of_sizes_and_alignments_is_written_whole(tmp_path, seed):
     torch.manual_seed(seed)
     tensors = {}
     for number in range(rng.randint(1, 7)):
-        size = rng.choice([4096, STRIPE, REQUEST, REQUEST + 4096]) + rng.choice([0, 0, 0, -1, 1, -4095])
+        size = rng.choice([4096, WRITE_ALIGN, REQUEST, REQUEST + 4096]) + rng.choice([0, 0, 0, -1, 1, -4095])
         skip = rng.choice([0, 0, 64])  # page-aligned memory is written from where it lies
         memory = torch.frombuffer(buffers.allocate(size + skip), dtype=torch.uint8)
         tensors[str(number)] = memory[skip : skip + size].random_()
@@ -44,7 +44,7 @@ def test_writes_between_the_first_and_the_last_start_at_stripes(tmp_path, monkey
     monkeypatch.setattr(os, "pwrite", lambda descriptor, data, at: offsets.add(at) or pwrite(descriptor, data, at))
     write(tmp_path, {str(number): torch.ones(3_000_001, dtype=torch.uint8) for number in range(4)})
     _header, _first, *inner, _table = sorted(offsets)
-    assert [offset % STRIPE for offset in inner] == [0, 0, 0]
+    assert [offset % WRITE_ALIGN for offset in inner] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -64,7 +64,7 @@ def test_a_process_forked_during_another_threads_pause_collects():
         entered, forked = threading.Event(), threading.Event()
 
         def plan():
-            with collector.paused():
+            with gc_pause.paused():
                 entered.set()
                 forked.wait()
 

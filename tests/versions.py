@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep as sk
-from shardkeep._api.maintenance import collect_garbage
+from shardkeep._tools.gc import collect_garbage
 
 COLUMNS = 5
 

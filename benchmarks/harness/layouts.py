@@ -8,13 +8,13 @@ from math import prod
 import msgspec
 import xxhash
 
-from shardkeep._engine.committing import Draft, Vote, count_votes
-from shardkeep._engine.writing import file_name
-from shardkeep._formats import datafile, manifest
-from shardkeep._formats.discovery import Sighting
-from shardkeep._formats.native import NativeSource
-from shardkeep._plan.boxes import Box, flat_boxes, whole
-from shardkeep._plan.offer import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem, ValueItem
+from shardkeep._core.boxes import Box, flat_boxes, whole
+from shardkeep._core.plans import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem, ValueItem
+from shardkeep._formats.native import datafile, manifest
+from shardkeep._formats.native.discovery import ManifestSummary
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._io.block_writes import file_name
+from shardkeep._save.commit import Draft, Vote, count_votes
 
 LAYOUTS = ("fsdp", "hsdp", "3d", "flat", "one-buffer")
 LAYERS = 121  # of 9 tensors, and 3 more: 1,092
@@ -93,20 +93,20 @@ class Job:
         return {key: boxes[kind] for key, kind in self._kinds.items() if kind in boxes and self._stages[key] == stage}
 
     @staticmethod
-    def facts(step):
+    def contents(step):
         return _encode([b"%d" % step])
 
-    def offers(self):
+    def local_plans(self):
         """What `Offer.blobs` gives on each rank for declared replicas and a step count."""
         describe = cache(self._describe)
-        offers = []
+        local_plans = []
         for rank in range(self.size):
             boxes = self._boxes(rank)
             cuts = {kind: Cut(self._shapes[kind], each, 1) for kind, each in boxes.items()}
             numbers = {cut: number for number, cut in enumerate(dict.fromkeys(cuts.values()))}
-            outline, overlay, empty = describe(self._stage(rank), tuple((k, numbers[cut]) for k, cut in cuts.items()))
-            offers.append([outline, _encode([*empty, *numbers]), self.facts(0), overlay])
-        return offers
+            structure, overlay, empty = describe(self._stage(rank), tuple((k, numbers[cut]) for k, cut in cuts.items()))
+            local_plans.append([structure, _encode([*empty, *numbers]), self.contents(0), overlay])
+        return local_plans
 
     def _describe(self, stage, numbers):
         numbers = dict(numbers)
@@ -116,9 +116,13 @@ class Job:
         hollow = [key for key, kind in kinds.items() if is_sparse or kind not in numbers]
         empty = list(dict.fromkeys(self.shapes[key] for key in hollow))
         items = {key: _item(len(empty) + numbers[kinds[key]], "") for key in filled}
-        outline = {"": BranchItem("dict"), "step": ValueItem(0)} | dict.fromkeys(kinds) | items
-        outline |= {key: _item(empty.index(self.shapes[key]), UNKNOWN_TIE) for key in hollow}
-        return self._shared(_encode(outline)), _encode(items if is_sparse else {}), [Cut(shape, ()) for shape in empty]
+        structure = {"": BranchItem("dict"), "step": ValueItem(0)} | dict.fromkeys(kinds) | items
+        structure |= {key: _item(empty.index(self.shapes[key]), UNKNOWN_TIE) for key in hollow}
+        return (
+            self._shared(_encode(structure)),
+            _encode(items if is_sparse else {}),
+            [Cut(shape, ()) for shape in empty],
+        )
 
     @staticmethod
     @cache
@@ -133,7 +137,9 @@ class Job:
         votes = []
         for rank in range(self.size):
             file = given.get(rank) or manifest.DataFile(file_name(SAVE_ID, rank, 0), rank, size, 4096, SAVE_ID, SAVE_ID)
-            votes.append([_encode(Vote(f"node-{rank // 8:04d}", "/checkpoints/run", 0, Sighting(), [file], 1.0, []))])
+            votes.append(
+                [_encode(Vote(f"node-{rank // 8:04d}", "/checkpoints/run", 0, ManifestSummary(), [file], 1.0, []))]
+            )
         return votes
 
 
@@ -148,7 +154,7 @@ def manifest_of(plan, votes):
 def imbalance(plan, size):
     """By how many percent a rank's bytes pass the mean of the ranks that hold one box with it, at the worst."""
     loads = [0] * size
-    crews = set()
+    replica_groups = set()
     for node in plan.tree.values():
         if getattr(node, "layout", None) is not None:
             layout = plan.layouts[node.layout]
@@ -156,8 +162,11 @@ def imbalance(plan, size):
                 for chunk, rank in layout.chunks(index, node.turn, node.split):
                     loads[rank] += chunk.numel
     for layout in plan.layouts:
-        crews.update(layout.holders)
-    return max(100 * (max(loads[r] for r in crew) * len(crew) / sum(loads[r] for r in crew) - 1) for crew in crews)
+        replica_groups.update(layout.holders)
+    return max(
+        100 * (max(loads[r] for r in replica_group) * len(replica_group) / sum(loads[r] for r in replica_group) - 1)
+        for replica_group in replica_groups
+    )
 
 
 class Headers:

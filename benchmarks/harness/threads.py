@@ -10,16 +10,16 @@ import torch
 from torch.distributed import TCPStore
 
 from shardkeep import Shard
-from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.messages import Identity
-from shardkeep._engine.load import Load
-from shardkeep._engine.locate import locate
-from shardkeep._engine.offering import Offer
-from shardkeep._engine.save import Save, SaveOptions
-from shardkeep._engine.user_files import UserFiles
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._load.locate import locate
+from shardkeep._load.pipeline import Load
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.user_files import UserFiles
 from shardkeep._state.options import LoadOptions
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 
 class Meter:
@@ -88,9 +88,9 @@ class ThreadJob:
 
 
 def save(channel, state, path, timeout=120):
-    call = GroupCall(channel, Identity("save"), timeout)
+    call = StoreCollective(channel, Identity("save"), timeout)
     with Save(call) as saving, call:
-        return saving.run(Offer(state), SaveOptions(directory_at(path), UserFiles(None), overwrite=True))
+        return saving.run(LocalPlan(state), SaveOptions(directory_at(path), UserFiles(None), overwrite=True))
 
 
 def load(channel, state, path, timeout=120):
@@ -110,7 +110,7 @@ def load(channel, state, path, timeout=120):
     directory = directory_at(path)
     for name in ("open", "read", "names", "size", "sizes", "check", "identity"):
         setattr(directory, name, counted(getattr(directory, name)))
-    call = GroupCall(channel, Identity("load"), timeout)
+    call = StoreCollective(channel, Identity("load"), timeout)
     with Load(call) as loading, call:
         loading.run(state, locate(call, directory), LoadOptions())
     return len(calls)

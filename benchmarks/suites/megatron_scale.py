@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from harness.suite import SUBJECT, Limit, Row
 
-from shardkeep._cluster.call import Call, Reply
+from shardkeep._comm.collective import Collective, Reply
 from shardkeep.megatron._choosing import choose
 from shardkeep.megatron.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
@@ -26,7 +26,7 @@ class Meeting:
         self.kept = [{} for _ in range(size)]
 
 
-class InMemory(Call):
+class InMemory(Collective):
     """Rounds with no Store, and work on the caller's thread, so that a rank's cost is its thread's CPU time."""
 
     def __init__(self, meeting, rank):

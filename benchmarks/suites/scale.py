@@ -10,8 +10,8 @@ from harness import threads
 from harness.layouts import LAYERS, LAYOUTS, Headers, Job, imbalance, manifest_of
 from harness.suite import SUBJECT, Limit, Ratio, Row
 
-from shardkeep._engine import sharing
-from shardkeep._engine.planning import plan_offers
+from shardkeep._load import shared_reads
+from shardkeep._save.global_plan import plan_globally
 
 SMALL, MEDIUM, LARGE = 64, 512, 16384
 REPEATS = 3
@@ -68,36 +68,36 @@ def _timed(work, repeats=1):
 
 
 def _ours(layout, layers, wanted, repeats):
-    def coordinate(offers, votes, earlier=None):
-        planned = plan_offers(offers, earlier)
+    def coordinate(local_plans, votes, earlier=None):
+        planned = plan_globally(local_plans, earlier)
         return planned, manifest_of(planned.plan, votes)
 
     job = Job(layout, MEDIUM, layers)
-    offers, votes = job.offers(), job.votes()
+    local_plans, votes = job.local_plans(), job.votes()
     # Ten at a time, since some kernels count CPU time in steps of 10 ms.
-    times, results = _timed(lambda: [len(coordinate(offers, votes)[1]) for _ in range(10)], repeats)
+    times, results = _timed(lambda: [len(coordinate(local_plans, votes)[1]) for _ in range(10)], repeats)
     medium = [each / 10 for each in times]
     yield "plan", medium
     yield "manifest", [results[0] / 1e3]
     if "balance" in wanted:
-        yield "balance", [imbalance(plan_offers(offers).plan, MEDIUM)]
+        yield "balance", [imbalance(plan_globally(local_plans).plan, MEDIUM)]
     if wanted <= {"plan", "manifest", "balance"}:
         return
     job = Job(layout, LARGE, layers)
-    offers, votes = job.offers(), job.votes()
-    large, (planned, _) = _timed(lambda: coordinate(offers, votes), repeats)
+    local_plans, votes = job.local_plans(), job.votes()
+    large, (planned, _) = _timed(lambda: coordinate(local_plans, votes), repeats)
     yield "large", large
     if "large-balance" in wanted:
         yield "large-balance", [imbalance(planned.plan, LARGE)]
     yield "growth", [each / base for each, base in zip(large, medium, strict=True)]
-    later = [[outline, geometry, job.facts(1), overlay] for outline, geometry, _, overlay in offers]
+    later = [[structure, geometry, job.contents(1), overlay] for structure, geometry, _, overlay in local_plans]
     yield "again", _timed(lambda: coordinate(later, votes, planned), repeats)[0]
     if "peak" in wanted:
         tracemalloc.start()
-        coordinate(offers, votes)
+        coordinate(local_plans, votes)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        yield "peak", [(peak + sum(map(len, {blob for each in offers + votes for blob in each}))) / 2**20]
+        yield "peak", [(peak + sum(map(len, {blob for each in local_plans + votes for blob in each}))) / 2**20]
     held = job.held(0)
     headers = Headers(planned.plan, held)
     data = manifest_of(planned.plan, job.votes(headers.files))
@@ -165,8 +165,10 @@ def _teams(repeats):
     """An HSDP load at 16,384 ranks: each rank reads all of the files that the 256 replicas of its shard wrote."""
     sizes = [48 << 20] * LARGE
     files = [range(shard, LARGE, 64) for shard in range(64)]
-    needs = [sharing.needs([(file, 0, sizes[file]) for file in each], sizes, set(each), True, None) for each in files]
-    return _timed(lambda: sharing.form_teams([[needs[rank % 64]] for rank in range(LARGE)]), repeats)
+    needs = [
+        shared_reads.needs([(file, 0, sizes[file]) for file in each], sizes, set(each), True, None) for each in files
+    ]
+    return _timed(lambda: shared_reads.form_teams([[needs[rank % 64]] for rank in range(LARGE)]), repeats)
 
 
 def _counts(size, path):

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from shardkeep._errors import CheckpointError, DamageError, ExistsError, NotFoundError, StateError
 
 if TYPE_CHECKING:
-    from shardkeep._api.diffing import diff
-    from shardkeep._api.inspecting import inspect
-    from shardkeep._api.loading import load, read
-    from shardkeep._api.saving import save, save_async, warm_staging
-    from shardkeep._api.verifying import verify
-    from shardkeep._convert.converting import convert
+    from shardkeep._api.load import load, read
+    from shardkeep._api.save import save, save_async, warm_staging
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
+    from shardkeep._tools.convert import convert
+    from shardkeep._tools.diff import diff
+    from shardkeep._tools.inspect import inspect
+    from shardkeep._tools.verify import verify
     from shardkeep._training.checkpointer import Checkpointer
     from shardkeep._training.sampler import BlendedSampler
 
@@ -48,12 +48,12 @@ __all__ = [
 
 # Names load on first use, so that the command starts without importing torch.
 _HOMES = {
-    "_api.diffing": ["diff"],
-    "_api.inspecting": ["inspect"],
-    "_api.loading": ["load", "read"],
-    "_api.saving": ["save", "save_async", "warm_staging"],
-    "_api.verifying": ["verify"],
-    "_convert.converting": ["convert"],
+    "_tools.diff": ["diff"],
+    "_tools.inspect": ["inspect"],
+    "_api.load": ["load", "read"],
+    "_api.save": ["save", "save_async", "warm_staging"],
+    "_tools.verify": ["verify"],
+    "_tools.convert": ["convert"],
     "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
     "_state.records": ["Record", "register"],
     "_training.checkpointer": ["Checkpointer"],

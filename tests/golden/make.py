@@ -135,7 +135,7 @@ def make(destination):
     def save(rank, folder):
         files = {"tokenizer/vocab.txt": f"{folder}/vocab.txt"} if rank == 1 else None
         # Only replicas of many megabytes are split among their holders, unless the threshold is lowered.
-        with mock.patch("shardkeep._plan.planner._SMALLEST_PART", 64), mock.patch("socket.gethostname", lambda: "node"):
+        with mock.patch("shardkeep._core.planner._SMALLEST_PART", 64), mock.patch("socket.gethostname", lambda: "node"):
             sk.save(state_of(rank), f"{folder}/v1", files=files)
 
     with tempfile.TemporaryDirectory() as folder:

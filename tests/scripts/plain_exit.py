@@ -15,10 +15,10 @@ import torch.distributed as dist
 from ports import free_port
 
 from shardkeep import load, save
-from shardkeep._cluster.board import Board
+from shardkeep._comm.call_keys import CallKeys
 
 
-def keep_trying(board, store, own):
+def keep_trying(call_keys, store, own):
     """As on a busy machine: the abort that a rank owes a lost Store is still inside torch when the script ends."""
     until = time.monotonic() + 0.5
     while time.monotonic() < until:
@@ -36,7 +36,7 @@ def train(folder, ending, rank):
     elif ending != "save":
         dist.barrier()
         if ending == "server killed, slow abort":
-            Board.abort = keep_trying
+            CallKeys.abort = keep_trying
         if rank == (1 if ending == "peer killed" else 0):
             os.kill(os.getpid(), signal.SIGSTOP if ending == "server frozen" else signal.SIGKILL)
         save(state, folder / "second", timeout=2)

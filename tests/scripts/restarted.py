@@ -9,7 +9,7 @@ import torch.distributed as dist
 from faults import call, state_at
 
 import shardkeep
-from shardkeep._cluster.groups import side_channel
+from shardkeep._comm.process_groups import side_channel
 from shardkeep._storage.posix_files import PosixWriter
 from shardkeep._torch_internals import group_store
 

@@ -14,7 +14,7 @@ import msgspec
 from shardkeep._bench.settings import Settings
 from shardkeep._bench.sizing import Sizes
 from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
-from shardkeep._formats import manifest as manifests
+from shardkeep._formats.native import manifest as manifests
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.posix import reporting
 

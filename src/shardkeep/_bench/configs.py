@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardkeep._bench.workload import LLAMAS, Model
 from shardkeep._errors import CheckpointError, StateError
-from shardkeep._foreign.configs import Config, read_config
+from shardkeep._mapping.model_config import Config, read_config
 
 _MOST_LAYERS = 10_000
 _TEXT_MODELS = ("text_config", "llm_config", "language_config")

@@ -21,11 +21,11 @@ from shardkeep import __version__
 from shardkeep._bench import cache, checks, control, stacks
 from shardkeep._bench.control import BEAT, Address, AskStack, Beat, Done, End, Failed, Line, Stack, Step, Wake, Welcome
 from shardkeep._bench.settings import Settings
-from shardkeep._cluster.call import Call
-from shardkeep._cluster.link import Store
+from shardkeep._comm.collective import Collective
+from shardkeep._comm.store_client import Store
 from shardkeep._errors import CheckpointError, as_checkpoint_error, name_ranks, printable
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 if TYPE_CHECKING:
     from shardkeep._bench.transfers import Transfers
@@ -194,7 +194,7 @@ class _Rank:
             assert self._transfers is not None
             transfer = self._transfers.write if step.action == "write" else self._transfers.read
             return transfer(folder.child(checks.checkpoint_name(step.checkpoint)), step.checkpoint, started)
-        with Call(step.action, self._settings.timeout) as call:
+        with Collective(step.action, self._settings.timeout) as call:
             doing = f"working in {folder.location} ({step.action})"
             return call.run(lambda: self._work_in(folder, step, call.progress), doing)
 

@@ -22,7 +22,7 @@ from shardkeep._bench.sizing import sizes
 from shardkeep._bench.supervisor import Supervisor
 from shardkeep._errors import CheckpointError
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 _LEAST_TO_ANSWER = 3.0
 _FILES_A_THREAD = 6  # both ends of a connection to the Store, and two descriptors each for two files

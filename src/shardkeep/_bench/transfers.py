@@ -19,23 +19,23 @@ from shardkeep._bench.data import Data
 from shardkeep._bench.measured import SIMULATED_AT_ONCE, Measured
 from shardkeep._bench.settings import Settings
 from shardkeep._bench.workload import Part
-from shardkeep._cluster.call import Call
-from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.link import Store
-from shardkeep._cluster.messages import Identity
-from shardkeep._engine.fetching import Fetcher
-from shardkeep._engine.locate import locate
-from shardkeep._engine.offering import Offer
-from shardkeep._engine.ring import REQUEST, THREADS, Slot
-from shardkeep._engine.save import Save, SaveOptions
-from shardkeep._engine.spans import Piece, Span, merge, read_spans
-from shardkeep._engine.user_files import UserFiles
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import Collective
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_client import Store
+from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._core import keys
+from shardkeep._core.boxes import Box
+from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
-from shardkeep._formats.native import NativeSource
-from shardkeep._plan import keys
-from shardkeep._plan.boxes import Box
-from shardkeep._plan.tree import Tensor
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.buffer_pool import REQUEST, THREADS, Buffer
+from shardkeep._load.locate import locate
+from shardkeep._load.peer_files import PeerFiles
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.user_files import UserFiles
 from shardkeep._state.markers import Shard
 from shardkeep._storage.directory import Directory
 
@@ -60,7 +60,7 @@ def reach_store(host: str, port: int, patience: float) -> Store:
     return dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
 
 
-class _SimulatedCall(GroupCall):
+class _SimulatedCall(StoreCollective):
     """Ranks that are threads take turns at their work. Hundreds at once would only pass the GIL around."""
 
     _turns = threading.Semaphore(SIMULATED_AT_ONCE)
@@ -88,11 +88,11 @@ class Transfers:
         #: The bytes done so far in this step.
         self.moved: Callable[[], int] = lambda: 0
 
-    def _call(self, operation: str, number: int) -> Call:
+    def _call(self, operation: str, number: int) -> Collective:
         timeout = self._settings.timeout
         alone = self._settings.processes == 1
-        kind = _SimulatedCall if self._settings.simulate else GroupCall
-        call = Call(operation, timeout) if alone else kind(self._channel, Identity(operation, number), timeout)
+        kind = _SimulatedCall if self._settings.simulate else StoreCollective
+        call = Collective(operation, timeout) if alone else kind(self._channel, Identity(operation, number), timeout)
         call.host = self._host
         return call
 
@@ -101,12 +101,12 @@ class Transfers:
         self.moved = lambda: data.made
         call = self._call("save", number)
         with Save(call) as save, call:
-            options, offer = SaveOptions(directory, UserFiles(None)), Offer(self._state)
-            blobs = call.run(lambda: offer.blobs(call.world_size == 1, call.progress), "describing the state")
-            share = offer.share(*save.plan(blobs, options), call.rank)
+            options, local_plan = SaveOptions(directory, UserFiles(None)), LocalPlan(self._state)
+            blobs = call.run(lambda: local_plan.blobs(call.world_size == 1, call.progress), "describing the state")
+            share = local_plan.share(*save.plan(blobs, options), call.rank)
             items = [item._replace(data=partial(data.fill, item.name)) for item in share.items]
             save.size = sum(item.size for item in items)
-            save.write(items, offer.fence, options)
+            save.write(items, local_plan.fence, options)
             written = time.monotonic()
             save.commit({}, options)
         threads = max(1, min(THREADS, -(-save.size // REQUEST)))
@@ -117,19 +117,19 @@ class Transfers:
         sizes: list[int] = []
         self.moved = lambda: sum(sizes)
 
-        def count(span: Span, slot: Slot) -> None:
-            sizes.append(sum(piece.stop - piece.start for piece in span.pieces))
+        def count(request: ReadRequest, buffer: Buffer) -> None:
+            sizes.append(sum(block_range.stop - block_range.start for block_range in request.ranges))
 
         with contextlib.ExitStack() as stack, self._call("load", number) as call:
-            source = stack.enter_context(contextlib.closing(Fetcher(call, locate(call, directory)))).source
+            source = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory)))).source
             doing = f"reading {directory.location}"
-            call.run(lambda: read_spans(merge(self._pieces(source), call.rank), count, call.progress), doing)
+            call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count, call.progress), doing)
             done = time.monotonic()
             call.exchange()
         return Measured(sum(sizes), time.monotonic() - started, done - started)
 
-    def _pieces(self, source: NativeSource) -> list[Piece]:
-        pieces = []
+    def _ranges(self, source: NativeSource) -> list[BlockRange]:
+        ranges = []
         for part in self._parts:
             key, box = keys.component(part.key), Box(part.offset, part.shape)
             node = source.tree.get(key)
@@ -142,5 +142,5 @@ class Transfers:
                 )
             for chunk in chunks:
                 step = REQUEST // chunk.block_size * chunk.block_size
-                pieces += [Piece(key, chunk, at, min(chunk.size, at + step)) for at in range(0, chunk.size, step)]
-        return pieces
+                ranges += [BlockRange(key, chunk, at, min(chunk.size, at + step)) for at in range(0, chunk.size, step)]
+        return ranges

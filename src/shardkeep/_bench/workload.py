@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardkeep._plan.boxes import Shape
-from shardkeep._plan.dtypes import ITEMSIZE
+from shardkeep._core.boxes import Shape
+from shardkeep._core.dtypes import ITEMSIZE
 
 _OPTIMIZER_BUFFERS = ("master", "exp_avg", "exp_avg_sq")
 _OPTIMIZER_PADDING = 5  # times the hidden size, in each rank's share of each buffer

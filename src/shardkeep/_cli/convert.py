@@ -45,7 +45,7 @@ def convert(
     Exit status: 0 DST is written, 1 SRC is damaged, 2 bad usage or cannot run.
     """
     with progress.showing("Converting") as meter:
-        from shardkeep._convert.converting import convert_with_meter
+        from shardkeep._tools.convert import convert_with_meter
 
         source = sources[0] if len(sources) == 1 else sources
         report = convert_with_meter(source, target, to, key, dtype, max_shard_size, None, meter)

@@ -13,7 +13,7 @@ from shardkeep._cli.output import Status, say_ok, size
 from shardkeep._errors import CheckpointError
 
 if TYPE_CHECKING:
-    from shardkeep._api.gathering import GatherReport
+    from shardkeep._tools.copy import GatherReport
 
 Target = Annotated[str, argument("DST", "The directory or URL to make whole.")]
 
@@ -32,9 +32,9 @@ def copy(sources: Sources, target: Target, as_json: Json = False) -> Status:
     Exit status: 0 DST is whole, 1 SRC is damaged or incomplete, 2 bad usage or cannot run.
     """
     with progress.showing("Copying") as meter:
-        from shardkeep._api import gathering
+        from shardkeep._tools import copy
 
-        report = gathering.gather(sources, target, meter)
+        report = copy.gather(sources, target, meter)
     return _show(report, meter.took, as_json)
 
 
@@ -58,8 +58,8 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
         raise CheckpointError("Under torchrun, give one SRC: the checkpoint's directory on this node.")
     import torch.distributed as dist
 
-    from shardkeep._api.gathering import gather_from_ranks
-    from shardkeep._cluster.call import DEFAULT_TIMEOUT
+    from shardkeep._comm.collective import DEFAULT_TIMEOUT
+    from shardkeep._tools.copy import gather_from_ranks
 
     # Up to torch 2.9, Gloo prints a line for each connection, which must not get into the report.
     sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115

@@ -11,7 +11,7 @@ from shardkeep._cli.output import Status, Style, Styled, counted, say, say_rest
 from shardkeep._cli.table import table
 
 if TYPE_CHECKING:
-    from shardkeep._api.diffing import Change, DiffReport
+    from shardkeep._tools.diff import Change, DiffReport
 
 _SHOWN = 20
 
@@ -34,7 +34,7 @@ def diff(
     Exit status: 0 the same, 1 different or damaged, 2 bad usage or cannot run.
     """
     with progress.showing("Comparing") as meter:
-        from shardkeep._api.diffing import diff_with_meter
+        from shardkeep._tools.diff import diff_with_meter
 
         report = diff_with_meter(a, b, None, meter)
     if as_json:

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 from shardkeep._cli import output
 from shardkeep._cli.output import Style, Styled, counted, say, say_rest
 from shardkeep._cli.table import heading, table
+from shardkeep._core.boxes import Box
+from shardkeep._core.tiling import Tiling
 from shardkeep._errors import name_ranks
-from shardkeep._plan.boxes import Box
-from shardkeep._plan.tiling import Tiling
 
 if TYPE_CHECKING:
-    from shardkeep._api.layouts import LayoutInfo, ShardInfo
+    from shardkeep._tools.layouts import LayoutInfo, ShardInfo
 
 _LAYOUTS, _NAMES, _LISTED = 8, 3, 8
 _ROWS, _PLANES, _WIDEST_LABEL = 8, 4, 18

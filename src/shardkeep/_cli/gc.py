@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shardkeep._api.maintenance import STALE_AFTER, collect_garbage
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import Json, argument
 from shardkeep._cli.output import Status, Style, Styled, counted, say, size
 from shardkeep._cli.table import table
+from shardkeep._tools.gc import STALE_AFTER, collect_garbage
 
 
 def gc(

@@ -18,14 +18,14 @@ from shardkeep._cli.output import Status, Style, Styled, counted, say, size
 from shardkeep._cli.parts import show_parts
 from shardkeep._cli.table import table
 from shardkeep._cli.tree import Leaf, leaf_row, show_tree
+from shardkeep._core.keys import matcher
 from shardkeep._errors import StateError, some
-from shardkeep._plan.keys import matcher
 
 if TYPE_CHECKING:
-    from shardkeep._api.inspecting import CheckpointInfo, EntryInfo
-    from shardkeep._api.layouts import LayoutInfo
-    from shardkeep._formats.source import Source
-    from shardkeep._plan.tree import Layout
+    from shardkeep._core.tree import Layout
+    from shardkeep._io.source import Source
+    from shardkeep._tools.inspect import CheckpointInfo, EntryInfo
+    from shardkeep._tools.layouts import LayoutInfo
 
 _VALUE_WIDTH = 22
 _NON_FINITE = re.compile(r'\{"float":"([0-9a-f]{16})"\}')
@@ -84,11 +84,11 @@ def inspect(
 def _read(
     paths: list[str], globs: list[str] | None, layouts: bool
 ) -> tuple[CheckpointInfo, Source, dict[str, EntryInfo], list[LayoutInfo] | None]:
-    from shardkeep._api.inspecting import describe
-    from shardkeep._api.layouts import layouts_of
-    from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
+    from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+    from shardkeep._tools.inspect import describe
+    from shardkeep._tools.layouts import layouts_of
 
-    with Call("inspect", DEFAULT_TIMEOUT) as call:
+    with Collective("inspect", DEFAULT_TIMEOUT) as call:
         doing = f"opening {some(paths, 4)}"
         info, source = call.run(lambda: describe(paths, call.progress), doing)
         chosen = _matching(info.entries, globs) if globs else info.entries
@@ -135,8 +135,8 @@ def _show_heading(info: CheckpointInfo, everything: bool) -> None:
 
 
 def _leaves(entries: dict[str, EntryInfo], source: Source) -> Iterator[tuple[str, Leaf]]:
-    from shardkeep._formats.native import NativeSource
-    from shardkeep._plan.tree import Tensor, Value
+    from shardkeep._core.tree import Tensor, Value
+    from shardkeep._formats.native.reader import NativeSource
 
     manifest = source.manifest if isinstance(source, NativeSource) else None
     tree, layouts, values = (manifest.tree, manifest.layouts, manifest.values) if manifest else ({}, [], [])

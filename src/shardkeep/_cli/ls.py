@@ -11,9 +11,9 @@ from shardkeep._cli.options import Json, argument
 from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, size
 from shardkeep._cli.table import heading, table
 from shardkeep._errors import NotFoundError, some
-from shardkeep._formats import discovery
+from shardkeep._formats.native import discovery
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 from shardkeep._training.catalog import Catalog, Step, folder_of, folders_in, merge
 
 Roots = Annotated[list[str], argument("ROOT", "A Checkpointer's root, or its directories from several nodes.")]

@@ -13,7 +13,7 @@ from shardkeep._cli.parts import show_parts
 from shardkeep._cli.table import heading, table
 
 if TYPE_CHECKING:
-    from shardkeep._api.verifying import NonFinite, VerifyReport
+    from shardkeep._tools.verify import NonFinite, VerifyReport
 
 _SHOWN = 20
 
@@ -35,7 +35,7 @@ def verify(paths: Paths, finite: Finite = False, everything: All = False, as_jso
 
     Exit status: 0 whole and sound, 1 damaged, incomplete or not finite, 2 bad usage or cannot run.
     """
-    from shardkeep._api.verifying import verify_with_meter
+    from shardkeep._tools.verify import verify_with_meter
 
     with progress.showing("Verifying") as meter:
         report = verify_with_meter(paths, finite, None, meter)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardkeep._core import keys
+from shardkeep._core.boxes import Box, whole
+from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import DamageError, StateError
-from shardkeep._plan import keys
-from shardkeep._plan.boxes import Box, whole
-from shardkeep._plan.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
+from shardkeep._mapping.mapping import Saved
 from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.records import Classes
-from shardkeep._state.saved import Saved
 
 
-class Wanted(NamedTuple):
+class ReadItem(NamedTuple):
     """A box of a saved tensor, and the tensor of that shape which is to receive it."""
 
     key: str
@@ -37,7 +37,7 @@ class Builder:
 
     def __init__(self, saved: Saved, classes: Classes, per_rank: Callable[[str, RankLocal], Any] | None = None) -> None:
         self.saved, self.classes = saved, classes
-        self.wanted: list[Wanted] = []
+        self.read_items: list[ReadItem] = []
         self.differing_buffers: list[str] = []
         self._per_rank = per_rank or self._for_no_rank
         self._tensors: dict[str, torch.Tensor] = {}
@@ -91,7 +91,7 @@ class Builder:
         if tensor is None:
             tensor = self._tensors[node.same_as or origin] = allocate(key, node, node.dtype, torch.device("cpu"))
             if tensor.numel():
-                self.wanted.append(Wanted(origin, node, whole(node.shape), tensor))
+                self.read_items.append(ReadItem(origin, node, whole(node.shape), tensor))
         return tensor.numpy() if node.numpy else tensor
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardkeep._core import keys
+from shardkeep._core.plans import Rule
+from shardkeep._core.tree import BranchType
 from shardkeep._errors import CheckpointError, StateError
-from shardkeep._plan import keys
-from shardkeep._plan.offer import Rule
-from shardkeep._plan.tree import BranchType
 from shardkeep._state import loaders, optimizers, rng
 from shardkeep._state.containers import is_always_opened, open_container
 from shardkeep._state.held import (

@@ -8,9 +8,9 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
+from shardkeep._core import keys
+from shardkeep._core.tree import SEQUENCES, Branch, BranchType
 from shardkeep._errors import StateError
-from shardkeep._plan import keys
-from shardkeep._plan.tree import SEQUENCES, Branch, BranchType
 from shardkeep._state.records import Classes, Record
 from shardkeep._state.values import FACTORIES, factory_name
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from shardkeep._core import keys
+from shardkeep._core.plans import UNKNOWN_TIE
+from shardkeep._core.tree import Reason
 from shardkeep._errors import StateError
-from shardkeep._plan import keys
-from shardkeep._plan.offer import UNKNOWN_TIE
-from shardkeep._plan.tree import Reason
 from shardkeep._state.capture import Capture
 from shardkeep._state.held import (
     Held,

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from shardkeep._plan.offer import Cut, Rule
-from shardkeep._plan.tree import BranchType, Reason
+from shardkeep._core.plans import Cut, Rule
+from shardkeep._core.tree import BranchType, Reason
 from shardkeep._torch_internals import has_metadata
 
 

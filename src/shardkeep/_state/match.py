@@ -9,12 +9,14 @@ import numpy as np
 import torch
 import xxhash
 
+from shardkeep._core import keys
+from shardkeep._core.dtypes import can_cast, is_lossless
+from shardkeep._core.plans import Rule
+from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
 from shardkeep._errors import StateError, some
-from shardkeep._plan import keys
-from shardkeep._plan.dtypes import can_cast, is_lossless
-from shardkeep._plan.offer import Rule
-from shardkeep._plan.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
-from shardkeep._state.build import NOTHING, Builder, Wanted
+from shardkeep._mapping.mapping import Saved
+from shardkeep._mapping.rename import Renamer
+from shardkeep._state.build import NOTHING, Builder, ReadItem
 from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
@@ -35,9 +37,7 @@ from shardkeep._state.loaders import splits_batches
 from shardkeep._state.optimizer_target import OptimizerTarget
 from shardkeep._state.options import LoadOptions
 from shardkeep._state.per_rank import RankChooser
-from shardkeep._state.renaming import Renamer
 from shardkeep._state.results import KEEP, Filled, Result, Supplied
-from shardkeep._state.saved import Saved
 
 _UNUSED_RULES = "These rules of rename= change no saved key: {}."
 
@@ -58,7 +58,7 @@ class Match:
         options: LoadOptions,
         rank: int,
         world_size: int,
-        read: Callable[[list[Wanted]], None],
+        read: Callable[[list[ReadItem]], None],
     ) -> None:
         self.capture, self.options = capture, options
         rename = options.rename
@@ -69,8 +69,8 @@ class Match:
         self._ranks = RankChooser(self, rank, world_size, read)
         self.builder = Builder(self.saved, capture.classes, self._ranks.build)
         #: What to read, and what must turn out equal although it shares memory with another tensor of the target.
-        self.wanted = self.builder.wanted
-        self.expected: list[Wanted] = []
+        self.read_items = self.builder.read_items
+        self.expected: list[ReadItem] = []
         self.loaded: list[str] = []
         self.missing: list[str] = []
         self.notices = {_UNUSED_RULES: self._unused_rules} if self._unused_rules else {}
@@ -83,7 +83,7 @@ class Match:
         self._branches: list[tuple[HeldBranch, Filled, bool]] = []
         self.result = self.match(capture.root, 0)
         if shared := {id(piece) for held in overlapping(self._sources) for piece in held.pieces}:
-            self.expected += (want for want in self.wanted if id(want.target) in shared)
+            self.expected += (item for item in self.read_items if id(item.target) in shared)
         self._raise_problems()
 
     def notice(self, template: str, key: str) -> None:
@@ -222,9 +222,9 @@ class Match:
             self._sources[held] = node.same_as or origin
         elif self._sources[twin] == (node.same_as or origin):
             return KEEP
-        requests = self.wanted if twin is None else self.expected
+        requests = self.read_items if twin is None else self.expected
         for box, piece in zip(held.cut.boxes, held.pieces, strict=True):
-            requests.append(Wanted(origin, node, box, piece))
+            requests.append(ReadItem(origin, node, box, piece))
         return KEEP
 
     def _may_cast(self, held: HeldTensor, dtype: str, where: str) -> bool:

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from shardkeep import _torch_internals as internals
+from shardkeep._core import keys
+from shardkeep._core.plans import Rule
 from shardkeep._errors import StateError
-from shardkeep._plan import keys
-from shardkeep._plan.offer import Rule
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldTensor, HeldUnsaved, Parameter
 from shardkeep._state.tensors import Lowering, plain
 

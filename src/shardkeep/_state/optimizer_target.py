@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep import _torch_internals as internals
+from shardkeep._core import keys
+from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import some
-from shardkeep._plan import keys
-from shardkeep._plan.tree import Branch, Tensor
 from shardkeep._state.build import allocate
 from shardkeep._state.held import HeldBranch, HeldOptimizer, HeldValue, Parameter
 from shardkeep._state.optimizers import (

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardkeep import _torch_internals as internals
+from shardkeep._core import keys
+from shardkeep._core.plans import Rule
 from shardkeep._errors import StateError
-from shardkeep._plan import keys
-from shardkeep._plan.offer import Rule
 from shardkeep._state.held import (
     Held,
     HeldBranch,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+from shardkeep._core import keys
+from shardkeep._core.tree import Reason
 from shardkeep._errors import CheckpointError
-from shardkeep._plan import keys
-from shardkeep._plan.tree import Reason
-from shardkeep._state.renaming import Rename, check_rename
+from shardkeep._mapping.rename import Rename, check_rename
 
 Extra = Literal["restore", "ignore", "error"]
 Policy = Literal["error", "first", "keep"] | Callable[[list[Any]], Any]

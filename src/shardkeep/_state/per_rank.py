@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from shardkeep._core.tree import RankLocal, Value
 from shardkeep._errors import StateError, name_ranks
-from shardkeep._plan.tree import RankLocal, Value
 from shardkeep._state import rng
-from shardkeep._state.build import NOTHING, Builder, Wanted
+from shardkeep._state.build import NOTHING, Builder, ReadItem
 from shardkeep._state.results import Supplied
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class RankChooser:
-    def __init__(self, match: Match, rank: int, world_size: int, read: Callable[[list[Wanted]], None]) -> None:
+    def __init__(self, match: Match, rank: int, world_size: int, read: Callable[[list[ReadItem]], None]) -> None:
         self._match, self._saved = match, match.saved
         self._rank, self._world_size, self._read = rank, world_size, read
         self._same_size = match.saved.source.world_size == world_size
@@ -73,7 +73,7 @@ class RankChooser:
         builder = Builder(self._saved, self._match.capture.classes, self.build)
         values = builder.every_rank(key, node)
         self._saved.put_back(key, node)
-        self._read(builder.wanted)
+        self._read(builder.read_items)
         try:
             return merge(values)
         except Exception as error:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardkeep._plan.boxes import Box, Shape
+from shardkeep._core.boxes import Box, Shape
 
 Runs = list[tuple[int, int]]  # ranges of global indices along one axis, in the order of the local tensor
 

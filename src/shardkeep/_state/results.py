@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardkeep._core import keys
+from shardkeep._core.boxes import whole
+from shardkeep._core.plans import Rule
+from shardkeep._core.tree import SEQUENCES, Branch
 from shardkeep._errors import CheckpointError, StateError
-from shardkeep._plan import keys
-from shardkeep._plan.boxes import whole
-from shardkeep._plan.offer import Rule
-from shardkeep._plan.tree import SEQUENCES, Branch
 from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldPerRank, HeldTensor
 from shardkeep._state.markers import RNG, PerRank

@@ -12,11 +12,11 @@ import torch
 import xxhash
 
 from shardkeep import _torch_internals as internals
+from shardkeep._core import keys
+from shardkeep._core.boxes import Box, Shape, flat_boxes, whole
+from shardkeep._core.plans import Cut, Rule
+from shardkeep._core.tree import MAX_AXES
 from shardkeep._errors import StateError
-from shardkeep._plan import keys
-from shardkeep._plan.boxes import Box, Shape, flat_boxes, whole
-from shardkeep._plan.offer import Cut, Rule
-from shardkeep._plan.tree import MAX_AXES
 from shardkeep._state.held import HeldTensor
 from shardkeep._state.markers import Shard
 from shardkeep._state.placements import Split, local_boxes

@@ -16,12 +16,12 @@ import msgspec
 import numpy as np
 import torch
 
+from shardkeep._core import keys
+from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._errors import DamageError, StateError
-from shardkeep._plan import keys
-from shardkeep._plan.dtypes import ITEMSIZE
+from shardkeep._io.streams import wait_for_copies
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
 from shardkeep._state.records import Classes, Record
-from shardkeep._state.streams import wait_for_copies
 
 DTYPE_NAMES = {dtype: name for name in ITEMSIZE if isinstance(dtype := getattr(torch, name, None), torch.dtype)}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}

@@ -38,7 +38,7 @@ class Bucket:
         self._has_answered = False
         self._options = options  # keeps alive the objects whose addresses are in the cache's key
         self._settings = settings = settings_for(scheme, options)
-        self._patience = _RETRY_SHARE * self.timeout
+        self._timeout = _RETRY_SHARE * self.timeout
         self._longest_pause = min(15.0, self.timeout / 20)
         limit = timedelta(seconds=min(300.0, max(_REQUEST_SHARE * self.timeout, min(2.0, 0.42 * self.timeout))))
 
@@ -51,7 +51,7 @@ class Bucket:
                 | settings.client_options,
                 retry_config={
                     "max_retries": retries,
-                    "retry_timeout": timedelta(seconds=min(self._patience, _SIGNATURE_LIFE)),
+                    "retry_timeout": timedelta(seconds=min(self._timeout, _SIGNATURE_LIFE)),
                     "backoff": {"base": 2} | {key: timedelta(seconds=value) for key, value in pauses.items()},
                 },
                 credential_provider=settings.credential_provider,
@@ -87,7 +87,7 @@ class Bucket:
         """
         check_process()
         started, pause = time.monotonic(), 0.05
-        patience = self._patience / 8 if optional else self._patience
+        timeout = self._timeout / 8 if optional else self._timeout
         while True:
             try:
                 result = send(self._store)
@@ -100,10 +100,10 @@ class Bucket:
             if answers and fault.status in answers and not fault.transient:
                 return answers[fault.status]
             waited = time.monotonic() - started
-            if not fault.transient or waited >= patience:
+            if not fault.transient or waited >= timeout:
                 raise self.refusal(action, path, fault, waited)
             pause = min(2 * pause, self._longest_pause)
-            time.sleep(min(_jitter.uniform(pause / 2, pause), patience - waited))
+            time.sleep(min(_jitter.uniform(pause / 2, pause), timeout - waited))
 
     def diagnose(self, error: Exception) -> Fault:
         return diagnose(error, self.scheme, self.name, self._settings.secrets, self._has_answered)

@@ -15,15 +15,15 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from shardkeep._cluster.call import Call, Reply
-from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.link import StoreLost
-from shardkeep._cluster.messages import Identity
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_client import StoreLost
+from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import CheckpointError
 
 
-class Wish(msgspec.Struct, array_like=True):
+class SaveRequest(msgspec.Struct, array_like=True):
     """What a rank wants, or all together: to save once `passed` steps are behind it, and perhaps to stop."""
 
     passed: int = 0
@@ -45,10 +45,10 @@ class Agreement:
         self._changed = threading.Condition()
         self._passed = 0
         self._deciding = False
-        self._agreed: list[Wish] = []
+        self._agreed: list[SaveRequest] = []
         self._error: CheckpointError | None = None
         self._closing = threading.Event()
-        self._call: Call | None = None
+        self._call: Collective | None = None
         self._thread = threading.Thread(target=self._watch, name="shardkeep-agreement", daemon=True)
         if channel:
             self._thread.start()
@@ -56,37 +56,37 @@ class Agreement:
     def note_save(self) -> None:
         self._saved_at = time.monotonic()
 
-    def at_step(self) -> Wish:
+    def at_step(self) -> SaveRequest:
         """What all ranks do at this step."""
         with self._changed:
             if self._channel is None:
-                self._adopt(self._wish())
+                self._adopt(self._request())
             self._changed.wait_for(lambda: not self._deciding)
             if self._error:
                 raise self._error
             self._passed += 1
-            due = [wish for wish in self._agreed if self._passed > wish.passed]
-            self._agreed = [wish for wish in self._agreed if wish not in due]
+            due = [request for request in self._agreed if self._passed > request.passed]
+            self._agreed = [request for request in self._agreed if request not in due]
             if due:
                 self.note_save()
-        return Wish(self._passed, bool(due), any(wish.stop for wish in due))
+        return SaveRequest(self._passed, bool(due), any(request.stop for request in due))
 
-    def _wish(self) -> Wish:
+    def _request(self) -> SaveRequest:
         keeps_time = self._every is not None and not self._agreed and (not self._channel or self._channel.rank == 0)
         overdue = keeps_time and time.monotonic() - self._saved_at >= (self._every or 0)
         stop = self._signalled() and not self._stop_agreed
-        return Wish(self._passed, overdue or stop, stop, self._closing.is_set())
+        return SaveRequest(self._passed, overdue or stop, stop, self._closing.is_set())
 
-    def _adopt(self, wish: Wish) -> None:
-        if wish.save and not wish.closing:
-            self._agreed.append(wish)
-            self._stop_agreed |= wish.stop
+    def _adopt(self, request: SaveRequest) -> None:
+        if request.save and not request.closing:
+            self._agreed.append(request)
+            self._stop_agreed |= request.stop
 
     def _watch(self) -> None:
         channel = self._channel
         assert channel is not None
         try:
-            self._meet("start of a Checkpointer", Wish())  # which gives the keys below a fresh era
+            self._agree("start of a Checkpointer", SaveRequest())  # which gives the keys below a fresh era
             while not self._agree_when_asked(channel):
                 pass
         except (CheckpointError, StoreLost) as error:
@@ -99,30 +99,30 @@ class Agreement:
 
     def _agree_when_asked(self, channel: Channel) -> bool:
         """Wait until any rank asks, and agree. Gives whether a rank is closing, which ends all agreement."""
-        bell = channel.key(f"bell/{channel.calls}")
-        while not channel.link.run(lambda store: store.check([bell]), self._timeout):
-            wish = self._wish()
-            if wish.save or wish.closing:
-                channel.link.run(lambda store: store.set(bell, "1"), self._timeout)
+        request_key = channel.key(f"bell/{channel.calls}")
+        while not channel.client.run(lambda store: store.check([request_key]), self._timeout):
+            request = self._request()
+            if request.save or request.closing:
+                channel.client.run(lambda store: store.set(request_key, "1"), self._timeout)
             else:
                 self._closing.wait(max(0.05, channel.world_size / 4096))
         with self._changed:
             self._deciding = True
-            wish = self._wish()
-        agreed = self._meet("choice of a step", wish)
+            request = self._request()
+        agreed = self._agree("choice of a step", request)
         if channel.rank == 0:
-            channel.garbage.append(bell)
+            channel.garbage.append(request_key)
         with self._changed:
             self._adopt(agreed)
             self._deciding = False
             self._changed.notify_all()
         return agreed.closing
 
-    def _meet(self, operation: str, wish: Wish) -> Wish:
+    def _agree(self, operation: str, request: SaveRequest) -> SaveRequest:
         assert self._channel is not None
-        self._call = call = GroupCall(self._channel, Identity(operation), self._timeout)
+        self._call = call = StoreCollective(self._channel, Identity(operation), self._timeout)
         with call:
-            return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(wish)], _combine), type=Wish)
+            return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(request)], _combine), type=SaveRequest)
 
     def close(self) -> None:
         self._closing.set()
@@ -134,5 +134,7 @@ class Agreement:
 
 
 def _combine(blobs: list[Sequence[bytes]]) -> Reply:
-    wishes = [msgspec.structs.astuple(msgspec.msgpack.decode(blob, type=Wish)) for blob in {b[0] for b in blobs}]
-    return Reply(msgspec.msgpack.encode(Wish(*map(max, zip(*wishes, strict=True)))))
+    requests = [
+        msgspec.structs.astuple(msgspec.msgpack.decode(blob, type=SaveRequest)) for blob in {b[0] for b in blobs}
+    ]
+    return Reply(msgspec.msgpack.encode(SaveRequest(*map(max, zip(*requests, strict=True)))))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from shardkeep._cluster.call import Call, Reply
+from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, printable
-from shardkeep._formats import discovery
-from shardkeep._formats import manifest as manifests
+from shardkeep._formats.native import discovery
+from shardkeep._formats.native import manifest as manifests
 from shardkeep._storage.directory import Directory
 
 _FOLDER = re.compile(r"step-([0-9]{8,20})\Z")
@@ -59,7 +59,7 @@ class Catalog:
         """The steps in this rank's directory, oldest commit first."""
         return merge([self._read(self._stamps(progress), progress)])
 
-    def everywhere(self, call: Call) -> list[Step]:
+    def everywhere(self, call: Collective) -> list[Step]:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
         doing = f"listing {self.root.location}"
         stamps = call.run(lambda: self._stamps(call.progress), doing) if self.is_first_here(call) else []
@@ -72,7 +72,7 @@ class Catalog:
 
         return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(steps)], pool), type=list[Step])
 
-    def is_first_here(self, call: Call) -> bool:
+    def is_first_here(self, call: Collective) -> bool:
         """One round: whether no lower rank of this host has the same directory. An object store has one host."""
         root = self.root
         identity = call.run(root.identity, f"examining {root.location}")
@@ -101,7 +101,7 @@ class Catalog:
         number, _, modified = stamp
         found = discovery.look(self.root.child(folder_of(number)))
         if found.manifest is None:
-            return Step(number, modified, damage=found.sighting.damage) if found.sighting.damage else None
+            return Step(number, modified, damage=found.summary.damage) if found.summary.damage else None
         manifest, metric = found.manifest, found.manifest.notes.get("metric")
         metric = float(metric) if isinstance(metric, int | float) else None
         serial = serial if type(serial := manifest.notes.get("serial")) is int else 0
@@ -115,7 +115,7 @@ def merge(lists: Sequence[list[Step]]) -> list[Step]:
     return sorted({step.step: step for step in ranked}.values(), key=lambda step: (step.committed_at, step.step))
 
 
-def _is_first_with(call: Call, blob: bytes) -> bool:
+def _is_first_with(call: Collective, blob: bytes) -> bool:
     """One round: whether no lower rank gives the same bytes."""
 
     def choose(blobs: list[Sequence[bytes]]) -> Reply:

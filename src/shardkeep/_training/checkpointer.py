@@ -14,17 +14,17 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from shardkeep._api.loading import check_share_reads, load_from
-from shardkeep._api.saving import check_staging_bytes, save_options, warm_staging
-from shardkeep._cluster.groups import check_timeout, is_timeout, open_call, resolve_group, side_channel
-from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import PendingSave, start_async, wait_for_pending
-from shardkeep._engine.save import SaveOptions
-from shardkeep._engine.unchanged import Memory
+from shardkeep._api.load import check_share_reads, load_from
+from shardkeep._api.save import check_staging_bytes, save_options, warm_staging
+from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group, side_channel
 from shardkeep._errors import CheckpointError, check_count, log, some
+from shardkeep._formats.opening import Path
+from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
+from shardkeep._save.incremental import SavedFiles
+from shardkeep._save.pipeline import SaveOptions
 from shardkeep._state.options import LoadOptions
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import StorageOptions, directory_at
+from shardkeep._storage.paths import StorageOptions, directory_at
 from shardkeep._training.agreement import Agreement
 from shardkeep._training.catalog import Catalog
 from shardkeep._training.restoring import Candidates
@@ -109,7 +109,7 @@ class Checkpointer:
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
         if on_save is not None and not callable(on_save):
             raise CheckpointError(f"on_save must be a function, not {on_save!r}.")
-        self._series = Series(self._tiers[0], on_save, Memory() if link_unchanged else None)
+        self._series = Series(self._tiers[0], on_save, SavedFiles() if link_unchanged else None)
         self._upload_every = upload_every
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
         self._overlap, self._staging_bytes = overlap, staging_bytes
@@ -160,7 +160,7 @@ class Checkpointer:
             chosen.earlier = series.memory
             return chosen
 
-        call = open_call("save", folder.location, self._timeout, self._group, number)
+        call = open_collective("save", folder.location, self._timeout, self._group, number)
         self._pending, self._pending_step = PendingSave(call, folder.location, hooks), number
         if self._agreement:
             self._agreement.note_save()
@@ -181,8 +181,8 @@ class Checkpointer:
         if self._agrees_alone and self._group is not None:  # this was made before the process group
             self._agreement.close()
             self._agreement, self._agrees_alone = self._new_agreement(), False
-        wish = self._agreement.at_step()
-        self._must_stop |= wish.stop  # if this save fails and the loop goes on, the next step tries again
+        request = self._agreement.at_step()
+        self._must_stop |= request.stop  # if this save fails and the loop goes on, the next step tries again
         if self._must_stop:
             since = time.monotonic()
             # An earlier failure must not cost the last chance to save.
@@ -192,7 +192,7 @@ class Checkpointer:
                 self._series.uploads.add_last()
                 self._series.uploads.wait()
             self._stopped = True
-        elif wish.save and self._pending_step != step:
+        elif request.save and self._pending_step != step:
             self.save(step, state)
         return self._stopped
 
@@ -206,7 +206,7 @@ class Checkpointer:
         self._check_open()
         self._finish_pending(raising=not self._continue_on_failure)
         options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-        with open_call("restore", self._root.root.location, self._timeout, self._group, _as_step(step)) as call:
+        with open_collective("restore", self._root.root.location, self._timeout, self._group, _as_step(step)) as call:
             wanted = None if step is None else _checked_step(step)
             _check_load_options(options)  # a mistake shows in the first run, and not at the first resume
             candidates = Candidates(call, self._tiers)

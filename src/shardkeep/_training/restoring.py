@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from shardkeep._cluster.call import Call
+from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, some
 from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Step
@@ -17,7 +17,7 @@ LoadStep = Callable[[int, Directory, Directory | None], object]
 class Candidates:
     """The committed steps of `tiers`, which go from the nearest to the root. Every rank finds the same."""
 
-    def __init__(self, call: Call, tiers: Sequence[Tier]) -> None:
+    def __init__(self, call: Collective, tiers: Sequence[Tier]) -> None:
         self._root, self._speaks = tiers[-1], call.rank == 0
         found = [(step, tier) for tier in reversed(tiers) for step in tier.catalog.everywhere(call)]
         self._found = sorted(found, key=lambda pair: pair[0].committed_at)[::-1]  # of one save, the nearest copy first

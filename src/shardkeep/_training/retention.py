@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from shardkeep._cluster.call import Call, Reply
-from shardkeep._engine.leftovers import clear_unfinished, uncommit
+from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, check_count, log
+from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Step, folder_of, folders_in
 
@@ -30,13 +30,13 @@ class Retention:
         if self.mode not in ("min", "max"):
             raise CheckpointError(f"best must be 'min' or 'max', not {self.mode!r}.")
 
-    def doomed(self, steps: Sequence[Step], unusable: Collection[str] = ()) -> list[int]:
+    def expired(self, steps: Sequence[Step], unusable: Collection[str] = ()) -> list[int]:
         """`steps` are in commit order. Saves that are known to be damaged take no sound one's place."""
         if self.last is None and self.every is None and self.best is None:
             return []
-        sound = [step for step in steps if not step.damage and step.save_id not in unusable]
-        kept = [*steps[-(self.last or 1) :], *sound[-(self.last or 1) :]]
-        kept += [*filter(self.is_multiple, steps), *self.best_of(sound)]
+        valid = [step for step in steps if not step.damage and step.save_id not in unusable]
+        kept = [*steps[-(self.last or 1) :], *valid[-(self.last or 1) :]]
+        kept += [*filter(self.is_multiple, steps), *self.best_of(valid)]
         return sorted({step.step for step in steps} - {step.step for step in kept})
 
     def is_multiple(self, step: Step) -> bool:
@@ -50,7 +50,12 @@ class Retention:
 
 
 def prune(
-    call: Call, root: Directory, leads: bool, steps: Sequence[Step], doomed: Sequence[int], failed: Collection[str]
+    call: Collective,
+    root: Directory,
+    leads: bool,
+    steps: Sequence[Step],
+    expired: Sequence[int],
+    failed: Collection[str],
 ) -> None:
     """Remove the doomed steps, and what unfinished saves left. Ranks that lead a directory do the work.
 
@@ -58,7 +63,7 @@ def prune(
     """
 
     def remove_manifests() -> None:
-        for name in map(folder_of, doomed):
+        for name in map(folder_of, expired):
             folder = root.child(name)
             if folder.link_target():  # what it leads to is not ours
                 root.remove(name)
@@ -85,10 +90,10 @@ def prune(
 
     doing = f"removing old checkpoints from {root.location}"
     gone: Collection[int] = ()
-    if doomed:
+    if expired:
         done = call.run(lambda: attempt(remove_manifests), doing) if leads else True
         if call.exchange([b"1" * done], lambda blobs: Reply(b"1" * all(each[0] for each in blobs))):
-            gone = set(doomed)
+            gone = set(expired)
     if leads:
         call.run(lambda: attempt(remove_data), doing)
     call.exchange()

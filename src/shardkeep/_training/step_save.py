@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardkeep._engine.pending import Hooks
-from shardkeep._engine.save import Save, SaveOptions, SaveReport
-from shardkeep._engine.unchanged import Memory
 from shardkeep._errors import log
+from shardkeep._save.async_save import Hooks
+from shardkeep._save.incremental import SavedFiles
+from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 from shardkeep._training.uploads import Uploads
@@ -39,7 +39,7 @@ class Series:
 
     tier: Tier
     on_save: Callable[[SaveMetrics], object] | None
-    memory: Memory | None  # None if unchanged tensors are stored again
+    memory: SavedFiles | None  # None if unchanged tensors are stored again
     uploads: Uploads | None = None
     not_before: float = 0.0  # the latest commit that a restore saw in any tier
 
@@ -77,10 +77,10 @@ class StepHooks(Hooks):
         if saving.reuse:
             series.memory = saving.reuse.memory
         metric, serial = verdict.notes.get("metric"), verdict.notes["serial"]
-        new = Step(self._step, verdict.committed_at, saving.site.save_id, metric, serial=serial)
+        new = Step(self._step, verdict.committed_at, saving.folder.save_id, metric, serial=serial)
         steps = merge([self._steps, [new]])
         pinned = series.uploads.committed(saving.call, steps) if series.uploads else ()
-        series.tier.prune(saving.call, saving.site.leads, steps, pinned)
+        series.tier.prune(saving.call, saving.folder.leads, steps, pinned)
 
     def ended(self, saving: Save, report: SaveReport | None) -> None:
         saving.reuse = None  # a handle that the caller keeps must not keep a record of every tensor

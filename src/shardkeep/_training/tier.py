@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from shardkeep._cluster.call import Call
-from shardkeep._formats import manifest as manifests
+from shardkeep._comm.collective import Collective
+from shardkeep._formats.native import manifest as manifests
 from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Catalog, Step, folder_of
 from shardkeep._training.retention import Retention, prune
@@ -21,7 +21,7 @@ class Tier:
     def folder(self, step: int) -> Directory:
         return self.root.child(folder_of(step))
 
-    def sweep_once(self, call: Call) -> None:
+    def sweep_once(self, call: Collective) -> None:
         """Clear what crashes left before the first save writes: on a full disk, it could otherwise never commit."""
         if not self._swept:
             steps = self.catalog.everywhere(call)
@@ -32,9 +32,9 @@ class Tier:
         """Whether a step is committed in this rank's directory."""
         return bool(manifests.generations(self.folder(step).names()))
 
-    def doomed(self, steps: Sequence[Step]) -> list[int]:
-        return self.retention.doomed(steps, self.unusable)
+    def expired(self, steps: Sequence[Step]) -> list[int]:
+        return self.retention.expired(steps, self.unusable)
 
-    def prune(self, call: Call, leads: bool, steps: Sequence[Step], pinned: Collection[int] = ()) -> None:
+    def prune(self, call: Collective, leads: bool, steps: Sequence[Step], pinned: Collection[int] = ()) -> None:
         """After a commit. All ranks give the same `steps` and `pinned`."""
-        prune(call, self.root, leads, steps, [step for step in self.doomed(steps) if step not in pinned], self.failed)
+        prune(call, self.root, leads, steps, [step for step in self.expired(steps) if step not in pinned], self.failed)

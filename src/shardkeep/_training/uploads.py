@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardkeep._cluster.call import Call, Reply
-from shardkeep._cluster.channel import Channel
-from shardkeep._cluster.group_call import GroupCall
-from shardkeep._cluster.messages import Identity
-from shardkeep._engine.save import Save
-from shardkeep._engine.uploading import Uploaded, upload
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
+from shardkeep._save.pipeline import Save
+from shardkeep._save.upload import Uploaded, upload
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 
@@ -48,12 +48,12 @@ class Uploads:
         self._not_due: Step | None = None  # the last step, if it is not in the queue
         self._first: Step | None = None  # of this job
         self._busy = self._aborted = False
-        self._call: Call | None = None
+        self._call: Collective | None = None
         self._uploaded: Uploaded = {}
         self._failure: CheckpointError | None = None
         self._missed: dict[Step, CheckpointError] = {}
 
-    def committed(self, call: Call, steps: Sequence[Step]) -> set[int]:
+    def committed(self, call: Collective, steps: Sequence[Step]) -> set[int]:
         """One round of the save that committed the last of the local `steps`. Gives those that must not be pruned."""
         *earlier, new = steps
         self._not_due = new
@@ -65,8 +65,8 @@ class Uploads:
         inherited = []
         if self._first is None:  # the job before may have been killed ahead of its uploads
             self._first = new
-            sound = [step for step in earlier if not step.damage and step.save_id not in self._local.unusable]
-            inherited = [step for step in sound if step.world_size == call.world_size]
+            valid = [step for step in earlier if not step.damage and step.save_id not in self._local.unusable]
+            inherited = [step for step in valid if step.world_size == call.world_size]
         with self._changed:
             for step in (*inherited, new):
                 if step.metric is not None:
@@ -138,12 +138,12 @@ class Uploads:
                 call = self._call = self._open_call()
             self._upload_next(call, offered)
 
-    def _open_call(self) -> Call:
+    def _open_call(self) -> Collective:
         if self._channel is None:
-            return Call("upload", self._timeout)
-        return GroupCall(self._channel, Identity("upload"), self._timeout)
+            return Collective("upload", self._timeout)
+        return StoreCollective(self._channel, Identity("upload"), self._timeout)
 
-    def _upload_next(self, call: Call, offered: Step) -> None:
+    def _upload_next(self, call: Collective, offered: Step) -> None:
         saving, due, error = Save(call), None, None
         try:
             with contextlib.ExitStack() as stack, saving, call:
@@ -181,14 +181,14 @@ class Uploads:
             return
         if self._is_inherited(due):
             after = merge([steps, [due]])
-            if due not in after or due.step in root.doomed(after):
+            if due not in after or due.step in root.expired(after):
                 return
         source, target = self._local.folder(due.step), root.folder(due.step)
         known = self._uploaded
         manifest, uploaded = upload(saving, source, target, known, stack)
         self._uploaded = uploaded if self._link and known is self._uploaded else {}
         new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
-        root.prune(call, saving.site.leads, merge([[each for each in steps if each.step != due.step], [new]]))
+        root.prune(call, saving.folder.leads, merge([[each for each in steps if each.step != due.step], [new]]))
         if call.rank == 0:
             log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 import shardkeep as sk
-from shardkeep._engine.opening import Path
+from shardkeep._core import keys
+from shardkeep._core.tree import Branch, RankLocal
 from shardkeep._errors import some
-from shardkeep._plan import keys
-from shardkeep._plan.tree import Branch, RankLocal
+from shardkeep._formats.opening import Path
 from shardkeep._state.loaders import counts_own_data, current_state, load_state
 from shardkeep._state.options import Policy
 from shardkeep._state.values import is_stateful

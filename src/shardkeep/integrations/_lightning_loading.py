@@ -12,8 +12,8 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from torch.distributed.tensor import DTensor
 
 import shardkeep as sk
-from shardkeep._plan import keys
-from shardkeep._plan.tree import Branch, Tensor, Unsaved, children_of
+from shardkeep._core import keys
+from shardkeep._core.tree import Branch, Tensor, Unsaved, children_of
 from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.options import Extra

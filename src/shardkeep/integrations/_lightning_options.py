@@ -7,11 +7,11 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep._cluster.groups import check_timeout
+from shardkeep._comm.process_groups import check_timeout
+from shardkeep._core.tree import RankLocal
 from shardkeep._errors import CheckpointError, check_count
-from shardkeep._plan.tree import RankLocal
 from shardkeep._state.options import LoadOptions, Policy
-from shardkeep._storage.places import StorageOptions
+from shardkeep._storage.paths import StorageOptions
 from shardkeep.integrations._lightning_paths import Found, Paths
 
 

@@ -16,16 +16,16 @@ from typing import Any
 import msgspec
 
 import shardkeep as sk
-from shardkeep._cluster.call import Reply
-from shardkeep._cluster.groups import check_timeout, open_call, resolve_group
-from shardkeep._engine.leftovers import clear_unfinished, uncommit
-from shardkeep._engine.opening import Opened, Path, open_any
+from shardkeep._comm.collective import Reply
+from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._core.tree import Tree
 from shardkeep._errors import log
-from shardkeep._foreign.detect import detect
-from shardkeep._plan.tree import Tree
+from shardkeep._formats.opening import Opened, Path, open_any
+from shardkeep._formats.registry import detect
+from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.bucket import SCHEMES
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.places import StorageOptions, directory_at
+from shardkeep._storage.paths import StorageOptions, directory_at
 
 #: Where Lightning's distributed checkpoints keep all but the model and the optimizers.
 LIGHTNING_EXTRAS = "meta.pt"
@@ -52,7 +52,7 @@ class Paths:
 
     def meet(self, purpose: str, work: Callable[[], bytes] = bytes) -> bytes:
         """The first result of `work`, in rank order, that is not empty. An error on one rank is raised on all."""
-        with open_call(purpose, "", self.timeout, resolve_group(None, self.collective)) as call:
+        with open_collective(purpose, "", self.timeout, resolve_group(None, self.collective)) as call:
             check_timeout(self.timeout)
             result = call.run(work, f"working on the path of a {purpose}")
             return call.exchange([result], lambda blobs: Reply(next((each[0] for each in blobs if each[0]), b"")))

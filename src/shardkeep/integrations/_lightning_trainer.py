@@ -17,8 +17,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 import shardkeep as sk
-from shardkeep._engine.opening import Path
 from shardkeep._errors import log, some
+from shardkeep._formats.opening import Path
 from shardkeep._state.modules import plain_name
 from shardkeep._state.options import Policy
 from shardkeep._state.records import Classes

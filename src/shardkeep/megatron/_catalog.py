@@ -6,18 +6,18 @@ import contextlib
 import re
 from typing import Any
 
-from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.foreign import agree_on_foreign
-from shardkeep._engine.locate import locate
-from shardkeep._engine.opening import Opened, Path, open_any
-from shardkeep._foreign.base import ForeignSource
-from shardkeep._foreign.megatron import ASIDE, NOTE, note_of
-from shardkeep._formats.manifest import Manifest
-from shardkeep._plan import keys
-from shardkeep._plan.tree import Tensor, Tree
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._core import keys
+from shardkeep._core.tree import Tensor, Tree
+from shardkeep._formats.foreign import ForeignSource
+from shardkeep._formats.megatron import ASIDE, NOTE, note_of
+from shardkeep._formats.native.manifest import Manifest
+from shardkeep._formats.opening import Opened, Path, open_any
+from shardkeep._load.detection import agree_on_foreign
+from shardkeep._load.locate import locate
 from shardkeep._state import values
 from shardkeep._state.records import Classes
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
 
 _OBJECT = re.compile(r"(.*)/shard_[-\d.]*_[\d.]*", re.DOTALL)
 
@@ -52,7 +52,7 @@ class Catalog:
         return {*self.tensors, *self.objects.values()}
 
 
-def find_catalog(call: Call, path: Path) -> Catalog:
+def find_catalog(call: Collective, path: Path) -> Catalog:
     directory = directory_at(path)
     if foreign := agree_on_foreign(call, directory):
         return _of_foreign(foreign)
@@ -61,7 +61,7 @@ def find_catalog(call: Call, path: Path) -> Catalog:
 
 def peek_catalog(path: Path) -> Catalog:
     """By this rank alone, from its own directory."""
-    with Call("inspect", DEFAULT_TIMEOUT) as call:
+    with Collective("inspect", DEFAULT_TIMEOUT) as call:
         opened = call.run(lambda: open_any(path, call.progress), f"opening {path}")
     return _of_manifest(opened.manifest) if isinstance(opened, Opened) else _of_foreign(opened)
 

@@ -14,18 +14,17 @@ import msgspec
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._cluster.call import Call, Reply
-from shardkeep._engine import collector
-from shardkeep._engine.opening import Path
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core import gc_pause, keys
 from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
-from shardkeep._foreign.megatron import ASIDE, NOTE
-from shardkeep._plan import keys
+from shardkeep._formats.megatron import ASIDE, NOTE
+from shardkeep._formats.opening import Path
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
+from shardkeep.megatron._claims import Claim, ShardRegion, check_access, claim_of, decode_claims, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, storable
-from shardkeep.megatron._meeting import Claim, Place, check_access, claim_of, decode_claims, meet
 from shardkeep.megatron._saving import Saving
 from shardkeep.megatron.dist_checkpointing.core import CheckpointingException
 from shardkeep.megatron.dist_checkpointing.dict_utils import extract_matching_values, nested_values
@@ -54,7 +53,7 @@ def sharded_save(
     sharded_state_dict: Any, path: Path, strategy: Any, validate: bool, preprocess: Callable[[Any], Any] | None
 ) -> Saving:
     """Every rank calls this."""
-    with meet("Megatron save") as call:
+    with side_collective("Megatron save") as call:
         saving = choose(call, sharded_state_dict, path, _team(strategy), validate, preprocess)
     if isinstance(saving, NoDirectory):
         raise saving
@@ -62,7 +61,12 @@ def sharded_save(
 
 
 def choose(
-    call: Call, state_dict: Any, path: Path, team: int | None, validate: bool, preprocess: Callable[[Any], Any] | None
+    call: Collective,
+    state_dict: Any,
+    path: Path,
+    team: int | None,
+    validate: bool,
+    preprocess: Callable[[Any], Any] | None,
 ) -> Saving | NoDirectory:
     """The shards travel to rank 0 only when some rank's have changed since the last save."""
     if not isinstance(state_dict, dict):
@@ -137,42 +141,42 @@ def _compare(blobs: list[Sequence[bytes]]) -> Reply:
     return Reply(_encode((all(agreements) and len(set(agreements)) == 1, decode(absent[0]))))
 
 
-@collector.paused()
+@gc_pause.paused()
 def _decide(blobs: list[Sequence[bytes]], validate: bool) -> Reply:
     names, teams = zip(*(msgspec.msgpack.decode(each[1]) for each in blobs), strict=True)
     claims = decode_claims(blobs)
     if validate:
         check_access(claims)
-    writers: dict[Place, int] = {}
+    writers: dict[ShardRegion, int] = {}
     for rank, own in enumerate(claims):
         for claim in own:
             if claim.main:
-                writers.setdefault(claim.place, rank)
-    written = {place.key for place in writers}
-    if unwritten := {claim.place.key for own in claims for claim in own} - written:
+                writers.setdefault(claim.region, rank)
+    written = {region.key for region in writers}
+    if unwritten := {claim.region.key for own in claims for claim in own} - written:
         raise StateError(f"No rank has the main replica, with replica_id 0, of {some(map(repr, sorted(unwritten)))}.")
     parts = {}
     for rank, own in enumerate(claims):
         team, chosen = teams[rank], {}
-        for index, (place, main, _) in enumerate(own):
-            writer = writers.get(place)
-            helps = team is not None and writer is not None and teams[writer] == team and not place.is_object
-            if (main and writer == rank) or (helps and place not in chosen):
-                chosen[place] = index
+        for index, (region, main, _) in enumerate(own):
+            writer = writers.get(region)
+            helps = team is not None and writer is not None and teams[writer] == team and not region.is_object
+            if (main and writer == rank) or (helps and region not in chosen):
+                chosen[region] = index
         parts[str(rank)] = _encode(list(chosen.values()))
-    tensors = {place.key for place in writers if not place.is_object}
+    tensors = {region.key for region in writers if not region.is_object}
     return Reply(_encode((secrets.token_bytes(8), [name for name in names[0] if name in tensors])), parts)
 
 
 def _lower(shards: list[tuple[Any, Claim]]) -> dict[Any, Any]:
     state: dict[Any, Any] = {}
-    for shard, (place, _, _) in shards:
-        if place.is_object:
+    for shard, (region, _, _) in shards:
+        if region.is_object:
             state[shard.unique_key] = storable(shard.data)
             continue
         if shard.data is None:
-            raise StateError(f"A shard of {place.key!r} has no data to save.")
+            raise StateError(f"A shard of {region.key!r} has no data to save.")
         data = dense(shard.data)
-        pieces = [Shard(view, place.shape, box.offset) for box, view in pieces_of(place, data)]
-        state.setdefault(place.key, Parts([])).parts += pieces or [Shard(data.reshape(0), place.shape, (0,))]
+        pieces = [Shard(view, region.shape, box.offset) for box, view in pieces_of(region, data)]
+        state.setdefault(region.key, Parts([])).parts += pieces or [Shard(data.reshape(0), region.shape, (0,))]
     return state

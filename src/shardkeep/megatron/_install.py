@@ -13,7 +13,7 @@ from typing import Any
 
 from shardkeep._errors import CheckpointError, log
 from shardkeep.megatron._choosing import NoDirectory
-from shardkeep.megatron._meeting import refuse_msc
+from shardkeep.megatron._claims import refuse_msc
 from shardkeep.megatron._trackers import Tracking
 from shardkeep.megatron.dist_checkpointing import core, serialization
 from shardkeep.megatron.dist_checkpointing.strategies.async_utils import AsyncCallsQueue

@@ -9,19 +9,19 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from shardkeep._api.loading import load
-from shardkeep._cluster.call import Reply
-from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import wait_for_pending
+from shardkeep._api.load import load
+from shardkeep._comm.collective import Reply
+from shardkeep._core.boxes import Box, intersect, whole
+from shardkeep._core.dtypes import is_lossless
 from shardkeep._errors import StateError, log, some
-from shardkeep._plan.boxes import Box, intersect, whole
-from shardkeep._plan.dtypes import is_lossless
+from shardkeep._formats.opening import Path
+from shardkeep._save.async_save import wait_for_pending
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.values import DTYPE_NAMES
 from shardkeep.megatron._catalog import Catalog, find_catalog
+from shardkeep.megatron._claims import Claim, check_access, claim_of, decode_claims, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, OBJECT, is_sharded, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, register_classes, restored
-from shardkeep.megatron._meeting import Claim, check_access, claim_of, decode_claims, meet
 from shardkeep.megatron.dist_checkpointing.dict_utils import (
     dict_list_map_outplace,
     extract_matching_values,
@@ -52,7 +52,7 @@ class Loading:
         self._grown: list[torch.Tensor] = []
         self._narrowed: dict[str, None] = {}
         wait_for_pending()
-        with meet("Megatron load", group) as call:
+        with side_collective("Megatron load", group) as call:
             self._catalog = find_catalog(call, path)
             if not isinstance(template, dict):
                 raise StateError(f"A sharded state dict is a dict, not a {type(template).__name__}.")
@@ -88,32 +88,32 @@ class Loading:
             log.warning("%s", " ".join(sentences))
 
     def _ask_for(self, shard: Any, claim: Claim) -> None:
-        place, catalog = claim.place, self._catalog
-        if place.is_object:
+        region, catalog = claim.region, self._catalog
+        if region.is_object:
             if shard.unique_key not in catalog.objects:
                 cells = some(name for name, key in catalog.objects.items() if key == shard.key) or "a tensor"
                 raise StateError(f"{shard.unique_key!r} was not saved, and objects do not reshard. There is: {cells}.")
             self._target[shard.unique_key] = None
             return
-        node = catalog.tensors.get(place.key)
+        node = catalog.tensors.get(region.key)
         if node is None:
-            raise StateError(f"{place.key!r} is a ShardedTensor in the template, but was saved as a ShardedObject.")
-        if node.shape != place.shape and not (shard.allow_shape_mismatch and len(node.shape) == len(place.shape)):
+            raise StateError(f"{region.key!r} is a ShardedTensor in the template, but was saved as a ShardedObject.")
+        if node.shape != region.shape and not (shard.allow_shape_mismatch and len(node.shape) == len(region.shape)):
             raise StateError(
-                f"{place.key!r} has the global shape {node.shape} in the checkpoint, but {place.shape} in the "
+                f"{region.key!r} has the global shape {node.shape} in the checkpoint, but {region.shape} in the "
                 "template. If only its padding differs, set allow_shape_mismatch."
             )
         data = shard.data
         if data is None:
-            flat = place.flat and (max(0, place.flat[1] - place.flat[0]),)
+            flat = region.flat and (max(0, region.flat[1] - region.flat[0]),)
             data = torch.empty(flat or shard.local_shape, dtype=shard.dtype, device="cpu")
         data = self._filled.setdefault(id(shard), dense(data))
         if not is_lossless(node.dtype, dtype := DTYPE_NAMES.get(data.dtype, "")):
-            self._narrowed[f"{place.key!r} ({node.dtype} to {dtype})"] = None
-        parts = self._target.setdefault(place.key, Parts([])).parts
-        for box, view in pieces_of(place, data):
-            if not box.fits(place.shape):
-                raise StateError(f"The shard {box} of {place.key!r} lies outside its global shape {place.shape}.")
+            self._narrowed[f"{region.key!r} ({node.dtype} to {dtype})"] = None
+        parts = self._target.setdefault(region.key, Parts([])).parts
+        for box, view in pieces_of(region, data):
+            if not box.fits(region.shape):
+                raise StateError(f"The shard {box} of {region.key!r} lies outside its global shape {region.shape}.")
             kept = intersect(box, whole(node.shape))
             if kept != box:
                 self._grown += _margins(view, box, node.shape)
@@ -163,8 +163,8 @@ def _shards_in(tree: Any) -> list[Any]:
 def _decide(blobs: list[Sequence[bytes]], saved: set[str], validate: bool) -> Reply:
     claims = decode_claims(blobs)
     if validate:
-        check_access([[claim for claim in own if claim.place.key in saved] for own in claims])
-    return Reply(msgspec.msgpack.encode(sorted(saved - {claim.place.key for own in claims for claim in own})))
+        check_access([[claim for claim in own if claim.region.key in saved] for own in claims])
+    return Reply(msgspec.msgpack.encode(sorted(saved - {claim.region.key for own in claims for claim in own})))
 
 
 def _margins(view: torch.Tensor, box: Box, shape: tuple[int, ...]) -> list[torch.Tensor]:

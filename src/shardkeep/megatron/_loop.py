@@ -18,17 +18,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata
 
-from shardkeep._cluster.call import Reply
-from shardkeep._engine.opening import Path
+from shardkeep._comm.collective import Reply
 from shardkeep._errors import CheckpointError, NotFoundError, log
-from shardkeep._foreign.megatron import DCP_NOTE
-from shardkeep._formats import discovery
-from shardkeep._formats import manifest as manifests
-from shardkeep._storage.places import directory_at
+from shardkeep._formats.megatron import DCP_NOTE
+from shardkeep._formats.native import discovery
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.opening import Path
+from shardkeep._storage.paths import directory_at
 from shardkeep.integrations.dcp import ShardkeepReader
 from shardkeep.megatron import _trackers
+from shardkeep.megatron._claims import refuse_msc, side_collective
 from shardkeep.megatron._lowering import register_classes
-from shardkeep.megatron._meeting import meet, refuse_msc
 from shardkeep.megatron._saving import Saving
 from shardkeep.megatron.dist_checkpointing.strategies.async_utils import _request_for
 
@@ -104,21 +104,21 @@ def _saving_of(state_dict: dict[str, Any], path: Path) -> Saving:
     refuse_msc(path)
     state = {name: value for name, value in state_dict.items() if name.startswith(("model", "optimizer"))}
     generators = state_dict.get("rng_state")  # with fsdp_dtensor, a dict with this rank's place in TP and PP
-    places = list(generators) if isinstance(generators, dict) else []
-    with meet("Megatron save") as call:
-        owners = msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(places)], _first_holders))
+    regions = list(generators) if isinstance(generators, dict) else []
+    with side_collective("Megatron save") as call:
+        owners = msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(regions)], _first_holders))
     if call.rank == 0:
         state = dict(state_dict)
-    elif generators and (own := {place: generators[place] for place in places if owners[place] == call.rank}):
+    elif generators and (own := {region: generators[region] for region in regions if owners[region] == call.rank}):
         state["rng_state"] = own
     return Saving(path, state, {DCP_NOTE: True})
 
 
 def _first_holders(blobs: list[Sequence[bytes]]) -> Reply:
     owners: dict[str, int] = {}
-    for rank, (places,) in enumerate(blobs):
-        for place in msgspec.msgpack.decode(places):
-            owners.setdefault(place, rank)
+    for rank, (regions,) in enumerate(blobs):
+        for region in msgspec.msgpack.decode(regions):
+            owners.setdefault(region, rank)
     return Reply(msgspec.msgpack.encode(owners))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from shardkeep._core.boxes import Box
 from shardkeep._errors import StateError
-from shardkeep._plan.boxes import Box
 from shardkeep._state.records import GENERATOR, Record, kind_of, register
-from shardkeep.megatron._meeting import Place
+from shardkeep.megatron._claims import ShardRegion
 from shardkeep.megatron.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 
 
@@ -51,17 +51,17 @@ def _generator(leaf: Any) -> Any:
     return leaf
 
 
-def pieces_of(place: Place, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+def pieces_of(region: ShardRegion, data: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
     """The boxes of a shard, each with a view of `data`."""
-    boxes = place.boxes()
+    boxes = region.boxes()
     sizes = [box.numel for box in boxes]
-    if place.flat is None and data.shape == place.size[len(place.size) - data.ndim :] and data.numel() == sum(sizes):
+    if region.flat is None and data.shape == region.size[len(region.size) - data.ndim :] and data.numel() == sum(sizes):
         return [(box, data.view(box.shape)) for box in boxes]
-    if place.flat is not None and data.shape == (sum(sizes),):
+    if region.flat is not None and data.shape == (sum(sizes),):
         views = data.split(sizes) if boxes else ()  # type: ignore[no-untyped-call, unused-ignore]
         return [(box, view.view(box.shape)) for box, view in zip(boxes, views, strict=True)]
-    declared = place.size if place.flat is None else (sum(sizes),)
-    raise StateError(f"A shard of {place.key!r} declares the shape {declared}, but its data has {tuple(data.shape)}.")
+    declared = region.size if region.flat is None else (sum(sizes),)
+    raise StateError(f"A shard of {region.key!r} declares the shape {declared}, but its data has {tuple(data.shape)}.")
 
 
 def register_classes() -> None:

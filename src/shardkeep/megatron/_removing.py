@@ -8,19 +8,19 @@ import tempfile
 
 import torch
 
-from shardkeep._api.inspecting import inspect
-from shardkeep._api.loading import load
-from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._engine.offering import Offer
-from shardkeep._engine.opening import Path
-from shardkeep._engine.save import Save, SaveOptions
-from shardkeep._engine.user_files import UserFiles
+from shardkeep._api.load import load
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._core.tree import Tensor
 from shardkeep._errors import CheckpointError
-from shardkeep._foreign.megatron import NOTE
-from shardkeep._plan.tree import Tensor
+from shardkeep._formats.megatron import NOTE
+from shardkeep._formats.opening import Path
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.user_files import UserFiles
 from shardkeep._state.values import DTYPES
 from shardkeep._storage.base import ALIGN
-from shardkeep._storage.places import directory_at
+from shardkeep._storage.paths import directory_at
+from shardkeep._tools.inspect import inspect
 from shardkeep.megatron._catalog import Catalog
 
 
@@ -36,9 +36,9 @@ def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
     state = dict.fromkeys([*catalog.common, *objects]) | _file_backed(tensors, None if "://" in str(path) else path)
     files = load(state, path, collective=False).files
     options = SaveOptions(directory_at(path), UserFiles(files), overwrite=True, notes={NOTE: catalog.note})
-    call = Call("save", DEFAULT_TIMEOUT)
+    call = Collective("save", DEFAULT_TIMEOUT)
     with Save(call) as saving, call:
-        saving.run(Offer(state), options)
+        saving.run(LocalPlan(state), options)
 
 
 def _file_backed(nodes: dict[str, Tensor], directory: Path | None) -> dict[str, torch.Tensor]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from shardkeep._cluster.call import DEFAULT_TIMEOUT, Call
-from shardkeep._cluster.groups import open_call, resolve_group
-from shardkeep._engine.offering import Offer
-from shardkeep._engine.opening import Path
-from shardkeep._engine.pending import Hooks, PendingSave, start_async, wait_for_pending
-from shardkeep._engine.save import Save, SaveOptions
-from shardkeep._engine.user_files import UserFiles
-from shardkeep._storage.places import directory_at
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.process_groups import open_collective, resolve_group
+from shardkeep._formats.opening import Path
+from shardkeep._save.async_save import Hooks, PendingSave, start_async, wait_for_pending
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.user_files import UserFiles
+from shardkeep._storage.paths import directory_at
 from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
 
@@ -28,14 +28,14 @@ class Saving(Hooks):
         notes = self._notes | ({RUN_NOTE: Tracking.run} if self.tracking.is_in_loop else {})
         return SaveOptions(directory, UserFiles(None), overwrite=True, check_replicas=False, notes=notes)
 
-    def _open_call(self) -> Call:
+    def _open_call(self) -> Collective:
         wait_for_pending()
-        return open_call("save", self.path, DEFAULT_TIMEOUT, resolve_group(None, True))
+        return open_collective("save", self.path, DEFAULT_TIMEOUT, resolve_group(None, True))
 
     def run(self) -> None:
         call = self._open_call()
         with Save(call) as saving, call:
-            saving.run(Offer(self._state), self._options())
+            saving.run(LocalPlan(self._state), self._options())
             self.after_commit(saving)
         self.tracking.after_blocking_save()
 
@@ -48,9 +48,9 @@ class Saving(Hooks):
     def after_commit(self, saving: Save) -> None:
         def tidy() -> None:
             # Or a real Megatron would go on loading the checkpoint that this one replaces.
-            if saving.site.directory.size(".metadata") is not None:
-                saving.site.directory.remove("metadata.json")
+            if saving.folder.directory.size(".metadata") is not None:
+                saving.folder.directory.remove("metadata.json")
 
-        if saving.site.leads:
+        if saving.folder.leads:
             saving.call.run(tidy, f"tidying {self.path}")
         self.tracking.find_nodes(saving)

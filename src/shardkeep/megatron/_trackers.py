@@ -21,16 +21,16 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._cluster.call import Call, Reply
-from shardkeep._engine.save import Save
+from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, log, name_ranks
-from shardkeep._foreign.detect import TRACKER
-from shardkeep._formats import discovery
-from shardkeep._formats import manifest as manifests
-from shardkeep._formats.discovery import Sighting
+from shardkeep._formats.native import discovery
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.native.discovery import ManifestSummary
+from shardkeep._formats.registry import TRACKER
+from shardkeep._save.pipeline import Save
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
-from shardkeep._storage.places import directory_at
-from shardkeep.megatron._meeting import meet
+from shardkeep._storage.paths import directory_at
+from shardkeep.megatron._claims import side_collective
 
 #: From Megatron 0.21 on, this file counts before `TRACKER`.
 TRAIN_STATE = "latest_train_state.pt"
@@ -77,11 +77,11 @@ class Tracking:
 
     def find_nodes(self, saving: Save) -> None:
         """A round of the save's call, after its commit."""
-        site = saving.site
-        reply = saving.call.exchange([b"%d" % site.leader], _leaders)
+        folder = saving.folder
+        reply = saving.call.exchange([b"%d" % folder.leader], _leaders)
         first, is_shared = msgspec.msgpack.decode(reply)
         if Tracking.installed and not is_shared:
-            self._directory, self._writes = site.directory, site.leads and site.leader != first
+            self._directory, self._writes = folder.directory, folder.leads and folder.leader != first
 
     def after_blocking_save(self) -> None:
         if self._loop:
@@ -97,7 +97,7 @@ class Tracking:
         name = os.path.basename(self._directory.location.rstrip("/"))
         step = _ITERATION.fullmatch(name)
         previous, previous_name = -1, ""
-        with meet("Megatron's tracker files") as call:
+        with side_collective("Megatron's tracker files") as call:
             files = _spread(call, _files(root, name, loop.trackers) if loop and step and call.rank == 0 else None)
             if self._writes and step:
                 previous, previous_name = _tracked(root, [TRACKER])
@@ -129,7 +129,7 @@ class _Latest(NamedTuple):
     count: int  # type: ignore[assignment]
     name: str
     digest: int
-    save: Sighting
+    save: ManifestSummary
     run: str
 
 
@@ -139,21 +139,21 @@ def agree(path: str, trackers: Sequence[str], step: int | None, group: dist.Proc
     `step` is an iteration to load in place of the tracked one. Returns whether any node lacked files, and the run's id.
     """
     root = directory_at(path)
-    with meet("Megatron's tracker files", group) as call:
+    with side_collective("Megatron's tracker files", group) as call:
         lacked, run = _catch_up(call, root, trackers, None)
         return (_catch_up(call, root, [], step)[0] or lacked if step else lacked), run
 
 
-def _catch_up(call: Call, root: Directory, trackers: Sequence[str], chosen: int | None) -> tuple[bool, str]:
+def _catch_up(call: Collective, root: Directory, trackers: Sequence[str], chosen: int | None) -> tuple[bool, str]:
     def look() -> tuple[_Latest, Files]:
         step, name = (chosen, f"iter_{chosen:07d}") if chosen else _tracked(root, trackers)
-        found = discovery.look(root.child(name)) if name else discovery.Found(Sighting())
+        found = discovery.look(root.child(name)) if name else discovery.Found(ManifestSummary())
         files = _files(root, name, trackers)
         digest, run = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(files)), ""
         if found.manifest:
-            files = {f"{name}/{manifests.file_name(found.sighting.generation)}": found.data} | files
+            files = {f"{name}/{manifests.file_name(found.summary.generation)}": found.data} | files
             run = str(found.manifest.notes.get(RUN_NOTE, ""))
-        return _Latest(step, sum(data is not None for data in files.values()), name, digest, found.sighting, run), files
+        return _Latest(step, sum(data is not None for data in files.values()), name, digest, found.summary, run), files
 
     own, files = call.run(look, f"reading {root.path(TRACKER)}")
     reply = call.exchange([msgspec.msgpack.encode(own)], _furthest)
@@ -173,7 +173,7 @@ def _catch_up(call: Call, root: Directory, trackers: Sequence[str], chosen: int 
 
 def _check_may_follow(root: Directory, trackers: Sequence[str], own: _Latest, best: _Latest, source: int) -> None:
     """A node may follow if it is new, took part in the furthest save, or holds an earlier save of the same run."""
-    save = discovery.look(root.child(best.name)).sighting if best.name else Sighting()
+    save = discovery.look(root.child(best.name)).summary if best.name else ManifestSummary()
     is_behind = 0 <= own.step < best.step
     if save.save_id and best.save.save_id:
         ours, theirs = ({each.save_id, *each.supersedes} for each in (save, best.save))
@@ -206,7 +206,7 @@ def _furthest(blobs: list[Sequence[bytes]]) -> Reply:
     return Reply(msgspec.msgpack.encode((seen.index(best), best, behind, any(each[:2] < best[:2] for each in seen))))
 
 
-def _spread(call: Call, files: Files | None) -> Files:
+def _spread(call: Collective, files: Files | None) -> Files:
     """From the one rank that gives any."""
     blob = b"" if files is None else msgspec.msgpack.encode(files)
     reply = call.exchange([blob], lambda blobs: Reply(max(each[0] for each in blobs)))

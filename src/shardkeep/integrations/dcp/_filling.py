@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner
+from torch.distributed.checkpoint.planner import ReadItem as DcpReadItem
 
-from shardkeep._engine.copying import Fence
-from shardkeep._engine.reading import Reads, read_box
+from shardkeep._core.boxes import Box
+from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
-from shardkeep._formats.source import Source
-from shardkeep._plan.boxes import Box
-from shardkeep._plan.tree import Tensor
-from shardkeep._state.build import Wanted
+from shardkeep._io.device_copy import Fence
+from shardkeep._io.source import Source
+from shardkeep._io.tensor_reads import Reads, read_box
+from shardkeep._state.build import ReadItem
 from shardkeep._state.records import Classes, Record
 from shardkeep._state.values import DTYPES
 from shardkeep.integrations.dcp._items import keeps_methods
@@ -50,10 +51,10 @@ class Filling:
 
     def __init__(self, source: Source, view: View, planner: LoadPlanner, progress: Callable[[], None]) -> None:
         self._source, self._view, self._planner, self._progress = source, view, planner, progress
-        self._tensors: list[tuple[ReadItem, Entry, torch.Tensor | None]] = []
-        self._values: list[tuple[ReadItem, Entry | Members]] = []
+        self._tensors: list[tuple[DcpReadItem, Entry, torch.Tensor | None]] = []
+        self._values: list[tuple[DcpReadItem, Entry | Members]] = []
         self._built: dict[str, Any] = {}
-        self._singly: list[tuple[ReadItem, str, Tensor, Box]] = []
+        self._singly: list[tuple[DcpReadItem, str, Tensor, Box]] = []
         self._reads = Reads(source, [])
         self._fence = Fence()
         self._inference = torch.is_inference_mode_enabled()
@@ -63,7 +64,7 @@ class Filling:
     def touched(self) -> bool:
         return self._reads.touched
 
-    def resolve(self, names: Names, items: list[ReadItem]) -> None:
+    def resolve(self, names: Names, items: list[DcpReadItem]) -> None:
         in_place = keeps_methods(self._planner, DefaultLoadPlanner, *_HOOKS)
         for item in items:
             entry = names.find(item.storage_index.fqn)
@@ -79,7 +80,7 @@ class Filling:
 
     def prepare(self) -> None:
         view = self._view
-        wanted: dict[object, Wanted] = {}
+        read_items: dict[object, ReadItem] = {}
         for item, entry, target in self._tensors:
             node = view.saved.nodes[view.settle(entry.key)]
             if not isinstance(node, Tensor):
@@ -91,13 +92,13 @@ class Filling:
                 self._singly.append((item, entry.key, node, box))
             else:  # of tied tensors the last wins, and two threads never fill one
                 memory = target.device, target.data_ptr(), target.dtype, target.shape, target.stride()
-                wanted[memory] = Wanted(entry.key, node, box, target)
+                read_items[memory] = ReadItem(entry.key, node, box, target)
         view.classes = _Registered()
         for _, saved in self._values:
             if isinstance(saved, Entry) and saved.key not in self._built:
                 self._built[saved.key] = view.build(view.settle(saved.key))
                 self._progress()
-        self._reads = Reads(self._source, [*wanted.values(), *view.wanted])
+        self._reads = Reads(self._source, [*read_items.values(), *view.read_items])
 
     def run(self) -> None:
         try:
@@ -119,7 +120,7 @@ class Filling:
                 self._reads.touched = True
                 self._planner.load_bytes(item, data)
 
-    def _target(self, item: ReadItem) -> torch.Tensor:
+    def _target(self, item: DcpReadItem) -> torch.Tensor:
         target = self._planner.resolve_tensor(item).detach()
         if target.shape != item.lengths:
             raise StateError(
@@ -128,7 +129,7 @@ class Filling:
             )
         return target
 
-    def _value(self, item: ReadItem, entry: Entry | Members) -> Any:
+    def _value(self, item: DcpReadItem, entry: Entry | Members) -> Any:
         if isinstance(entry, Entry):
             return functools.reduce(operator.getitem, entry.within, self._built[entry.key])
         present = getattr(self._planner, "state_dict", {}).get(item.dest_index.fqn)
@@ -136,5 +137,5 @@ class Filling:
         return entry.numbers if by_number else entry.names
 
 
-def _no_tensor(item: ReadItem) -> StateError:
+def _no_tensor(item: DcpReadItem) -> StateError:
     return StateError(f"The planner asks for {item.storage_index.fqn!r} as a tensor, but it was not saved as one.")

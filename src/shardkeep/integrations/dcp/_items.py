@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from shardkeep._engine.offering import Offer
 from shardkeep._errors import StateError
-from shardkeep._foreign.archive import MAGIC
+from shardkeep._formats.torch_save.archive_reader import MAGIC
+from shardkeep._save.local_plan import LocalPlan
 from shardkeep._state.held import HeldObject, HeldOptimizer, HeldPerRank, nodes_of
 from shardkeep._state.markers import Parts, Shard
 
@@ -26,7 +26,7 @@ class _Container(dict[str | int, Any]):
     """A dict or a list that DCP walked. The names of a list's members are ints, and those of a dict's never are."""
 
 
-def offer_of(plan: SavePlan, planner: SavePlanner) -> tuple[Offer, list[WriteResult]]:
+def local_plan_of(plan: SavePlan, planner: SavePlanner) -> tuple[LocalPlan, list[WriteResult]]:
     entries: dict[str, Any] = {}
     results = []
     for item in plan.items:
@@ -42,15 +42,15 @@ def offer_of(plan: SavePlan, planner: SavePlanner) -> tuple[Offer, list[WriteRes
             entries.setdefault(name, Parts([])).parts.append(shard)
             size = shard.tensor.numel() * shard.tensor.element_size()
         results.append(WriteResult(item.index, size, None))
-    offer = Offer(_nest(entries, _paths(plan.planner_data)))
-    for held in nodes_of(offer.capture.root):
+    local_plan = LocalPlan(_nest(entries, _paths(plan.planner_data)))
+    for held in nodes_of(local_plan.capture.root):
         if isinstance(held, HeldObject | HeldOptimizer | HeldPerRank):
             raise StateError(
                 f"{held.key!r} is a {type(held.obj).__name__}, which DCP would pickle: only data is stored, never "
                 "code. DCP calls state_dict() only at the top level of a state. Put plain data in its place, or use "
                 "shardkeep.save."
             )
-    return offer, results
+    return local_plan, results
 
 
 def _value(name: str, data: object) -> tuple[Any, int]:

@@ -14,14 +14,14 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from shardkeep._core import keys
+from shardkeep._core.tree import STATEFUL, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import CheckpointError, DamageError, StateError, name_ranks
-from shardkeep._formats.source import Source
-from shardkeep._plan import keys
-from shardkeep._plan.tree import STATEFUL, Branch, RankLocal, Tensor, Unsaved, Value
+from shardkeep._io.source import Source
+from shardkeep._mapping.mapping import Saved
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes
-from shardkeep._state.saved import Saved
 from shardkeep._state.values import DTYPES
 
 Steps = tuple[str | int, ...]

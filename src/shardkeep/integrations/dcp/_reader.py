@@ -12,19 +12,19 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from shardkeep._cluster.call import Call
-from shardkeep._cluster.groups import check_timeout
-from shardkeep._engine.fetching import Fetcher
-from shardkeep._engine.foreign import agree_on_foreign
-from shardkeep._engine.locate import locate
-from shardkeep._engine.pending import wait_for_pending
+from shardkeep._comm.collective import Collective
+from shardkeep._comm.process_groups import check_timeout
 from shardkeep._errors import CheckpointError, log, some
-from shardkeep._foreign import detect
-from shardkeep._foreign.base import ForeignSource
-from shardkeep._formats import discovery
-from shardkeep._formats.native import NativeSource
-from shardkeep._storage.places import StorageOptions, directory_at
-from shardkeep.integrations.dcp import _meeting
+from shardkeep._formats import registry
+from shardkeep._formats.foreign import ForeignSource
+from shardkeep._formats.native import discovery
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._load.detection import agree_on_foreign
+from shardkeep._load.locate import locate
+from shardkeep._load.peer_files import PeerFiles
+from shardkeep._save.async_save import wait_for_pending
+from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
 from shardkeep.integrations.dcp._names import Names, View
 from shardkeep.integrations.dcp._writer import is_place
@@ -77,7 +77,7 @@ class ShardkeepReader(StorageReader):
             with contextlib.closing(self._open_alone(call.progress)) as source:
                 return _identity(source), Names(self._view(source), source.format)
 
-        with Call("load", self._timeout) as call:
+        with Collective("load", self._timeout) as call:
             save_id, names = self._listed = call.run(read, f"reading {self._path}")
         names.metadata.storage_meta = StorageMeta(self._path, save_id)
         return names.metadata
@@ -87,17 +87,17 @@ class ShardkeepReader(StorageReader):
             self.read_metadata()
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return _meeting.introduce(plan)
+        return _rendezvous.introduce(plan)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return _meeting.convene(plans)
+        return _rendezvous.convene(plans)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._listed is not None
         save_id, names = self._listed
         filling, passed = None, False
         try:
-            with _meeting.new_call("load", self._timeout) as call, contextlib.ExitStack() as stack, call:
+            with _rendezvous.new_call("load", self._timeout) as call, contextlib.ExitStack() as stack, call:
                 source = self._open_together(call, stack)
                 if _identity(source) != save_id:
                     raise CheckpointError(
@@ -122,16 +122,16 @@ class ShardkeepReader(StorageReader):
         return done
 
     def _view(self, source: NativeSource | ForeignSource) -> View:
-        world = _meeting.job()
+        world = _rendezvous.job()
         rank, size = (0, 1) if world is None else (world.rank(), world.size())
         return View(source, rank, size, self._per_rank)
 
     def _open_alone(self, progress: Callable[[], None]) -> NativeSource | ForeignSource:
         directory = directory_at(self._path, self._storage_options, self._timeout)
-        seen = detect.detect(directory)
-        if seen and seen.format != detect.NATIVE:
-            return detect.open_foreign(seen, [], progress)
-        if not seen and (error := detect.explain(directory)):
+        seen = registry.detect(directory)
+        if seen and seen.format != registry.NATIVE:
+            return registry.open_foreign(seen, [], progress)
+        if not seen and (error := registry.explain(directory)):
             raise error
         manifest = discovery.find([directory]).manifest
         assert manifest is not None
@@ -139,11 +139,11 @@ class ShardkeepReader(StorageReader):
         source.on_progress = progress
         return source
 
-    def _open_together(self, call: Call, stack: contextlib.ExitStack) -> NativeSource | ForeignSource:
+    def _open_together(self, call: Collective, stack: contextlib.ExitStack) -> NativeSource | ForeignSource:
         directory = directory_at(self._path, self._storage_options, self._timeout)
         if foreign := agree_on_foreign(call, directory):
             return stack.enter_context(contextlib.closing(foreign))
-        return stack.enter_context(contextlib.closing(Fetcher(call, locate(call, directory)))).source
+        return stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory)))).source
 
 
 def _identity(source: NativeSource | ForeignSource) -> str:

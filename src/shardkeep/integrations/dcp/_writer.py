@@ -10,15 +10,15 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from shardkeep._api.saving import save_options
-from shardkeep._cluster.groups import check_timeout
-from shardkeep._engine.pending import wait_for_pending
-from shardkeep._engine.save import Save
+from shardkeep._api.save import save_options
+from shardkeep._comm.process_groups import check_timeout
 from shardkeep._errors import CheckpointError
-from shardkeep._foreign.fitting import THROUGH_DCP
-from shardkeep._storage.places import StorageOptions, directory_at
-from shardkeep.integrations.dcp import _meeting
-from shardkeep.integrations.dcp._items import offer_of
+from shardkeep._load.conventions import THROUGH_DCP
+from shardkeep._save.async_save import wait_for_pending
+from shardkeep._save.pipeline import Save
+from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep.integrations.dcp import _rendezvous
+from shardkeep.integrations.dcp._items import local_plan_of
 
 
 class ShardkeepWriter(StorageWriter):
@@ -59,7 +59,7 @@ class ShardkeepWriter(StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         check_timeout(self._timeout)
-        if not kwargs.get("use_collectives", True) and _meeting.job() is not None:
+        if not kwargs.get("use_collectives", True) and _rendezvous.job() is not None:
             raise CheckpointError(
                 "ShardkeepWriter commits one checkpoint for all ranks, so it cannot take use_collectives=False. Leave "
                 "that out. For a checkpoint of one rank's own, pass no_dist=True instead."
@@ -67,19 +67,19 @@ class ShardkeepWriter(StorageWriter):
         wait_for_pending()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return _meeting.introduce(plan)
+        return _rendezvous.introduce(plan)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return _meeting.convene(plans)
+        return _rendezvous.convene(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        with _meeting.new_call("save", self._timeout) as call, Save(call) as saving, call:
+        with _rendezvous.new_call("save", self._timeout) as call, Save(call) as saving, call:
             directory = directory_at(self._path, self._storage_options, self._timeout)
             # DCP has left each replica to one rank, so there are none to compare.
             options = save_options(directory, self._overwrite, None, self._replicas, False)
             options.notes[THROUGH_DCP] = True
-            offer, results = offer_of(plan, planner)
-            saving.run(offer, options)
+            local_plan, results = local_plan_of(plan, planner)
+            saving.run(local_plan, options)
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done

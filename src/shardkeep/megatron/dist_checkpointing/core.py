@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from shardkeep._engine.opening import Path
 from shardkeep._errors import CheckpointError
-from shardkeep._formats import manifest as manifests
-from shardkeep._storage.places import directory_at
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.opening import Path
+from shardkeep._storage.paths import directory_at
 
 __all__ = ["CheckpointingException", "check_is_distributed_checkpoint"]
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._api.loading import load as load_state
-from shardkeep._engine.opening import Path
-from shardkeep._plan import keys
+from shardkeep._api.load import load as load_state
+from shardkeep._core import keys
+from shardkeep._formats.opening import Path
 from shardkeep._state import values
 from shardkeep._state.records import Classes
 from shardkeep.megatron._catalog import Catalog, find_catalog, peek_catalog
 from shardkeep.megatron._choosing import sharded_save
+from shardkeep.megatron._claims import megatron_errors, side_collective
 from shardkeep.megatron._loading import Loading, common_of
 from shardkeep.megatron._lowering import register_classes
-from shardkeep.megatron._meeting import meet, megatron_errors
 from shardkeep.megatron._removing import remove_keys
 
 from .core import CheckpointingException
@@ -161,7 +161,7 @@ def _whole_tensors(catalog: Catalog) -> dict[str, ShardedTensor]:
 @megatron_errors()
 def load_plain_tensors(checkpoint_dir: Path) -> StateDict:
     """Each tensor, whole, under its key, beside the common state. Every rank calls this."""
-    with meet("Megatron load") as call:
+    with side_collective("Megatron load") as call:
         catalog = find_catalog(call, checkpoint_dir)
     state = dict.fromkeys([*catalog.common, *catalog.tensors])
     register_classes()

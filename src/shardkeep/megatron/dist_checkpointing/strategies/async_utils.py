@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardkeep._cluster.call import Reply
-from shardkeep._engine.pending import PendingSave
+from shardkeep._comm.collective import Reply
 from shardkeep._errors import CheckpointError
-from shardkeep.megatron._meeting import meet, megatron_errors
+from shardkeep._save.async_save import PendingSave
+from shardkeep.megatron._claims import megatron_errors, side_collective
 from shardkeep.megatron._saving import Saving
 
 __all__ = ["AsyncCallsQueue", "AsyncRequest"]
@@ -133,11 +133,11 @@ class _Task:
             return True  # the first finalizer waits, and the ranks of a save agree on its outcome
         if blocking:
             wait([self._future])
-        with meet("maybe_finalize_async_calls", collective=not no_dist) as call:
+        with side_collective("maybe_finalize_async_calls", collective=not no_dist) as call:
             done = self._save.done() if self._save else self._future.done()
             done = bool(call.exchange([b"1" * done], _all))
         if done and not self._save:
-            with meet("finalize", collective=not no_dist) as call:
+            with side_collective("finalize", collective=not no_dist) as call:
                 self._future.result()
                 call.exchange()
         return done

@@ -1,0 +1,150 @@
+"""`load` and `read`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._core import keys as keypaths
+from shardkeep._core.tree import Tree
+from shardkeep._errors import CheckpointError, StateError, log, some
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._formats.opening import Path, Paths, open_source
+from shardkeep._io.device_copy import Fence
+from shardkeep._io.source import Source
+from shardkeep._io.stored_file import check_user_file
+from shardkeep._io.tensor_reads import Reads
+from shardkeep._load.detection import agree_on_foreign
+from shardkeep._load.locate import locate
+from shardkeep._load.pipeline import Load, LoadReport
+from shardkeep._mapping.mapping import Saved
+from shardkeep._mapping.rename import Rename
+from shardkeep._save.async_save import wait_for_pending
+from shardkeep._state.build import Builder
+from shardkeep._state.options import Extra, LoadOptions, Policy
+from shardkeep._state.records import Classes
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.paths import StorageOptions, directory_at
+
+
+def load(
+    state: Any,
+    path: Path,
+    *,
+    allow_missing: str | Iterable[str] = (),
+    extra: Extra = "restore",
+    per_rank: Policy | Mapping[str, Policy] = "error",
+    cast: bool = False,
+    rename: Rename | None = None,
+    share_reads: bool | None = None,
+    storage_options: StorageOptions = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+) -> LoadReport:
+    """Load into a state, in place, on any layout and world size. Every rank calls this.
+
+    Args:
+        state: The target. Its top-level keys select what is read. Tensors are filled and values are replaced.
+        path: The directory that was saved to. On node-local disks, this node's. It may also be a DCP, Megatron or
+            Hugging Face checkpoint, or a file of `torch.save`.
+        allow_missing: Glob patterns of target keys that may be absent from the checkpoint.
+        extra: What to do with saved entries that no rank asks for: "restore", "ignore" or "error".
+        per_rank: What a rank gets of per-rank state at another world size: "error", "first", "keep", or the result
+            of a function of all saved values. A dict from glob patterns to these decides by key.
+        cast: Accept casts that can lose information.
+        rename: From saved keys, or their prefixes, to the target's: a dict or a function.
+        share_reads: Read once what several ranks need, and pass it between them. By default this is done on network
+            filesystems, and for eight or more readers.
+        storage_options: Settings for an object store, beyond those in the environment.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part. By default all, or this process alone if there is no process group.
+        collective: If false, this rank loads by itself, even inside a job.
+
+    Raises:
+        CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
+    """
+    options = {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
+    members = resolve_group(group, collective)
+    return load_from(state, path, options, members, timeout, share_reads=share_reads, storage_options=storage_options)
+
+
+def load_from(
+    state: Any,
+    path: Path | Directory,
+    options: Mapping[str, Any],
+    group: dist.ProcessGroup | None,
+    timeout: float,
+    *,
+    share_reads: bool | None = None,
+    storage_options: StorageOptions = None,
+    step: int | None = None,
+    behind: Directory | None = None,
+) -> LoadReport:
+    """`options` are those of `LoadOptions`. `behind` holds the same save as `path`, for the blocks that no node has."""
+    wait_for_pending()
+    call = open_collective("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
+    with Load(call) as loading, call:
+        check_timeout(timeout)
+        check_share_reads(share_reads)
+        matching = LoadOptions(**options)
+        directory = directory_at(path, storage_options, timeout)
+        foreign = agree_on_foreign(call, directory) if step is None else None
+        return loading.run(state, foreign or locate(call, directory, behind), matching, share_reads)
+
+
+def check_share_reads(share_reads: object) -> None:
+    if share_reads is not None and not isinstance(share_reads, bool):
+        raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
+
+
+def read(
+    path: Paths, *, keys: str | Iterable[str] | None = None, storage_options: StorageOptions = None
+) -> dict[Any, Any]:
+    """Give a checkpoint as a nested dict with whole CPU tensors. Needs no target and no process group.
+
+    State that differs by rank comes as a list in rank order. Module buffers that do come as rank 0's, with a warning.
+
+    Args:
+        path: The checkpoint's directory, or a list of the directories of all nodes.
+        keys: Glob patterns, such as "model" or "model/layers.0.*". Only what matches is read.
+        storage_options: Settings for an object store, beyond those in the environment.
+    """
+
+    def work() -> dict[Any, Any]:
+        with contextlib.closing(open_source(path, call.progress, storage_options)) as source:
+            if keys is None and isinstance(source, NativeSource):
+                for name, record in source.manifest.user_files.items():
+                    file = source.file(source.manifest.user_file_name(name), record.size)
+                    check_user_file(file, record, call.progress)
+            return read_tree(source, keys, call.progress)
+
+    with Collective("read", DEFAULT_TIMEOUT) as call:
+        return call.run(work, f"reading {path}")
+
+
+def read_tree(source: Source, keys: str | Iterable[str] | None, progress: Callable[[], None]) -> dict[Any, Any]:
+    builder = Builder(Saved(source), Classes())
+    tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
+    Reads(source, builder.read_items).run(Fence(), progress)
+    if buffers := [repr(key) for key in builder.differing_buffers]:
+        log.warning("These buffers differed by rank, and are given as the first rank had them: %s.", some(buffers))
+    return tree
+
+
+def _selection(tree: Tree, patterns: str | Iterable[str]) -> Callable[[str], bool]:
+    """A test for the keys that match, and for the containers on the way to them."""
+    globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = list(filter(keypaths.matcher([glob], "keys"), tree))
+        if not matches:
+            top = some(repr(key) for key in tree if key and "/" not in key)
+            raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
+        chosen.update(ancestor for key in matches for ancestor in keypaths.lineage(key))
+    return chosen.__contains__

@@ -1,0 +1,138 @@
+"""`save` and `save_async`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep._comm.collective import Reply
+from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._errors import CheckpointError, check_count
+from shardkeep._formats.opening import Path
+from shardkeep._save.arena import Arena
+from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
+from shardkeep._save.global_plan import part_names, plan_globally
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
+from shardkeep._save.user_files import UserFiles
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.paths import StorageOptions, directory_at
+
+
+def save(
+    state: Any,
+    path: Path,
+    *,
+    overwrite: bool = False,
+    files: Mapping[str, Path] | None = None,
+    replicas: int = 1,
+    check_replicas: bool = True,
+    storage_options: StorageOptions = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+) -> SaveReport:
+    """Save a state. Every rank calls this; when it returns, the checkpoint is durable.
+
+    Args:
+        state: A dict of modules, optimizers, tensors, objects with a `state_dict`, and Python values.
+        path: A directory. It may be shared by all ranks or private to each node.
+        overwrite: Replace a checkpoint that is there. The old one stays whole until the new one is.
+        files: Local files, by name, that commit with the checkpoint. One rank that has each is enough.
+        replicas: How many nodes keep each byte.
+        check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
+        storage_options: Settings for an object store, beyond those in the environment.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part. By default all, or this process alone if there is no process group.
+        collective: If false, this rank saves by itself, even inside a job.
+
+    Raises:
+        CheckpointError: On every rank. The path then holds what it held before, unless the message says otherwise.
+    """
+    wait_for_pending()
+    call = open_collective("save", path, timeout, resolve_group(group, collective))
+    with Save(call) as saving, call:
+        check_timeout(timeout)
+        options = save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
+        return saving.run(LocalPlan(state), options)
+
+
+def save_async(
+    state: Any,
+    path: Path,
+    *,
+    overwrite: bool = False,
+    files: Mapping[str, Path] | None = None,
+    replicas: int = 1,
+    check_replicas: bool = True,
+    storage_options: StorageOptions = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+    overlap: bool = False,
+    staging_bytes: int | None = None,
+) -> PendingSave:
+    """Copy the state as it is now, and save it in the background. The other arguments are those of `save`.
+
+    A process runs one save at a time, so this first waits for any that is pending. Every error, of the arguments too,
+    is raised by the result's `wait`, and logged if nobody is waiting. With `check_replicas`, the pause includes a hash
+    of every tensor that several ranks hold under one key, which under DDP is the whole state.
+
+    Args:
+        overlap: Do not wait for the copy of the parameters and state of the optimizers in `state`. Their `step` waits
+            for it instead. Until then nothing else may change those tensors.
+        staging_bytes: A cap on the host memory that is copied into. What does not fit is written before this returns.
+    """
+    since = time.monotonic()
+    wait_for_pending()
+    pending = PendingSave(open_collective("save", path, timeout, resolve_group(group, collective)), path)
+
+    def options() -> SaveOptions:
+        check_timeout(timeout)
+        check_staging_bytes(staging_bytes)
+        return save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
+
+    return start_async(pending, state, options, overlap, staging_bytes, since)
+
+
+def warm_staging(
+    state: Any,
+    *,
+    staging_bytes: int | None = None,
+    timeout: float = 300,
+    group: dist.ProcessGroup | None = None,
+    collective: bool = True,
+) -> None:
+    """Allocate and pin the memory that an async save of `state` will copy into. Every rank calls this.
+
+    A fresh optimizer has no state yet, so call it after the first step or after a load.
+    """
+    wait_for_pending()
+    with open_collective("warm_staging", "", timeout, resolve_group(group, collective)) as call:
+        check_timeout(timeout)
+        check_staging_bytes(staging_bytes)
+        local_plan = LocalPlan(state)
+        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1, call.progress), "describing the state")
+        call.exchange(blobs, lambda local_plans: Reply(parts=plan_globally(local_plans).parts), memo="offer")
+        assignments, replica_indexes = call.parts(*part_names(blobs, call.rank))
+        items = local_plan.share(assignments, replica_indexes, call.rank).items
+        arena = Arena.take(staging_bytes)
+        with call.excused():
+            call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
+        arena.release()
+        call.exchange()
+
+
+def check_staging_bytes(cap: object) -> None:
+    if cap is not None and (not isinstance(cap, int) or isinstance(cap, bool) or cap < 0):
+        raise CheckpointError(f"staging_bytes must be None or an int from 0 up, not {cap!r}.")
+
+
+def save_options(
+    directory: Directory, overwrite: bool, files: object, replicas: int, check_replicas: bool
+) -> SaveOptions:
+    check_count("replicas", replicas)
+    return SaveOptions(directory, UserFiles(files), overwrite, check_replicas, replicas)

@@ -1,1 +1,0 @@
-"""How ranks agree with each other and trade bytes."""

@@ -1,0 +1,98 @@
+"""A rank's lasting place among its peers: its Store keys, its count of calls and its heartbeat."""
+
+from __future__ import annotations
+
+import os
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardkeep._comm.store_client import Store, StoreClient, peek
+from shardkeep._errors import name_ranks, some
+
+_clients: weakref.WeakValueDictionary[tuple[int, int, str], StoreClient] = weakref.WeakValueDictionary()
+
+
+class Channel:
+    """Built from a Store, a rank and a world size alone, so that ranks can also be threads.
+
+    Calls on one channel run one after another. Keys outlive a torchrun restart, so they are kept under an *era*. A
+    rank takes a seat in the current era; if it finds its seat taken, by its former self, it opens the next era.
+
+    Threads that are given one Store object share a link, since hundreds of links would fight over the interpreter.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        world_size: int,
+        *,
+        name: str = "main",
+        global_ranks: Sequence[int] | None = None,
+    ) -> None:
+        self.store, self.rank, self.world_size = store, rank, world_size
+        self.global_ranks = global_ranks or range(world_size)
+        self.client = _clients.setdefault((os.getpid(), id(store), name), StoreClient(store))
+        self.calls = 0
+        self.side_channels = 0
+        #: Whether all ranks have been seen alive in this era. Until then it may be a dead job's.
+        self.confirmed = False
+        self.hosts_store = False
+        self.member_hosts_store = False
+        self.store_address = ""
+        self.store_rank: int | None = None  # global
+        #: Keys to delete once all ranks have met again, and keys for which they have.
+        self.garbage: list[str] = []
+        self.unread: list[str] = []
+        #: Aborts of the calls that this rank left with no way to tell the others.
+        self.owed_aborts: list[Callable[[Store], object]] = []
+        self.sent: dict[str, set[bytes]] = {}
+        self.received: dict[str, dict[bytes, bytes]] = {}
+        self.kept: dict[str, Any] = {}
+        self._root = f"shardkeep/{name}/{world_size}"
+        self._epoch: bytes | None = None
+        self._beats = 1
+
+    def key(self, name: str) -> str:
+        assert self._epoch is not None
+        return f"{self._root}/{self._epoch.decode()}/{name}"
+
+    def join_epoch(self, store: Store) -> bool:
+        """Sit in the current era, and say whether it is another one than before."""
+        if self.confirmed:
+            return False
+        before = self._epoch
+        current = store.compare_set(f"{self._root}/era", "", "0")
+        while current != self._epoch:
+            if store.add(f"{self._root}/{current.decode()}/seat/{self.rank}", 1) == 1:
+                self._epoch = current
+                store.multi_set([self.beat_key(self.rank), self._host_key(self.rank)], ["0", socket.gethostname()])
+            else:
+                current = store.compare_set(f"{self._root}/era", current, str(int(current) + 1))
+        return before not in (None, self._epoch)
+
+    def beat_key(self, rank: int) -> str:
+        return self.key(f"beat/{rank}")
+
+    def _host_key(self, rank: int) -> str:
+        return self.key(f"host/{rank}")
+
+    def beat(self, store: Store) -> None:
+        self._beats += 1
+        store.set(self.beat_key(self.rank), str(self._beats))
+
+    def learn_store_rank(self, rank: int | None) -> None:
+        """Replace the guess at who serves the Store with what the ranks said when they met."""
+        self.member_hosts_store = rank is not None
+        if rank is not None:
+            self.store_rank = self.global_ranks[rank]
+        elif self.store_rank in self.global_ranks:
+            self.store_rank = None
+
+    def describe(self, store: Store, ranks: Sequence[int]) -> str:
+        """Name ranks for a message, with the hosts of those that have ever called."""
+        hosts = dict.fromkeys(host.decode() for rank in ranks[:64] if (host := peek(store, self._host_key(rank))))
+        where = f"{'host' if len(hosts) == 1 else 'hosts'} {some(hosts, 4)}" if hosts else "host unknown"
+        return f"{name_ranks(ranks)} ({where})"

@@ -1,0 +1,72 @@
+"""From a torch process group to a call. Only the group's Store is used, never its collectives."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+
+import torch.distributed as dist
+import xxhash
+
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.messages import Identity
+from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._comm.store_host import find_store_host
+from shardkeep._errors import CheckpointError
+from shardkeep._torch_internals import collectives_run, group_store
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def resolve_group(group: dist.ProcessGroup | None, collective: bool) -> dist.ProcessGroup | None:
+    """The group to act with, or None to act alone."""
+    if not collective or not dist.is_available() or (group is None and not dist.is_initialized()):
+        return None
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise CheckpointError(f"group must be a process group that this rank belongs to, not {group!r}.")
+    return group if group.size() > 1 else None
+
+
+def is_timeout(timeout: object) -> bool:
+    return isinstance(timeout, int | float) and not isinstance(timeout, bool) and 0 < timeout < math.inf
+
+
+def check_timeout(timeout: object) -> None:
+    if not is_timeout(timeout):
+        raise CheckpointError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+
+
+def open_collective(
+    operation: str, path: object, timeout: float, group: dist.ProcessGroup | None, step: int | None = None
+) -> Collective:
+    """Number a call. Nothing here fails for one rank alone: arguments are checked inside the call."""
+    timeout = timeout if is_timeout(timeout) else DEFAULT_TIMEOUT
+    if group is None:
+        return Collective(operation, timeout)
+    name = xxhash.xxh32_intdigest(os.path.basename(str(path).rstrip("/")).encode(errors="replace"))
+    return StoreCollective(_channel_of(group), Identity(operation, step, name, collectives_run(group)), timeout)
+
+
+def side_channel(group: dist.ProcessGroup | None) -> Channel | None:
+    """A new channel, for calls that run beside the group's others. All ranks open theirs in the same order."""
+    if group is None:
+        return None
+    main = _channel_of(group)
+    main.side_channels += 1
+    return open_channel(group, f"side{main.side_channels}")
+
+
+def _channel_of(group: dist.ProcessGroup) -> Channel:
+    if group not in _channels:
+        _channels[group] = open_channel(group, "main")
+    return _channels[group]
+
+
+def open_channel(group: dist.ProcessGroup, name: str) -> Channel:
+    store = group_store(group)
+    channel = Channel(store, group.rank(), group.size(), name=name, global_ranks=dist.get_process_group_ranks(group))
+    find_store_host(channel)
+    return channel

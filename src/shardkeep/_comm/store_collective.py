@@ -1,0 +1,363 @@
+"""A call that all ranks make together.
+
+Each round, every rank appends its message to an inbox, and rank 0 answers with a verdict. Any rank may instead make the
+verdict an abort. A verdict is written with `compare_set`, so the first one stands and all ranks read the same.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import TracebackType
+from typing import TypeVar
+
+import xxhash
+
+from shardkeep._comm import aborts, messages, store_client
+from shardkeep._comm.call_keys import CallKeys, Inboxes
+from shardkeep._comm.channel import Channel
+from shardkeep._comm.collective import Collective, Decide, Reply
+from shardkeep._comm.messages import Abort, Arrival, Go, Identity
+from shardkeep._comm.rendezvous import LateJoiner, predates_this_process
+from shardkeep._comm.store_client import Store, StoreLost
+from shardkeep._comm.watchdog import Watchdog
+from shardkeep._errors import CheckpointError, as_checkpoint_error, log, name_ranks, printable, some
+
+T = TypeVar("T")
+
+WARN_EVERY = 30.0
+_RANKS_THAT_WARN = 8
+_INLINE_REPLY = 16 << 10
+_INLINE_COMMON = 1 << 20
+
+
+class _Aborted(Exception):
+    def __init__(self, verdict: Abort) -> None:
+        self.verdict = verdict
+
+
+class _NewEpoch(Exception):
+    """The keys that this rank was using turned out to be a dead job's."""
+
+
+class StoreCollective(Collective):
+    def __init__(self, channel: Channel, identity: Identity, timeout: float) -> None:
+        super().__init__(identity.operation, timeout)
+        channel.calls += 1
+        self.channel, self.rank, self.world_size = channel, channel.rank, channel.world_size
+        self.kept = channel.kept
+        self._identity = identity
+        self._call_keys = CallKeys(channel, channel.calls)
+        self._watchdog = Watchdog(self._call_keys, identity, timeout)
+        self._met = False
+        self._said_busy = ""  # in which inbox
+        self._slowest_poll = min(0.5, max(0.02, self.world_size / 2048))
+        self._poll_interval = max(self._poll_interval, min(self.world_size / 1024, timeout / 8, 0.5))
+        self._next_poll = 0.0
+        self._latency = 0.0
+        self._moved = False
+        self._digests: set[bytes] = set()
+
+    def key(self, name: str) -> str:
+        return self._call_keys.key(name)
+
+    def store(self, operation: Callable[[Store], T]) -> T:
+        started = warned = time.monotonic()
+
+        def check() -> None:
+            nonlocal warned
+            self._check_interruption()
+            if time.monotonic() - warned > WARN_EVERY:
+                warned = time.monotonic()
+                self._warn(warned - started, "the job's Store")
+
+        result = self.channel.client.run(operation, self.timeout, check, self._poll_interval)
+        self._latency = time.monotonic() - started
+        return result
+
+    def _back_off(self) -> float:
+        """Ranks that crowd the Store, or one interpreter, poll less, or they would hold up those that they wait for."""
+        return min(8 * self._latency, self.timeout / 8, self.world_size / 512, 1.0) if self.rank else 0.0
+
+    def _warn(self, waited: float, awaited: str) -> None:
+        if self.rank < _RANKS_THAT_WARN:
+            log.warning("This %s has waited %.0f s for %s.", self.operation, waited, awaited)
+
+    def discard_later(self, *keys: str) -> None:
+        """Have keys that were used after the meeting deleted once all ranks are in the next call."""
+        self.channel.garbage += keys
+
+    def global_rank(self, rank: int) -> int:
+        return self.channel.global_ranks[rank]
+
+    def exchange(self, blobs: Sequence[bytes] = (), decide: Decide | None = None, *, memo: str = "") -> bytes:
+        self._check_interruption()
+        verdict = self._round(blobs, decide, memo) if self._met else self._rendezvous(blobs, decide, memo)
+        self._parts = verdict.parts or {}
+        if verdict.common is not None:
+            return verdict.common
+        key = self.key(f"{self._call_keys.position - 1}/common")
+        return self.store(lambda store: store_client.fetch(store, [key]))[0]
+
+    def parts(self, *names: str) -> list[bytes]:
+        if self._parts:
+            return super().parts(*names)
+        keys = [self.key(f"{self._call_keys.position - 1}/part/{name}") for name in names]
+        return self.store(lambda store: store_client.fetch(store, keys))
+
+    def _rendezvous(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
+        channel = self.channel
+        while True:
+            try:
+                if not channel.confirmed or channel.owed_aborts:
+                    self.store(self._enter)
+                verdict = self._round(blobs, decide, memo)
+                if not verdict.recheck:
+                    break
+            except _NewEpoch:
+                self._start_over(self._call_keys.number)
+            except _Aborted as aborted:
+                self._after_abort_record(aborted)
+        self._met = channel.confirmed = True
+        channel.learn_store_rank(verdict.store_rank)
+        channel.unread += channel.garbage  # all are here, so none reads an earlier call's keys
+        channel.garbage = []
+        return verdict
+
+    def _enter(self, store: Store) -> None:
+        channel = self.channel
+        owed, channel.owed_aborts = channel.owed_aborts, []
+        for abort in owed:
+            abort(store)
+        channel.join_epoch(store)
+
+    def _start_over(self, number: int) -> None:
+        self._call_keys.number = self.channel.calls = number
+        self._call_keys.position = 0
+        self._watchdog = Watchdog(self._call_keys, self._identity, self.timeout)
+
+    def _after_abort_record(self, aborted: _Aborted) -> None:
+        """Return if the abort that ended the meeting is not about this call. Otherwise raise."""
+        verdict, late_joiner = aborted.verdict, LateJoiner(self.channel, self.store, self.timeout, self._pause)
+        if not self.channel.confirmed and predates_this_process(verdict) and late_joiner.new_epoch():
+            self._start_over(self._call_keys.number)
+        elif self._may_have_skipped(verdict):
+            number = late_joiner.later_call(self._call_keys.number, self._identity, verdict)
+            if number is None:
+                if verdict.missed(self.rank):
+                    verdict.message = f"This rank came too late. {verdict.message}"
+                raise aborted
+            self._start_over(number)
+        else:
+            raise aborted
+
+    def _round(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
+        self._arrive(blobs, memo)
+        inboxes = Inboxes(self._call_keys)
+        started = warned = time.monotonic()
+
+        def poll(store: Store) -> bytes | None:
+            raw = self._call_keys.poll(store)
+            if raw is None and self.rank == 0:
+                inboxes.read(store, everywhere=not self._met and self._watchdog.due())
+            return raw
+
+        while True:
+            raw = self.store(poll)
+            if raw is None:
+                if len(inboxes.ready) == self.world_size:
+                    raw = self._coordinate([inboxes.ready[rank] for rank in range(self.world_size)], decide, memo)
+                elif self._interruption and self.commit_round == self.rounds + 1:
+                    veto = aborts.verdict_for(self._interruption, self.rank, self.host)
+                    raw = self.store(partial(self._call_keys.propose, verdict=veto))
+                elif self._watchdog.due():
+                    raw = self._run_watchdog(sorted(inboxes.present), time.monotonic() - started, beat=True)
+            if raw is not None:
+                verdict = self._accept(raw)
+                if memo and not verdict.recheck:
+                    self.channel.sent[memo] = self._digests
+                return verdict
+            if time.monotonic() - warned > WARN_EVERY and self.rank < _RANKS_THAT_WARN:
+                warned = time.monotonic()
+                self._warn(warned - started, self.store(self._call_keys.awaited))
+            self._pause(time.monotonic() - started)
+
+    def _pause(self, waited: float) -> None:
+        self._wake.wait(max(self._back_off(), min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8))))
+        self._check_interruption()
+
+    def _accept(self, raw: bytes) -> Go:
+        if not raw:
+            raise _NewEpoch
+        verdict: Go | Abort = messages.decode_verdict(raw)
+        if isinstance(verdict, Abort):
+            raise _Aborted(verdict)
+        self._call_keys.pass_round(verdict)
+        self.rounds += not verdict.recheck
+        return verdict
+
+    def _arrive(self, blobs: Sequence[bytes], memo: str) -> None:
+        known = self.channel.sent.pop(memo, set())
+        room = min(16 << 10, max(512, (2 << 20) // self.world_size))
+        arrival = Arrival(self.rank, [], None if self._met else self._identity, self.channel.hosts_store)
+        uploads = {}
+        self._digests = set()
+        for blob in blobs:
+            if len(blob) <= max(room, 16):
+                room -= len(blob)
+                arrival.blobs.append(blob)
+            else:
+                digest = xxhash.xxh3_128_digest(blob)
+                arrival.blobs.append([digest])
+                self._digests.add(digest)
+                if digest not in known:
+                    uploads[self._blob_key(digest)] = blob
+        inbox_key = self._call_keys.inbox_key(self.rank)
+        garbage, self.channel.unread = self.channel.unread, []
+
+        def post(store: Store) -> None:
+            for key, blob in uploads.items():
+                if store.add(f"{key}/claim", 1) == 1:
+                    self._call_keys.used += [f"{key}/claim", *store_client.put(store, {key: blob})]
+            store.append(inbox_key, arrival.frame())
+            for key in garbage:
+                store.delete_key(key)
+
+        self.store(post)
+
+    def _blob_key(self, digest: bytes) -> str:
+        return self._call_keys.round_key(f"blob/{digest.hex()}")
+
+    def _coordinate(self, arrivals: list[Arrival], decide: Decide | None, memo: str) -> bytes:
+        if not self.channel.confirmed and self._call_keys.position == 0:
+            # These arrivals may be a dead job's. Only live ranks can come a second time.
+            return self.store(lambda store: self._call_keys.propose(store, Go(recheck=True)))
+        try:
+            if not self._met:
+                _check_same_call(arrivals)
+            blobs = self._resolve(arrivals, memo)
+            reply = self._decide(decide, blobs) if decide else Reply()
+        except CheckpointError as error:
+            verdict = Abort(type(error).__name__, printable(str(error)), error.ranks, time.time())
+            return self.store(lambda store: self._call_keys.propose(store, verdict))
+        store_rank = next((arrival.rank for arrival in arrivals if arrival.hosts_store), None)
+        go = Go(reply.common, reply.parts, store_rank=store_rank)
+
+        def answer(store: Store) -> bytes:
+            call_keys = self._call_keys
+            if len(reply.common) > _INLINE_COMMON:
+                go.common = None
+                call_keys.used += store_client.put(store, {call_keys.round_key("common"): reply.common})
+            if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) <= _INLINE_REPLY:
+                return call_keys.propose(store, go)
+            go.parts = None
+            keys = store_client.put(store, {call_keys.part_key(name): part for name, part in reply.parts.items()})
+            standing = call_keys.propose(store, go)
+            theirs = set(map(call_keys.part_key, range(self.world_size))) if standing == messages.encode(go) else set()
+            call_keys.used += [key for key in keys if key not in theirs]
+            return standing
+
+        return self.store(answer)
+
+    def _decide(self, decide: Decide, blobs: list[Sequence[bytes]]) -> Reply:
+        if self.world_size <= 64 and sum(len(blob) for each in blobs for blob in each) < 1 << 20:
+            return decide(blobs)  # too quick to need a heartbeat
+        with self.excused():
+            return self.run(lambda: decide(blobs), "planning")
+
+    def _resolve(self, arrivals: list[Arrival], memo: str) -> list[Sequence[bytes]]:
+        digests = {blob[0] for arrival in arrivals for blob in arrival.blobs if isinstance(blob, list)}
+        cached = self.channel.received.get(memo, {})
+        blobs = {digest: cached[digest] for digest in digests & cached.keys()}
+        if new := list(digests - blobs.keys()):
+            keys = [self._blob_key(digest) for digest in new]
+            blobs |= dict(zip(new, self.store(lambda store: store_client.fetch(store, keys)), strict=True))
+        if memo:
+            self.channel.received[memo] = blobs
+        return [[blobs[blob[0]] if isinstance(blob, list) else blob for blob in arrival.blobs] for arrival in arrivals]
+
+    def _run_watchdog(self, present: list[int], waited: float, *, beat: bool) -> bytes | None:
+        return self.store(lambda store: self._watchdog.keep(store, None if self._met else present, waited, beat=beat))
+
+    def _while_working(self, moved: bool) -> None:
+        self._moved = self._moved or moved
+        if time.monotonic() < self._next_poll or not (self._met or self._watchdog.due()):
+            return
+        self._next_poll = time.monotonic() + max(self._slowest_poll, self._back_off())
+        raw = self.store(self._call_keys.poll if self._met else self._say_busy)
+        if raw is None and self._watchdog.due():
+            raw = self._run_watchdog([], 0.0, beat=self._moved)
+            self._moved = False
+        verdict = messages.decode_verdict(raw) if raw else None
+        if isinstance(verdict, Abort) and (self._met or not self._may_be_about_another_call(verdict)):
+            raise _Aborted(verdict)
+
+    def _say_busy(self, store: Store) -> bytes | None:
+        """Long work before the meeting is watched like any other, and not taken for a rank that never called."""
+        self._enter(store)
+        inbox_key = self._call_keys.inbox_key(self.rank)
+        if self._said_busy != inbox_key:
+            self._said_busy = inbox_key
+            self._call_keys.used.append(inbox_key)
+            store.append(inbox_key, Arrival(self.rank, [], self._identity, busy=True).frame())
+        return self._call_keys.poll(store)
+
+    def _may_be_about_another_call(self, verdict: Abort) -> bool:
+        return self._may_have_skipped(verdict) or (not self.channel.confirmed and predates_this_process(verdict))
+
+    def _may_have_skipped(self, verdict: Abort) -> bool:
+        if verdict.silent:
+            return verdict.missed(self.rank)
+        return any(map(self._identity.is_ahead_of, (verdict.callers or {}).values()))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.stopped = True
+        channel = self.channel
+        urgent = error is not None and (not isinstance(error, Exception) or self._wake.is_set())
+        try:
+            if isinstance(error, StoreLost):
+                self._owe(aborts.verdict_for_lost_store(channel, self.operation, error))
+                raise aborts.store_error(channel, self.operation, error) from error.__cause__
+            verdict = error.verdict if isinstance(error, _Aborted) else self._abort(error, urgent) if error else None
+            if self.settled and (channel.member_hosts_store or not self._met):
+                timeout = (0.3 if urgent else 0.8) + 2 * self._slowest_poll if verdict else min(self.timeout, 10.0)
+                aborts.leave(self._call_keys, verdict, timeout, self._slowest_poll)
+        finally:
+            channel.garbage += self._call_keys.used
+        if verdict and isinstance(error, Exception):
+            raise aborts.error_for(verdict, channel) from (None if isinstance(error, _Aborted) else error)
+
+    def _abort(self, error: BaseException, urgent: bool) -> Abort:
+        """Tell the other ranks, and give the abort that stands: another rank may have been first."""
+        own = aborts.verdict_for(as_checkpoint_error(error), self.rank, self.host)
+        if not self._met:
+            own.callers = {self.rank: self._identity}
+        try:
+            timeout = min(self.timeout, 0.5 if urgent else 5.0)
+            standing, passed = self.channel.client.run(partial(self._call_keys.abort, own=own), timeout)
+        except StoreLost:
+            self._owe(own)
+            return own
+        self.rounds += passed
+        return standing
+
+    def _owe(self, verdict: Abort) -> None:
+        """If the Store comes back, the ranks that are still in this call must leave it, or they miss the next too."""
+        self.settled = False
+        abort = partial(self._call_keys.abort, own=verdict)
+        self.channel.owed_aborts.append(abort)
+        self.channel.client.if_it_answers(abort)
+
+
+def _check_same_call(arrivals: list[Arrival]) -> None:
+    callers: dict[str, list[int]] = {}
+    for arrival in arrivals:
+        callers.setdefault(str(arrival.identity), []).append(arrival.rank)
+    if len(callers) > 1:
+        majority = max(callers.values(), key=len)
+        calls = some((f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items()), 4, "; ")
+        raise CheckpointError(
+            f"The ranks are in different calls: {calls}. All must make the same calls in the same order.",
+            ranks=[rank for ranks in callers.values() if ranks is not majority for rank in ranks],
+        )

@@ -1,1 +1,0 @@
-"""The save and load protocols, and the data path under them."""

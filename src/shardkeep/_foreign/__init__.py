@@ -1,1 +1,0 @@
-"""Checkpoints of other libraries, read where they lie."""

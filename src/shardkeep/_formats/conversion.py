@@ -1,0 +1,116 @@
+"""A checkpoint as Python objects, with a `View` in the place of each tensor."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from shardkeep._core import keys
+from shardkeep._core.tree import Branch, Tensor
+from shardkeep._errors import StateError, log, some
+from shardkeep._io.source import Source
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.mapping import Saved
+from shardkeep._state.build import Builder
+from shardkeep._state.optimizers import GROUPS, STATE
+from shardkeep._state.records import Classes, Record
+
+
+class LazyState(Builder):
+    """Tied tensors are one `View`. State that differs by rank is given as `read` gives it."""
+
+    def __init__(self, source: Source, dtype: str | None) -> None:
+        super().__init__(Saved(source), Classes())
+        self._source, self.dtype = source, dtype
+        self._views: dict[tuple[str, int], MappedTensor] = {}
+
+    def find(self, name: str | None) -> str:
+        """The key of the container that `name` spells, with `/` or `.` between its parts."""
+        if name is None:
+            return keys.ROOT
+        tree = self._source.tree
+        branches = [key for key, node in tree.items() if isinstance(node, Branch)]
+        key = name if name in tree else next((key for key in branches if keys.dotted(key) == name), None)
+        if key is None or not isinstance(tree[key], Branch):
+            problem = "There is no key" if key is None else "A single entry cannot be converted, and that is"
+            choices = some(repr(key) for key in branches if key and "/" not in key)
+            advice = f"The containers at the top are {choices}." if choices else "Leave the key out."
+            raise StateError(f"{problem} {name!r} in {self._source.location}. {advice}")
+        return key
+
+    def mapping(self, key: str) -> dict[Any, Any]:
+        built = self.build(key)
+        if buffers := some(map(repr, self.differing_buffers)):
+            log.warning("These buffers differed by rank, and are written as the first had them: %s.", buffers)
+        if not isinstance(built, dict):
+            raise StateError(f"{keys.show(key)} is a {type(built).__name__}. Only a dict or a module can be converted.")
+        return built
+
+    def _tensor(self, key: str, node: Tensor) -> MappedTensor:
+        twin = self._source.tree[node.same_as] if node.same_as else node
+        assert isinstance(twin, Tensor)
+        identity = node.same_as or key, twin.rank
+        if identity not in self._views:
+            counts_steps = not twin.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 has no 257
+            self._views[identity] = MappedTensor.of(identity[0], twin, None if counts_steps else self.dtype)
+        return self._views[identity]
+
+    def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
+        if node.type == "optimizer":
+            return self._as_torch_optimizer(items)
+        return super().container(key, node, items)
+
+    def _as_torch_optimizer(self, items: dict[Any, Any]) -> dict[Any, Any]:
+        """The form that DCP's `get_optimizer_state_dict` has: by the parameters' names within their module."""
+        members, state = items.pop(GROUPS, {}), items.pop(STATE, {})
+        tree = self._source.tree
+        modules = [
+            f"{keys.dotted(k)}." for k, node in tree.items() if isinstance(node, Branch) and node.type == "module"
+        ]
+        prefix = next((module for module in modules if all(name.startswith(module) for name in members)), "")
+        groups: dict[int, dict[str, Any]] = {}
+        for name, group in members.items():
+            groups.setdefault(group["index"], group["options"] | {"params": []})["params"].append(name[len(prefix) :])
+        state = {name[len(prefix) :]: slots for name, slots in state.items()}
+        return {"state": state, "param_groups": [groups[index] for index in sorted(groups)], **items}
+
+
+def members_of(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, position or attribute. None for anything else."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Record):
+        return value.data
+    is_dataclass = dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
+    return vars(value) if is_dataclass or isinstance(value, argparse.Namespace | types.SimpleNamespace) else None
+
+
+def holds_tensor(value: Any) -> bool:
+    return isinstance(value, MappedTensor) or any(map(holds_tensor, (members_of(value) or {}).values()))
+
+
+def flatten(state: dict[Any, Any]) -> dict[str, Any]:
+    """Every tensor, and each largest part that holds none, under its path joined by dots."""
+
+    def walk(prefix: str, members: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in members.items():
+            if not isinstance(value, MappedTensor) and holds_tensor(value):
+                yield from walk(f"{prefix}{name}.", members_of(value) or {})
+            else:
+                yield f"{prefix}{name}", value
+
+    flat: dict[str, Any] = {}
+    for name, value in walk("", state):
+        add_once(flat, name, value)
+    return flat
+
+
+def add_once(flat: dict[str, Any], name: str, value: Any) -> None:
+    if name in flat:
+        raise StateError(f"Two entries get the name {name!r} when their keys are joined by dots. Convert one subtree.")
+    flat[name] = value

@@ -1,0 +1,1 @@
+"""shardkeep's own format, which `docs/format.md` specifies."""

@@ -1,0 +1,1 @@
+"""The archives of `torch.save`, which DCP's and Megatron's files contain too."""

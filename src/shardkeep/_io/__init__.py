@@ -1,0 +1,1 @@
+"""Reads and writes of blocks, and copies between tensors and the buffer pool."""

@@ -1,0 +1,245 @@
+"""Write a rank's data files through the ring.
+
+A file is cut into jobs of whole blocks. A job copies its blocks to a slot, hashes them there, and writes the stripes
+that it completes. Its last, partial stripe is handed to the next job, so that every write is aligned.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
+
+import torch
+import xxhash
+
+from shardkeep._core import gc_pause
+from shardkeep._formats.native import datafile
+from shardkeep._formats.native.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
+from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN, Buffer, run_jobs
+from shardkeep._io.device_copy import Copier, Fence, is_flat
+from shardkeep._storage import buffers
+from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
+
+#: Puts the bytes from an offset on into a buffer. Called from several threads, with ranges of whole blocks.
+Fill = Callable[[int, memoryview], None]
+
+
+class Creator(Protocol):
+    def create(self, name: str, size: int) -> Writer: ...
+
+
+class WriteItem(NamedTuple):
+    """One entry of a data file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    data: torch.Tensor | bytes | Fill
+
+    @classmethod
+    def of_bytes(cls, name: str, data: bytes) -> WriteItem:
+        return cls(name, "uint8", (len(data),), len(data), data)
+
+
+@dataclass(slots=True)
+class _Job:
+    offset: int
+    first_block: int
+    size: int = 0
+    ranges: list[tuple[WriteItem, int, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Carry:
+    """Where one write ends and the next starts. The bytes from there to the next job's own pass through `carried`."""
+
+    offset: int
+    carried: SimpleQueue[bytes | BaseException] = field(default_factory=SimpleQueue)
+
+    def receive(self) -> bytes:
+        data = self.carried.get()
+        if isinstance(data, BaseException):
+            raise data
+        return data
+
+
+def file_name(save_id: str, rank: int, number: int) -> str:
+    return f"{save_id}/rank-{rank:05d}-{number}.safetensors"
+
+
+@gc_pause.paused()
+def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
+    """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
+    files: list[list[WriteItem]] = []
+    room = 0
+    for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
+        cost = 6 * len(item.name) + 21 * len(item.shape) + 128  # the most that JSON can make of it
+        if cost > room:
+            files.append([])
+            room = MAX_HEADER_BYTES - 2 * ALIGN
+        files[-1].append(item)
+        room -= cost
+    return files
+
+
+def write_file(
+    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence, progress: Callable[[], None]
+) -> tuple[DataFile, array[int]]:
+    """Write and sync one file, and give its record and the hashes of its blocks. The caller syncs its directory."""
+    with gc_pause.paused():
+        header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
+        jobs, hashes = _plan(items, len(header))
+    end = len(header) + sum(job.size for job in jobs)
+    size = end + 8 * len(hashes)
+    carries = _carries(jobs, len(header), end)
+
+    def write_job(number: int, buffer: Buffer) -> None:
+        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, fence, progress)
+
+    progress()
+    writer = directory.create(name, size)
+    try:
+        write_bytes(writer, 0, header)
+        run_jobs(range(len(jobs)), write_job)
+        table = hashes.tobytes()
+        write_bytes(writer, carries[-1].offset, carries[-1].receive() + table)
+        progress()
+        writer.finish()
+    finally:
+        writer.close()
+    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table))), hashes
+
+
+def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
+    """Write at an aligned offset. Unless `data` ends the file, its size must be aligned too."""
+    buffer = buffers.allocate(min(len(data), REQUEST))
+    for at in range(0, len(data), len(buffer)):
+        piece = memoryview(data)[at : at + len(buffer)]
+        buffer[: len(piece)] = piece
+        writer.write(offset + at, buffer[: align_up(len(piece))])
+
+
+def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Callable[[], None]) -> list[bytes]:
+    """A hash of each tensor's row-major bytes."""
+    order = sorted(range(len(tensors)), key=lambda number: -tensors[number].element_size())  # keeps each aligned
+    items = [WriteItem("", "", (), tensors[number].nbytes, tensors[number]) for number in order]
+    jobs, hashes = _plan(items, 0)
+
+    def hash_job(job: _Job, buffer: Buffer) -> None:
+        progress()
+        in_place = [_own_memory(item, start, stop) for item, start, stop in job.ranges]
+        if any(view is None for view in in_place):
+            _fill(job, buffer, 0, fence)
+            _hash(job, buffer.view, hashes)
+            return
+        blocks = (view[at : at + BLOCK_SIZE] for view in in_place if view for at in range(0, len(view), BLOCK_SIZE))
+        for number, block in enumerate(blocks, job.first_block):
+            hashes[number] = xxhash.xxh3_64_intdigest(block)
+
+    run_jobs(jobs, hash_job)
+    return [digest for _, digest in sorted(zip(order, item_digests(items, hashes), strict=True))]
+
+
+def item_digests(items: Sequence[WriteItem], hashes: array[int]) -> list[bytes]:
+    """One digest for each item, from the hashes of all their blocks."""
+    found, first = [], 0
+    for item in items:
+        count = -(-item.size // BLOCK_SIZE)
+        found.append(xxhash.xxh3_128_digest(hashes[first : first + count]))
+        first += count
+    return found
+
+
+def _plan(items: Sequence[WriteItem], offset: int) -> tuple[list[_Job], array[int]]:
+    jobs: list[_Job] = []
+    blocks = room = 0
+    for item in items:
+        start, left = 0, item.size
+        while left:
+            size = left if left < REQUEST else REQUEST
+            if size > room:
+                job, room = _Job(offset, blocks), REQUEST
+                jobs.append(job)
+            job.ranges.append((item, start, start + size))
+            job.size += size
+            start, left, room, offset = start + size, left - size, room - size, offset + size
+            blocks += -(-size // BLOCK_SIZE)
+    return jobs, array("Q", bytes(8 * blocks))
+
+
+def _carries(jobs: Sequence[_Job], start: int, end: int) -> list[_Carry]:
+    """One before each job, and one after the last."""
+    carries = [_Carry(start)]
+    carries[0].carried.put(b"")
+    for job in jobs[1:]:
+        offset = job.offset if _in_place(job) else job.offset - job.offset % WRITE_ALIGN
+        carries.append(_Carry(max(offset, carries[-1].offset)))
+    return [*carries, _Carry(align_down(end))] if jobs else carries
+
+
+def _in_place(job: _Job) -> memoryview | None:
+    """The job's bytes, if they can be written from where they lie."""
+    view = _own_memory(*job.ranges[0]) if len(job.ranges) == 1 and not job.offset % ALIGN else None
+    return None if view is None or buffers.address_of(view) % ALIGN else view
+
+
+def _write_job(
+    job: _Job,
+    before: _Carry,
+    after: _Carry,
+    buffer: Buffer,
+    writer: Writer,
+    hashes: array[int],
+    fence: Fence,
+    progress: Callable[[], None],
+) -> None:
+    lead, size = job.offset - before.offset, after.offset - before.offset
+    try:
+        progress()
+        view = None if lead else _in_place(job)
+        if view is None:
+            view = buffer.view
+            _fill(job, buffer, lead, fence)
+        if lead:
+            view[:lead] = before.receive()
+        after.carried.put(bytes(view[size : lead + job.size]))
+    except BaseException as error:
+        after.carried.put(error)
+        raise
+    _hash(job, view[lead:], hashes)
+    if size:
+        writer.write(before.offset, view[:size])
+
+
+def _own_memory(item: WriteItem, start: int, stop: int) -> memoryview | None:
+    if isinstance(item.data, torch.Tensor) and is_flat(item.data):
+        return buffers.view_of(item.data.data_ptr() + start, stop - start)
+    return None
+
+
+def _fill(job: _Job, buffer: Buffer, at: int, fence: Fence) -> None:
+    with Copier(buffer, fence) as copier:
+        for item, start, stop in job.ranges:
+            data = item.data
+            if isinstance(data, torch.Tensor):
+                copier.from_tensor(data, start, stop, at)
+            elif isinstance(data, bytes):
+                buffer.view[at : at + stop - start] = memoryview(data)[start:stop]
+            else:
+                data(start, buffer.view[at : at + stop - start])
+            at += stop - start
+
+
+def _hash(job: _Job, view: memoryview, hashes: array[int]) -> None:
+    number, at = job.first_block, 0
+    for _, start, stop in job.ranges:
+        end = at + stop - start
+        while end - at > BLOCK_SIZE:
+            hashes[number] = xxhash.xxh3_64_intdigest(view[at : at + BLOCK_SIZE])
+            number, at = number + 1, at + BLOCK_SIZE
+        hashes[number] = xxhash.xxh3_64_intdigest(view[at:end])
+        number, at = number + 1, end

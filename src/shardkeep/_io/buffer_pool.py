@@ -1,0 +1,82 @@
+"""The ring: a few reusable, page-aligned buffers, and the threads that work in them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from shardkeep._storage import buffers
+from shardkeep._storage.base import ALIGN
+
+J = TypeVar("J")
+
+#: Bytes in one request to storage. At 256 KiB a disk gives half its speed.
+REQUEST = 4 << 20
+#: Writes start at multiples of this where they can. At odd pages, a virtual disk takes them at 60% of its speed.
+WRITE_ALIGN = 64 << 10
+THREADS = max(4, min(8, (os.cpu_count() or 1) // 8))
+
+
+class Buffer:
+    """Room for one request, with a stripe to spare before it and a page after."""
+
+    def __init__(self) -> None:
+        self.view = buffers.allocate(WRITE_ALIGN + REQUEST + ALIGN)
+        self.address = buffers.address_of(self.view)
+        self.streams: dict[Any, Any] = {}  # by CUDA device; once it has one, the memory is pinned
+
+
+# Slots are kept, since touching and pinning new memory is slow.
+_idle: list[Buffer] = []
+os.register_at_fork(after_in_child=_idle.clear)  # a driver may leave pinned memory out of the child
+
+
+def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], None], threads: int = THREADS) -> None:
+    """Start the jobs in order, each with a slot to itself. After an error no more start, and the first is raised."""
+    pending = iter(jobs)
+    lock = threading.Lock()
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            with borrowed_buffer() as buffer:
+                while not errors:
+                    with lock:
+                        job = next(pending, None)
+                    if job is None:
+                        return
+                    do(job, buffer)
+        except BaseException as error:
+            errors.append(error)
+
+    # Not an executor: those refuse work once the main script has returned, and a save may still be under way.
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # at a limit on threads; raising would close files under those that run
+        for _ in range(min(threads, len(jobs)) - 1):
+            helper = threading.Thread(target=work, name="shardkeep-io", daemon=True)
+            helper.start()
+            helpers.append(helper)
+    if jobs:
+        work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        try:
+            raise errors[0]
+        finally:
+            errors.clear()
+
+
+@contextlib.contextmanager
+def borrowed_buffer() -> Iterator[Buffer]:
+    try:
+        buffer = _idle.pop()
+    except IndexError:
+        buffer = Buffer()
+    try:
+        yield buffer
+    finally:
+        _idle.append(buffer)

@@ -1,0 +1,137 @@
+"""Fill tensors from a checkpoint, however it was cut."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from shardkeep._core.boxes import Box, flat_boxes, flat_span, intersect, split_box
+from shardkeep._core.dtypes import ITEMSIZE
+from shardkeep._core.tree import Tensor
+from shardkeep._errors import StateError
+from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.buffer_pool import REQUEST, Buffer
+from shardkeep._io.device_copy import Copier, Fence, is_dense
+from shardkeep._io.source import Chunk, Source
+from shardkeep._state.build import ReadItem
+from shardkeep._state.values import DTYPES
+
+STEP_BYTES = 8 << 20
+
+# A piece's `use` is the tensor that its chunk is copied to as it is, or else a list of these: the position in the
+# chunk of a slab, the slab, the part of it to copy, and where to. For a chunk with strides it is a part and where to.
+_Copy = tuple[int, Box, Box, ReadItem]
+
+
+class Reads:
+    """The requests that fill some tensors. Making it reads and checks headers; only `run` touches the tensors."""
+
+    def __init__(self, source: Source, read_items: Sequence[ReadItem], rank: int = 0) -> None:
+        ranges: list[BlockRange] = []
+        overlaps: dict[tuple[object, int], tuple[Chunk, list[ReadItem]]] = {}
+        source.look_up([item[:3] for item in read_items])
+        for item in read_items:
+            key, node, box, target = item
+            if node.dtype not in DTYPES:
+                raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
+            for chunk in source.chunks(key, node, box):
+                if chunk.strides is not None:
+                    ranges += _strided_ranges(chunk, item, intersect(box, chunk.box))
+                elif chunk.box == box and target.dtype is DTYPES[node.dtype] and is_dense(target):
+                    start = 0
+                    while chunk.size - start > REQUEST:
+                        ranges.append(BlockRange(key, chunk, start, start + REQUEST, target))
+                        start += REQUEST
+                    ranges.append(BlockRange(key, chunk, start, chunk.size, target))
+                else:
+                    overlaps.setdefault((chunk.file, chunk.offset), (chunk, []))[1].append(item)
+        for chunk, items in overlaps.values():
+            ranges += _ranges_of(chunk, items)
+        self.requests = merge(ranges, rank)
+        self.bytes = sum(block_range.stop - block_range.start for block_range in ranges)
+        self.touched = False
+
+    def run(self, fence: Fence, progress: Callable[[], None]) -> None:
+        def scatter(request: ReadRequest, buffer: Buffer) -> None:
+            self.touched = True
+            with Copier(buffer, fence) as copier:
+                for _, chunk, start, stop, use in request.ranges:
+                    shift = chunk.offset - request.base
+                    if isinstance(use, torch.Tensor):
+                        copier.to_tensor(shift + start, use, start, stop)
+                        continue
+                    if chunk.strides is not None:
+                        part, item = use
+                        dtype = DTYPES[item.node.dtype]
+                        flat = copier.tensor(shift + start, dtype, ((stop - start) // dtype.itemsize,))
+                        target = item.target.detach()[part.within(item.box)]
+                        copier.copy(target, flat.as_strided(part.shape, chunk.strides))
+                        continue
+                    for at, sub_box, part, item in use:
+                        copier.to_box(shift + at, DTYPES[item.node.dtype], sub_box, part, item.target, item.box)
+
+        run_reads(self.requests, scatter, progress)
+
+
+def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:
+    """The blocks of a chunk that hold wanted elements. Each is read once, however many boxes want a part of it."""
+    itemsize, block = ITEMSIZE[items[0].node.dtype], chunk.block_size
+    reach = [(item, flat_span(part, chunk.box)) for item in items if (part := intersect(item.box, chunk.box))]
+    first = min(request[0] for _, request in reach) * itemsize // block * block
+    last = max(request[1] for _, request in reach) * itemsize
+    step = REQUEST // block * block
+    for start in range(first, last, step):
+        copies: list[_Copy] = []
+        low, high = chunk.size, 0
+        at = start
+        for sub_box in flat_boxes(chunk.box, start // itemsize, min(last, start + step) // itemsize):
+            for item, _ in reach:
+                if part := intersect(sub_box, item.box):
+                    begin, end = flat_span(part, sub_box)
+                    low, high = min(low, at + begin * itemsize), max(high, at + end * itemsize)
+                    copies.append((at, sub_box, part, item))
+            at += sub_box.numel * itemsize
+        if copies:
+            low, high = low // block * block, min(chunk.size, -(-high // block) * block)
+            yield BlockRange(items[0].key, chunk, low, high, copies)
+
+
+def _strided_ranges(chunk: Chunk, item: ReadItem, part: Box | None) -> Iterator[BlockRange]:
+    """Halve a part of a chunk across its widest stride, until each half lies within one request."""
+    assert chunk.strides is not None
+    if part is None:
+        return
+    itemsize = ITEMSIZE[item.node.dtype]
+    first = sum((at - base) * step for at, base, step in zip(part.offset, chunk.box.offset, chunk.strides, strict=True))
+    reach = [(size - 1) * step for size, step in zip(part.shape, chunk.strides, strict=True)]
+    if (sum(reach) + 1) * itemsize <= REQUEST:
+        yield BlockRange(item.key, chunk, first * itemsize, (first + sum(reach) + 1) * itemsize, (part, item))
+        return
+    axis = reach.index(max(reach))
+    at, size = part.offset[axis], part.shape[axis]
+    for start, length in ((at, size // 2), (at + size // 2, size - size // 2)):
+        offset, shape = list(part.offset), list(part.shape)
+        offset[axis], shape[axis] = start, length
+        yield from _strided_ranges(chunk, item, Box(tuple(offset), tuple(shape)))
+
+
+def read_box(
+    source: Source, key: str, node: Tensor, box: Box, dtype: torch.dtype, progress: Callable[[], None]
+) -> torch.Tensor:
+    target = torch.empty(box.shape, dtype=dtype, device="cpu")
+    Reads(source, [ReadItem(key, node, box, target)]).run(Fence(), progress)
+    return target
+
+
+def check_equal(source: Source, expected: Sequence[ReadItem], progress: Callable[[], None]) -> None:
+    """Raise unless tensors that were filled under another name also hold what was saved under this one."""
+    for key, node, box, target in expected:
+        for sub_box in split_box(box, STEP_BYTES // target.element_size()):
+            saved = read_box(source, key, node, sub_box, target.dtype, progress)
+            held = torch.empty_like(saved).copy_(target.detach()[sub_box.within(box)])
+            if not torch.equal(saved.view(-1).view(torch.uint8), held.view(-1).view(torch.uint8)):
+                raise StateError(
+                    f"{key!r} shares its memory with another tensor of the target, but the two differ in the "
+                    "checkpoint. Untie them, or leave one out of the target."
+                )

@@ -1,0 +1,204 @@
+"""The first rounds of a load: agree on one save, and find which ranks can see each of its files."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core import keys
+from shardkeep._core.tree import Ranges, as_ranges
+from shardkeep._errors import DamageError, log, printable
+from shardkeep._formats.native import discovery
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.native.discovery import ManifestSummary, lost_files
+from shardkeep._formats.native.manifest import Manifest
+from shardkeep._storage.directory import Directory
+
+_FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
+_CACHE_WAIT = 3.0  # seconds for which a network filesystem is asked again about files that no rank sees
+
+_encode = msgspec.msgpack.encode
+
+
+class _Choice(msgspec.Struct, array_like=True):
+    save_id: str
+    sender: int | None  # of the manifest, if some ranks lack it
+    one_path: bool
+    firsts: Ranges  # the first rank of each host and path
+    one_store: bool  # all ranks gave one URL
+
+
+class FileListing(msgspec.Struct, array_like=True):
+    """Ranks of one host that share a directory, and its files, numbered as in `Manifest.sizes`."""
+
+    path: str
+    ranks: Ranges
+    files: Ranges
+
+
+class Holders:
+    """Finds the holdings that have a file. Thousands of hosts have few files each, or all have the same."""
+
+    def __init__(self, listings: Sequence[FileListing]) -> None:
+        self._edges = sorted({edge for listing in listings for span in listing.files for edge in span})
+        self._between: list[list[FileListing]] = [[] for _ in range(len(self._edges) + 1)]
+        for listing in listings:
+            for start, stop in listing.files:
+                for each in self._between[bisect_right(self._edges, start) : bisect_right(self._edges, stop)]:
+                    each.append(listing)
+
+    def of(self, file: int) -> list[FileListing]:
+        return self._between[bisect_right(self._edges, file)]
+
+
+@dataclass
+class Located:
+    manifest: Manifest
+    directory: Directory
+    is_first: bool  # among the ranks with this host and path; in an object store, each rank is
+    listings: list[FileListing] | None  # None if every rank sees every file
+    behind: Directory | None = None  # a slower place with the same save, tried last
+
+
+def locate(call: Collective, directory: Directory, behind: Directory | None = None) -> Located:
+    """In an object store, only rank 0 looks, unless the ranks turn out to have given different places."""
+    located = _locate(call, directory, behind, looks=call.rank == 0 or not directory.is_object_store)
+    located = located or _locate(call, directory, behind, looks=True)
+    assert located is not None
+    return located
+
+
+def _locate(call: Collective, directory: Directory, behind: Directory | None, *, looks: bool) -> Located | None:
+    doing = f"looking in {directory.location}"
+    found = call.run(lambda: discovery.look(directory), doing) if looks else discovery.Found(ManifestSummary())
+    absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
+
+    def choose(blobs: list[Sequence[bytes]]) -> Reply:
+        if any(not looked and path != blobs[0][2] for _, _, path, looked in blobs):
+            return Reply()
+        decoded = {blob: msgspec.msgpack.decode(blob, type=ManifestSummary) for blob in {each[0] for each in blobs}}
+        summaries = [decoded[each[0]] for each in blobs]
+        chosen, warnings = discovery.choose(list(decoded.values()))
+        if chosen is None:
+            assert absent is not None
+            raise absent
+        for warning in warnings:
+            log.warning("%s", warning)
+        firsts = {(host, path): rank for rank, (_, host, path, _) in reversed(list(enumerate(blobs)))}
+        sender = summaries.index(chosen) if len(decoded) > 1 else None
+        one_path = len({path for _, path in firsts}) == 1
+        one_store = one_path and directory.is_object_store
+        return Reply(_encode(_Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())), one_store)))
+
+    where = [call.host.encode(), directory.location.encode(errors="surrogateescape"), b"1" * looks]
+    if not (reply := call.exchange([_encode(found.summary), *where], choose)):
+        return None
+    choice = msgspec.msgpack.decode(reply, type=_Choice)
+    manifest = found.manifest
+    if (sender := choice.sender) is not None:
+        call.exchange([found.data] * (call.rank == sender), lambda blobs: Reply(parts={"manifest": blobs[sender][0]}))
+        if found.summary.save_id != choice.save_id:
+            manifest = manifests.decode(call.parts("manifest")[0], f"The manifest that rank {sender} sent")
+    assert manifest is not None
+    if choice.one_store:
+        if call.rank == 0 and behind is None:
+            call.run(lambda: _check_whole(directory, manifest), f"checking the files in {directory.location}")
+        call.exchange()
+        return Located(manifest, directory, True, None, behind)
+    maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
+    is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
+    if maybe_shared and _all_is_here(call, directory, manifest, is_first):
+        return Located(manifest, directory, is_first, None, behind)
+    return Located(manifest, directory, is_first, _survey(call, directory, manifest, behind is None), behind)
+
+
+def _check_whole(directory: Directory, manifest: Manifest) -> None:
+    sizes = manifest.sizes()
+    found = directory.sizes(sizes)
+    faults = {}
+    for name, size in found.items():
+        try:
+            directory.check_size(name, sizes[name], size)
+        except DamageError as error:
+            faults[name] = str(error)
+    if lost := [name for name, size in sizes.items() if found.get(name) != size]:
+        raise lost_files(manifest, directory.location, lost, faults)
+
+
+def _listed(directory: Directory, names: Iterable[str]) -> set[str]:
+    return {keys.join(folder, name) for folder in {*map(keys.parent, names)} for name in directory.names(folder)}
+
+
+def _all_is_here(call: Collective, directory: Directory, manifest: Manifest, is_first: bool) -> bool:
+    """Whether all ranks see one directory, and every file in it. Copies at one path are not one directory.
+
+    Each rank checks the sizes of its share of the files, and of two more. Caches are by host: one rank on each lists.
+    """
+    files = list(manifest.sizes().items())
+    others = [files[(call.rank + step) % len(files)] for step in (0, len(files) // 2)] if files else []
+
+    def check() -> bytes:
+        if (is_first or len(files) <= _FEW) and not _listed(directory, dict(files)).issuperset(dict(files)):
+            return b""
+        for name, size in dict(files[call.rank :: call.world_size] + others).items():
+            call.progress()
+            if directory.size(name) != size:
+                return b""
+        return b"1" + directory.identity().partition(":")[2].encode()  # each host numbers its devices in its own way
+
+    def agree(blobs: list[Sequence[bytes]]) -> Reply:
+        return Reply(blobs[0][0] if len({each[0] for each in blobs}) == 1 else b"")
+
+    here = call.run(check, f"checking the files in {directory.location}")
+    return bool(call.exchange([here], agree))
+
+
+def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all: bool) -> list[FileListing] | None:
+    sizes = manifest.sizes()
+    deadline = time.monotonic() + min(_CACHE_WAIT, call.timeout)
+
+    def look() -> list[bytes]:
+        listed = _listed(directory, sizes)
+        present = {number: name for number, name in enumerate(sizes) if name in listed}
+        faults = {}
+        for position, (number, name) in enumerate(list(present.items())):
+            if len(present) <= _FEW or position % _FEW == call.rank % _FEW:
+                call.progress()
+                try:
+                    directory.check(name, sizes[name])
+                except DamageError as error:
+                    faults[name] = printable(str(error))
+                    del present[number]
+        return [
+            _encode(as_ranges(list(present))),
+            _encode(faults),
+            _encode((printable(directory.location), call.host, directory.identity())),
+        ]
+
+    def gather(blobs: list[Sequence[bytes]]) -> Reply:
+        ranks: dict[tuple[bytes, bytes], list[int]] = {}
+        for rank, (files, _, where) in enumerate(blobs):
+            ranks.setdefault((files, where), []).append(rank)
+        listings = [
+            FileListing(msgspec.msgpack.decode(where)[0], as_ranges(each), msgspec.msgpack.decode(files, type=Ranges))
+            for (files, where), each in ranks.items()
+        ]
+        spans = {span for listing in listings for span in listing.files}
+        seen = {number for start, stop in spans for number in range(start, stop)}
+        lost = [name for number, name in enumerate(sizes) if number not in seen]
+        if lost and need_all:
+            cached = directory.is_remote and not directory.is_object_store
+            if time.monotonic() < deadline and len(manifest.places) == 1 and cached:
+                return Reply()
+            faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
+            raise lost_files(manifest, directory.location, lost, faults)
+        return Reply(_encode(listings if lost or len(listings) > 1 else None))
+
+    while not (reply := call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)):
+        time.sleep(min(0.25, call.timeout / 4))
+    return msgspec.msgpack.decode(reply, type=list[FileListing] | None)

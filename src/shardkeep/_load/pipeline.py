@@ -1,0 +1,180 @@
+"""The load protocol: locate, match, check on all ranks, and only then read and restore."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core.boxes import whole
+from shardkeep._core.tree import Tensor, Tree
+from shardkeep._errors import CheckpointError, log, some
+from shardkeep._formats.foreign import ForeignSource
+from shardkeep._io.device_copy import Fence
+from shardkeep._io.source import Source
+from shardkeep._io.tensor_reads import Reads, check_equal, read_box
+from shardkeep._load.conventions import THROUGH_DCP, Fitted
+from shardkeep._load.locate import Located
+from shardkeep._load.peer_files import PeerFiles
+from shardkeep._state.build import ReadItem
+from shardkeep._state.capture import Capture
+from shardkeep._state.match import Match
+from shardkeep._state.options import LoadOptions
+from shardkeep._state.results import Restorer
+from shardkeep._state.values import DTYPES
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load did on this rank. Keys are paths with `/` between their parts.
+
+    Attributes:
+        loaded: The entries that were filled or replaced.
+        missing: The entries of the target that keep their own values.
+        skipped: The saved entries that no rank asked for.
+        bytes: The bytes of tensors that were read.
+        peer_bytes: The bytes that came from other ranks, headers included.
+        seconds: The time in each phase: "plan", "read" and "restore".
+        files: The local path of each file that was saved with `files=`, or that lies beside another format's weights.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    skipped: list[str]
+    bytes: int
+    peer_bytes: int
+    seconds: dict[str, float]
+    files: dict[str, str]
+
+
+class Load:
+    """One rank's part in a load. Use it as a context manager around the call, so that errors say what was touched."""
+
+    def __init__(self, call: Collective) -> None:
+        self.call = call
+        self._started = time.monotonic()
+        self._touched: Callable[[], bool] = lambda: False
+        self._peer_files: PeerFiles | None = None
+        self._foreign: ForeignSource | None = None
+
+    def __enter__(self) -> Load:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._peer_files:
+            self._peer_files.close()
+        if self._foreign:
+            self._foreign.close()
+        if isinstance(error, CheckpointError):
+            error.target_modified = self._touched()
+
+    def run(
+        self, state: Any, located: Located | ForeignSource, options: LoadOptions, share_reads: bool | None = None
+    ) -> LoadReport:
+        call = self.call
+        capture, source = self._open(state, located, options)
+        peer_files, doing = self._peer_files, f"reading {source.location}"
+
+        def read_now(read_items: list[ReadItem]) -> None:
+            Reads(source, read_items).run(Fence(), call.progress)
+
+        match = call.run(lambda: Match(capture, source, options, call.rank, call.world_size, read_now), doing)
+        asked_by_any = self._pool_requests(match, source)
+
+        def prepare() -> tuple[list[str], Reads, dict[str, str]]:
+            skipped, reads = match.add_extras(asked_by_any), Reads(source, match.read_items, call.rank)
+            return skipped, reads, peer_files.user_files() if peer_files else source.files
+
+        skipped, reads, files = call.run(prepare, doing)
+        targets = [item.target for item in match.read_items]
+        fence = Fence(targets)
+        # After this round, every rank's target fits, and every file that it needs is there.
+        if peer_files:
+            peer_files.form_teams(reads.requests, share_reads)
+        else:
+            call.exchange()
+        planned = time.monotonic()
+
+        def read() -> None:
+            reads.run(fence, call.progress)
+            check_equal(source, match.expected, call.progress)
+
+        self._touched = lambda: reads.touched or call.world_size > 1
+        try:
+            call.run(read, doing)
+        finally:
+            if reads.touched:
+                torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
+        call.exchange()
+        done = time.monotonic()
+        self._touched = lambda: True
+        Restorer(match.builder).restore(capture.root, match.result)
+        self._finish(match)
+        seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
+        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
+        peer_bytes = peer_files.peer_bytes if peer_files else 0
+        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
+
+    def _open(self, state: Any, located: Located | ForeignSource, options: LoadOptions) -> tuple[Capture, Source]:
+        """Another format's tree is first given the target's form."""
+        source: Source
+        if isinstance(located, Located):
+            self._peer_files = PeerFiles(self.call, located)
+            source, style = self._peer_files.source, "dcp"
+        else:
+            source = self._foreign = located
+            style = source.format
+        capture = Capture(state, loading=True)
+        if isinstance(located, Located) and not located.manifest.notes.get(THROUGH_DCP):
+            return capture, source
+
+        def read_whole(key: str, node: Tensor) -> torch.Tensor:
+            return read_box(source, key, node, whole(node.shape), DTYPES[node.dtype], self.call.progress)
+
+        doing = f"reading {source.location}"
+        return capture, self.call.run(lambda: Fitted(source, style, read_whole).fit(capture, options.rename), doing)
+
+    def _pool_requests(self, match: Match, source: Source) -> Callable[[str], bool]:
+        """A test for the saved keys that any rank asks for."""
+        asked = set(map(match.saved.origin, match.asked))
+        if not isinstance(source, Fitted):
+            return self._pool(asked, source.tree)
+        pooled = self._pool(set(map(source.origin, asked)), source.base.tree)
+        return lambda key: pooled(source.origin(key))
+
+    def _pool(self, asked: set[str], tree: Tree) -> Callable[[str], bool]:
+        if self.call.world_size == 1:
+            return asked.__contains__
+        mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
+        pooled = self.call.exchange([mine], _union)
+        if pooled != mine:
+            bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
+            asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
+        return asked.__contains__
+
+    def _finish(self, match: Match) -> None:
+        """The last round. Each distinct warning is logged once, by the first rank that has it."""
+        lines = [text.replace("{}", some(map(repr, dict.fromkeys(keys)))) for text, keys in match.notices.items()]
+        speakers = msgspec.msgpack.decode(self.call.exchange([msgspec.msgpack.encode(lines)], _first_with_each))
+        for line in lines:
+            if speakers.get(line) == self.call.rank:
+                log.warning("%s", line)
+
+
+def _first_with_each(blobs: list[Sequence[bytes]]) -> Reply:
+    speakers: dict[str, int] = {}
+    for rank, (blob,) in enumerate(blobs):
+        for line in msgspec.msgpack.decode(blob):
+            speakers.setdefault(line, rank)
+    return Reply(msgspec.msgpack.encode(dict(list(speakers.items())[:32])))  # no flood from thousands of ranks
+
+
+def _union(blobs: list[Sequence[bytes]]) -> Reply:
+    distinct = [np.frombuffer(blob, np.uint8) for blob in {each[0] for each in blobs}]
+    return Reply(np.bitwise_or.reduce(distinct).tobytes())

@@ -1,0 +1,207 @@
+"""Read once what many ranks need.
+
+Files are cut into stripes. The ranks that need a stripe form a team, and one of them, its owner, reads it and keeps
+it until the others have had it. This only saves reads: a rank that lags too far is served by reading again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import msgspec
+
+from shardkeep._comm.collective import Reply, Stopped
+from shardkeep._core import gc_pause
+from shardkeep._core.tree import Ranges, as_ranges
+from shardkeep._io.buffer_pool import REQUEST, borrowed_buffer
+
+STRIPE = REQUEST
+_TEAM = 16  # more would need as many connections, and neighbouring ranks are usually on one node
+_MANY_READERS = 8  # of a local disk; a network filesystem gains from two
+_WORTH_CONNECTING = 8 << 20
+_KEPT = 4  # stripes that an owner keeps for slower ranks
+_LAG_TIMEOUT = 2.0
+
+Stripe = tuple[int, int]  # a file's number, and the stripe's in it
+
+#: For each stripe that a rank gets from a team: its owner, and how many requests the rank makes for it.
+Routes = dict[Stripe, tuple[int, int]]
+
+
+class _Needs(msgspec.Struct, array_like=True):
+    stripes: dict[int, Ranges]
+    here: list[int]
+    least: int  # readers that make sharing pay
+    forced: bool
+
+
+class Team(msgspec.Struct, array_like=True):
+    """Ranks that share runs of stripes. Those of them that can see the files take turns to own the stripes."""
+
+    ranks: tuple[int, ...]
+    owners: tuple[int, ...]
+    runs: list[tuple[int, int, int]]  # file, first stripe, stop
+
+
+Shared = list[Team]
+
+
+def _owners(plan: Shared) -> Iterator[tuple[Stripe, int, tuple[int, ...]]]:
+    for team in plan:
+        for file, start, stop in team.runs:
+            for stripe in range(start, stop):
+                yield (file, stripe), team.owners[(file + stripe) % len(team.owners)], team.ranks
+
+
+def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe, int]]:
+    for file, start, stop in requests:
+        for stripe in range(start // STRIPE, -(-stop // STRIPE)):
+            yield (file, stripe), min(stop, (stripe + 1) * STRIPE) - max(start, stripe * STRIPE)
+
+
+def needs(
+    requests: list[tuple[int, int, int]], sizes: list[int], here: set[int], remote: bool, forced: bool | None
+) -> bytes:
+    """The stripes of which requests of (file, start, stop) take a good part."""
+    wanted: Counter[Stripe] = Counter()
+    for stripe, size in _touched(requests if forced is not False else ()):
+        wanted[stripe] += size
+    files: dict[int, list[int]] = {}
+    for (file, number), size in sorted(wanted.items()):
+        if forced or 2 * size >= min(STRIPE, sizes[file] - number * STRIPE):
+            files.setdefault(file, []).append(number)
+    stripes = {file: as_ranges(numbers) for file, numbers in files.items()}
+    least = 2 if remote or forced else _MANY_READERS
+    return msgspec.msgpack.encode(_Needs(stripes, sorted(here & files.keys()), least, bool(forced)))
+
+
+@gc_pause.paused()
+def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
+    """On the coordinator. If the common part is not empty, each rank has a part named by its number."""
+    rank_groups: dict[bytes, list[int]] = {}
+    for rank, (blob,) in enumerate(blobs):
+        rank_groups.setdefault(blob, []).append(rank)
+    asked = [(msgspec.msgpack.decode(blob, type=_Needs), ranks) for blob, ranks in rank_groups.items()]
+    edges: dict[int, list[tuple[int, int]]] = {}
+    for rank_group, (need, _) in enumerate(asked):
+        for file, ranges in need.stripes.items():
+            edges.setdefault(file, []).extend((edge, rank_group) for span in ranges for edge in span)
+    least = min(need.least for need, _ in asked)
+    here = [set(need.here) for need, _ in asked]
+    # Replicas read the same thousands of files, so teams are formed once for each set of readers.
+    runs: dict[frozenset[tuple[int, bool]], list[tuple[int, int, int]]] = {}
+    for file, marks in edges.items():
+        inside: set[tuple[int, bool]] = set()
+        count = 0
+        for (start, rank_group), (stop, _) in itertools.pairwise(sorted(marks)):
+            reader = rank_group, file in here[rank_group]
+            inside ^= {reader}
+            count += len(asked[rank_group][1]) * (1 if reader in inside else -1)
+            if start < stop and count >= least:
+                runs.setdefault(frozenset(inside), []).append((file, start, stop))
+    plans: list[list[msgspec.Raw]] = [[] for _ in blobs]
+    spared = 0
+    for members, shared in runs.items():
+        size = STRIPE * sum(stop - start for _, start, stop in shared)
+        for team in _teams(sorted((rank, sees) for each, sees in members for rank in asked[each][1]), shared):
+            spared += size * (len(team.ranks) - 1)
+            encoded = msgspec.Raw(msgspec.msgpack.encode(team))
+            for rank in team.ranks:
+                plans[rank].append(encoded)
+    if not spared or (spared < _WORTH_CONNECTING * len(blobs) and not any(need.forced for need, _ in asked)):
+        return Reply()
+    return Reply(b"1", {str(rank): msgspec.msgpack.encode(plan) for rank, plan in enumerate(plans)})
+
+
+def _teams(readers: list[tuple[int, bool]], runs: list[tuple[int, int, int]]) -> Iterator[Team]:
+    count = -(-len(readers) // _TEAM)
+    for number in range(count):
+        team = readers[len(readers) * number // count : len(readers) * (number + 1) // count]
+        if owners := tuple(rank for rank, sees in team if sees):
+            yield Team(tuple(rank for rank, _ in team), owners, runs)
+
+
+def routes(requests: list[tuple[int, int, int]], plan: Shared) -> Routes:
+    visits = Counter(stripe for stripe, _ in _touched(requests))
+    return {stripe: (owner, visits[stripe]) for stripe, owner, _ in _owners(plan)}
+
+
+class _Kept:
+    def __init__(self) -> None:
+        self.loading = threading.Lock()
+        self.memory = contextlib.ExitStack()
+        self.data: memoryview | None = None
+        self.users = 0
+
+
+class Stripes:
+    """The stripes that this rank owns. `read` fills a buffer from a file's number and an offset."""
+
+    def __init__(self, read: Callable[[int, int, memoryview], int], stopped: Callable[[], bool]) -> None:
+        self._read, self._stopped = read, stopped
+        self._changed = threading.Condition()
+        self._kept: dict[Stripe, _Kept] = {}
+        self._awaited: dict[Stripe, set[int]] | None = None
+        self._visits: Counter[tuple[Stripe, int]] = Counter()
+        self._laggards: set[int] = set()
+        self._moved = time.monotonic()
+
+    def expect(self, plan: Shared, rank: int) -> None:
+        with self._changed:
+            self._awaited = {stripe: set(team) for stripe, owner, team in _owners(plan) if owner == rank}
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def visit(self, stripe: Stripe, rank: int, visits: int) -> Iterator[memoryview]:
+        kept = self._enter(stripe, rank)
+        try:
+            with kept.loading:
+                if kept.data is None:
+                    buffer = kept.memory.enter_context(borrowed_buffer()).view[:STRIPE]
+                    kept.data = buffer[: self._read(stripe[0], stripe[1] * STRIPE, buffer)]
+            yield kept.data
+        finally:
+            with self._changed:
+                kept.users -= 1
+                self._visits[stripe, rank] += 1
+                if self._visits[stripe, rank] >= visits and self._awaited:
+                    del self._visits[stripe, rank]
+                    self._awaited.get(stripe, set()).discard(rank)
+                self._moved = time.monotonic()
+                self._drop_finished()
+
+    def _enter(self, stripe: Stripe, rank: int) -> _Kept:
+        with self._changed:
+            self._laggards.discard(rank)
+            while self._awaited is None or not (stripe in self._kept or self._has_room(stripe)):
+                if self._stopped():
+                    raise Stopped
+                idle = not any(kept.users for kept in self._kept.values())
+                if self._awaited and self._kept and idle and time.monotonic() - self._moved > _LAG_TIMEOUT:
+                    self._laggards |= self._awaited.get(min(self._kept), set())
+                    self._drop_finished()
+                else:
+                    self._changed.wait(0.1)
+            kept = self._kept.setdefault(stripe, _Kept())
+            kept.users += 1
+            return kept
+
+    def _has_room(self, stripe: Stripe) -> bool:
+        # The slowest rank must get through, since all that is kept waits for it.
+        return len(self._kept) < _KEPT or (len(self._kept) < 2 * _KEPT and stripe < min(self._kept))
+
+    def _drop_finished(self) -> None:
+        for stripe, kept in list(self._kept.items()):
+            if not kept.users and (self._awaited or {}).get(stripe, set()) <= self._laggards:
+                self._kept.pop(stripe).memory.close()
+        self._changed.notify_all()
+
+    def clear(self) -> None:
+        with self._changed:
+            self._awaited = {}
+            self._drop_finished()

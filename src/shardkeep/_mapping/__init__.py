@@ -1,0 +1,1 @@
+"""Renames, and the layouts of model families, as views of a `Source`."""

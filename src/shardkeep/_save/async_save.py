@@ -1,0 +1,256 @@
+"""An async save: a thread that runs the save protocol, and the handle that the caller holds."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardkeep._comm.collective import Collective
+from shardkeep._core import gc_pause
+from shardkeep._errors import CheckpointError, as_checkpoint_error, log
+from shardkeep._save.incremental import Reuse
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
+from shardkeep._save.staging import Staging
+
+_under_way: list[PendingSave] = []  # more than one only if several threads save
+_gated: weakref.WeakSet[Any] = weakref.WeakSet()
+
+os.register_at_fork(after_in_child=_under_way.clear)  # the child has no such thread
+
+
+def wait_for_pending() -> None:
+    """Calls run one after another: they share the arena, and their ranks must meet in one order."""
+    for pending in list(_under_way):
+        if pending._thread is threading.current_thread():
+            return
+        pending._ended.wait()
+
+
+def _gate(optimizer: Any) -> bool:
+    """The hook stays: one cannot be removed while `step` may be going through them."""
+    try:
+        if optimizer not in _gated:
+            # A compiled step would otherwise keep what the hook did when it was traced.
+            optimizer.register_step_pre_hook(torch.compiler.disable(_before_step))
+            _gated.add(optimizer)
+    except (AttributeError, TypeError):  # a wrapper that skips `Optimizer.__init__` has no hooks
+        return False
+    return True
+
+
+def _before_step(*_: object) -> None:
+    for pending in list(_under_way):
+        pending._hold_step()
+
+
+class Hooks:
+    """What a Checkpointer, or Megatron's API, adds to a save. These run on the save's thread."""
+
+    def before_plan(self, saving: Save) -> None:
+        pass
+
+    def before_commit(self, saving: Save, options: SaveOptions) -> None:
+        pass
+
+    def after_commit(self, saving: Save) -> None:
+        pass
+
+    def ended(self, saving: Save, report: SaveReport | None) -> None:
+        pass
+
+
+class PendingSave:
+    """A save that is under way. It commits by itself, and the program does not exit before it has ended."""
+
+    def __init__(self, call: Collective, path: object, hooks: Hooks | None = None) -> None:
+        self._call, self._path, self._hooks = call, path, hooks or Hooks()
+        self._saving = Save(call)
+        self._thread: threading.Thread | None = None
+        self._staging: Staging | None = None
+        self._returned, self._ended = threading.Event(), threading.Event()
+        self._report: SaveReport | None = None
+        self._error: CheckpointError | None = None
+        self._pause = 0.0
+        self._lock = threading.Lock()
+        self._asking = 0
+        self._seen = self._logged = False
+        self._work: Callable[[], SaveReport] | None = None
+
+    def wait(self, timeout: float | None = None) -> SaveReport:
+        """Give the report once the checkpoint is durable, or raise the save's error.
+
+        Raises:
+            TimeoutError: If the save is still under way after `timeout` seconds. It goes on.
+        """
+        with self._asked():
+            if not self._ended.wait(timeout):
+                raise StillSaving(f"The save to {self._path} is still under way after {timeout:g} s.")
+            self._seen = True
+        if self._error is not None:
+            raise self._error
+        assert self._report is not None
+        return self._report
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or badly. `wait` then returns or raises at once."""
+        return self._ended.is_set()
+
+    def abort(self) -> bool:
+        """Stop the save on all ranks, and remove its files. False if it was too late, and the save commits."""
+        call = self._call
+        with self._asked():
+            error = CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank])
+            call.interrupt(error)
+            self._ended.wait()
+            self._seen |= self._saving.abandoned
+        return self._saving.abandoned
+
+    @contextlib.contextmanager
+    def _asked(self) -> Iterator[None]:
+        """A failure is not logged while someone waits for it, but is if they leave without it."""
+        if self._thread is threading.current_thread():
+            raise CheckpointError("A save's callback cannot wait for that save, which ends only after the callback.")
+        with self._lock:
+            self._asking += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._asking -= 1
+            self._log_if_unseen()
+
+    def _log_if_unseen(self) -> None:
+        with self._lock:
+            if self._error is None or self._asking or self._seen or self._logged:
+                return
+            self._logged = True
+        log.error("The save to %s failed: %s", self._path, self._error)
+
+    def _start(
+        self, state: Any, options_of: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
+    ) -> None:
+        """A failure here is reported as any other, so that all ranks meet it at the same place in their programs."""
+        ambient, interruption = sys.exc_info()[1], None
+        try:
+            self._work = self._prepare(state, options_of(), overlap, cap)
+        except BaseException as error:
+            interruption = None if isinstance(error, Exception) else error
+            self._work = _raiser(as_checkpoint_error(error))
+        staging = self._staging
+        self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
+        try:
+            _under_way.append(self)
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                self._work, self._thread = _raiser(as_checkpoint_error(error)), None
+                self._returned.set()
+                self._run(ambient)
+            if interruption:
+                raise interruption
+            if staging:
+                staging.hold_caller()
+        except BaseException as error:
+            self._call.interrupt(as_checkpoint_error(error))  # the state is no longer held still
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._pause += time.monotonic() - since
+            self._returned.set()
+        if not threading.main_thread().is_alive():
+            self._ended.wait()  # Python no longer waits for threads once it runs `atexit` functions
+
+    def _prepare(self, state: Any, options: SaveOptions, overlap: bool, cap: int | None) -> Callable[[], SaveReport]:
+        saving, call = self._saving, self._call
+        local_plan = LocalPlan(state)
+        blobs = local_plan.blobs(call.world_size == 1, lambda: None)
+        options.files.freeze()
+        with gc_pause.paused():
+            saving.reuse = Reuse(options.earlier, options.directory, local_plan) if options.earlier else None
+            staging = Staging(local_plan, _gate if overlap else None, cap, call.world_size)
+        staging.copy_if_little()
+        self._staging = staging
+
+        def work() -> SaveReport:
+            self._hooks.before_plan(saving)
+            assignments, replica_indexes = saving.plan(blobs, options)
+            found = staging.write(saving, lambda: local_plan.share(assignments, replica_indexes, call.rank), options)
+            self._hooks.before_commit(saving, options)
+            report = saving.commit(found, options)
+            self._hooks.after_commit(saving)
+            return report
+
+        return work
+
+    def _run(self, ambient: BaseException | None) -> None:
+        report = None
+        try:
+            with self._saving, self._call:
+                try:
+                    assert self._work is not None
+                    report = self._work()
+                finally:
+                    if self._staging:
+                        self._staging.release()
+        except BaseException as error:
+            _drop_frames(error, ambient)
+            self._error, report = as_checkpoint_error(error), None
+        self._staging = self._work = None
+        try:
+            self._returned.wait()
+            if report:
+                self._report = dataclasses.replace(report, seconds={"pause": self._pause, **report.seconds})
+            self._log_if_unseen()
+            self._hooks.ended(self._saving, self._report)
+        finally:
+            self._ended.set()
+            _under_way.remove(self)
+
+    def _hold_step(self) -> None:
+        if staging := self._staging:
+            started = time.monotonic()
+            try:
+                staging.hold_step()
+            except Exception as error:  # no memory for the copy: the save fails, and training goes on
+                self._call.interrupt(as_checkpoint_error(error))
+            self._pause += time.monotonic() - started
+
+
+def start_async(
+    pending: PendingSave, state: Any, options: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
+) -> PendingSave:
+    """Start the save, and return when the caller may go on. Its pause is counted from `since`."""
+    pending._start(state, options, overlap, cap, since)
+    return pending
+
+
+class StillSaving(CheckpointError, TimeoutError):
+    pass
+
+
+def _raiser(error: CheckpointError) -> Callable[[], SaveReport]:
+    def work() -> SaveReport:
+        raise error
+
+    return work
+
+
+def _drop_frames(error: BaseException, ambient: BaseException | None) -> None:
+    """A kept error must not keep the state's tensors. `ambient`, which the caller was handling, is not ours."""
+    chain, seen = [error], {id(ambient)}
+    while chain:
+        error = chain.pop()
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        chain += [each for each in (error.__cause__, error.__context__) if each is not None and id(each) not in seen]

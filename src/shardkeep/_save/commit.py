@@ -1,0 +1,179 @@
+"""The end of a save: the ranks' votes become a manifest, which is then published in every directory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core import gc_pause
+from shardkeep._core.planner import Plan
+from shardkeep._core.tree import as_ranges
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.native.discovery import ManifestSummary
+from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory, UserFile
+from shardkeep._save import replica_check
+from shardkeep._save.folder import SaveFolder
+
+_ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
+
+_encode = msgspec.msgpack.encode
+
+
+class Vote(msgspec.Struct, array_like=True):
+    host: str
+    path: str
+    leader: int
+    found: ManifestSummary
+    files: list[DataFile]
+    seconds: float
+    replicas: replica_check.Summary
+
+
+class Verdict(msgspec.Struct, array_like=True):
+    mismatch: replica_check.Mismatch | None = None
+    generation: int = 0
+    supersedes: list[str] = []
+    arbiter: int = 0  # the leader that publishes first, and so settles a race with another job
+    places: int = 1
+    size: int = 0
+    slowest: int = 0
+    committed_at: float = 0.0
+    notes: dict[str, Any] = {}
+
+
+@dataclass
+class Draft:
+    """What the coordinator knows of the manifest before the vote."""
+
+    save_id: str
+    plan: Plan
+    user_files: dict[str, UserFile]
+    notes: dict[str, Any]
+    not_before: float
+    committed_at: float | None
+
+
+@gc_pause.paused()
+def count_votes(blobs: list[Sequence[bytes]], draft: Draft) -> Reply:
+    """On the coordinator: the verdict for all, and the manifest for the leaders."""
+    decode = msgspec.msgpack.Decoder(Vote).decode
+    votes = [decode(blob) for (blob,) in blobs]
+    if mismatch := replica_check.find_mismatch([vote.replicas for vote in votes]):
+        return Reply(_encode(Verdict(mismatch)))
+    members: dict[int, list[int]] = {}
+    hosts: dict[str, list[int]] = {}
+    for rank, vote in enumerate(votes):
+        members.setdefault(vote.leader, []).append(rank)
+        hosts.setdefault(vote.host, []).append(rank)
+    if len(paths := list(dict.fromkeys(vote.path for vote in votes))) > 1:
+        if odd := [rank for rank, vote in enumerate(votes) if "://" in vote.path and vote.path != votes[0].path]:
+            raise CheckpointError(
+                f"Rank 0 saves to {votes[0].path} and rank {odd[0]} to {votes[odd[0]].path}. Give all ranks one URL.",
+                ranks=odd,
+            )
+        log.info("The ranks save to different paths (%s). Together these hold one checkpoint.", some(paths, 4))
+    found = sorted((votes[leader].found for leader in members), key=lambda summary: -summary.generation)
+    older = [each.save_id for each in found if each.save_id]
+    ancestors = [*dict.fromkeys(ancestor for each in found for ancestor in each.supersedes)][:_ANCESTORS]
+    manifest = Manifest(
+        save_id=draft.save_id,
+        generation=found[0].generation + 1,
+        committed_at=draft.committed_at
+        or max(time.time(), draft.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
+        supersedes=list(dict.fromkeys(older + ancestors)),
+        world_size=len(votes),
+        hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},
+        places=[
+            SavedDirectory(votes[rank].host, votes[rank].path, as_ranges(ranks)) for rank, ranks in members.items()
+        ],
+        data_files=[file for vote in votes for file in vote.files],
+        user_files=draft.user_files,
+        notes=draft.notes,
+        layouts=draft.plan.layouts,
+        values=list(map(msgspec.Raw, draft.plan.values)),
+        tree=draft.plan.tree,
+    )
+    data = manifests.encode(manifest)
+    verdict = Verdict(
+        generation=manifest.generation,
+        supersedes=manifest.supersedes,
+        arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
+        places=len(members),
+        size=len(data) + sum(manifest.sizes().values()),
+        committed_at=manifest.committed_at,
+        notes=manifest.notes,
+        slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
+    )
+    return Reply(_encode(verdict), {"manifest": data})
+
+
+class Publisher:
+    """Remembers how far it came, which says what a failure has left."""
+
+    def __init__(self, call: Collective) -> None:
+        self._call = call
+        self.lost = False  # the vote passed, and yet nothing was published
+        self.published = False
+
+    def publish(self, folder: SaveFolder, verdict: Verdict) -> None:
+        """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
+        call, generation = self._call, verdict.generation
+        manifest = call.parts("manifest")[0] if folder.leads else b""
+        doing = f"committing {folder.directory.location}"
+
+        def prepare() -> CheckpointError | None:
+            return _failure_of(folder.prepare, manifest)
+
+        def publish() -> CheckpointError | None:
+            failure = _failure_of(folder.publish, manifest, generation)
+            if failure and not folder.holds(manifest, generation):
+                return failure
+            folder.directory.sync()
+            try:
+                folder.confirm(generation)
+            except ExistsError as overtaken:
+                return overtaken
+            return None
+
+        def clear() -> None:
+            folder.remove_superseded(generation, verdict.supersedes, call.progress)
+
+        if verdict.places > 1:
+            self._give_up_on(call.run(prepare, doing) if folder.leads else None)
+        self._give_up_on(call.run(publish, doing) if call.rank == verdict.arbiter else None)
+        self.published = True
+        if verdict.places > 1:
+            if folder.leads and call.rank != verdict.arbiter and (failure := call.run(publish, doing)):
+                raise failure
+            call.exchange()
+        if folder.leads:
+            call.run(clear, f"removing the checkpoint that {folder.directory.location} held before")
+        call.exchange()
+
+    def _give_up_on(self, error: CheckpointError | None) -> None:
+        """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
+        call = self._call
+        own = [
+            _encode(
+                (type(error).__name__, f"On rank {call.rank} (host {call.host}): {printable(str(error))}", call.rank)
+            )
+        ]
+        failure = call.exchange(own if error else [], lambda blobs: Reply(next((b[0] for b in blobs if b), b"")))
+        if failure:
+            self.lost = True
+            kind, message, rank = msgspec.msgpack.decode(failure)
+            raise error if error and call.world_size == 1 else ERROR_TYPES[kind](message, ranks=[rank])
+
+
+def _failure_of(step: Callable[..., None], *args: object) -> CheckpointError | None:
+    try:
+        step(*args)
+    except CheckpointError as error:
+        return error
+    return None

@@ -1,0 +1,116 @@
+"""Do not store again what a rank's last save holds already.
+
+Tensors that are expected to stay as they are get files of their own. At the next save they are hashed, and a file whose
+every tensor is the same is linked. Expectation only decides the grouping; content alone decides what is linked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from shardkeep._comm.collective import Collective
+from shardkeep._core import keys
+from shardkeep._formats.native.manifest import DataFile
+from shardkeep._io.block_writes import WriteItem, digests
+from shardkeep._io.device_copy import Fence
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._state.held import HeldOptimizer, nodes_of
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import PosixDirectory
+
+_WORTH_A_FILE = 256 << 10
+_MOST_GUESSES = 4  # files for tensors of which nothing is known yet
+
+_Entry = tuple[str, str, tuple[int, ...]]  # name, dtype and shape
+
+
+@dataclass
+class SavedFiles:
+    """What one rank wrote in one committed save."""
+
+    directory: Directory | None = None
+    digests: dict[_Entry, bytes] = field(default_factory=dict)
+    changing: dict[_Entry, bool] = field(default_factory=dict)  # since the save before that
+    files: list[tuple[DataFile, list[_Entry]]] = field(default_factory=list)
+
+
+def link_file(call: Collective, target: Directory, name: str, size: int, source: Directory, source_name: str) -> bool:
+    """An object store copies in one long request, with a deadline of its own. A filesystem has none."""
+    with contextlib.nullcontext() if isinstance(target, PosixDirectory) else call.excused():
+        return target.link(name, size, source, source_name)
+
+
+def _entry(item: WriteItem) -> _Entry:
+    return item.name, item.dtype, item.shape
+
+
+class Reuse:
+    """For one save. Its `memory` serves the next one, if this one commits."""
+
+    def __init__(self, earlier: SavedFiles, directory: Directory, local_plan: LocalPlan) -> None:
+        self.earlier, self.memory = earlier, SavedFiles(directory)
+        held = [node for node in nodes_of(local_plan.capture.root) if isinstance(node, HeldOptimizer)]
+        optimizers = tuple(each.key + "/" for each in held)
+        # What each tensor is grouped with at first: "" if it is taken to change.
+        self._guesses = {
+            each.key: "" if each.key.startswith(optimizers) else _guess(each.key, each.obj)
+            for each in local_plan.tensors
+        }
+
+    def sort(
+        self, items: Sequence[WriteItem], fence: Fence, progress: Callable[[], None]
+    ) -> tuple[list[tuple[DataFile, list[WriteItem]]], list[list[WriteItem]]]:
+        """The earlier files that still hold, each with its items, and the other items in groups."""
+        tensors = {_entry(item): item for item in items if isinstance(item.data, torch.Tensor)}
+        steady = [entry for entry, item in tensors.items() if entry in self.earlier.digests and self._group(item)]
+        data = [tensor for entry in steady if isinstance(tensor := tensors[entry].data, torch.Tensor)]
+        self._note(steady, digests(data, fence, progress))
+        same = {entry for entry in steady if not self.memory.changing[entry]}
+        kept = [(file, entries) for file, entries in self.earlier.files if same.issuperset(entries)]
+        linked = {entry for _, entries in kept for entry in entries}
+        groups: dict[str, list[WriteItem]] = {}
+        for item in items:
+            if _entry(item) not in linked:
+                groups.setdefault(self._group(item), []).append(item)
+        rest = groups.pop("", [])
+        ranked = sorted(groups.values(), key=_size, reverse=True)
+        apart = [group for group in ranked[:_MOST_GUESSES] if _size(group) >= _WORTH_A_FILE]
+        rest += [item for group in ranked[len(apart) :] for item in group]
+        return [(file, [tensors[entry] for entry in entries]) for file, entries in kept], [*apart, rest]
+
+    def _group(self, item: WriteItem) -> str:
+        entry = _entry(item)
+        changing = self.memory.changing.get(entry, self.earlier.changing.get(entry))
+        if changing is not None:
+            return "" if changing else "/steady"
+        guess = self._guesses.get(item.name.rpartition("[")[0], "")
+        return guess if guess == "/frozen" or item.size >= _WORTH_A_FILE else ""
+
+    def stored(self, file: DataFile, items: Sequence[WriteItem], found: Sequence[bytes] | None) -> None:
+        """Note a file of this save, with its items' digests if it was written and not linked."""
+        if all(isinstance(item.data, torch.Tensor) for item in items):
+            self.memory.files.append((file, list(map(_entry, items))))
+        if found is not None:
+            pairs = zip(items, found, strict=True)
+            tensors = {_entry(item): digest for item, digest in pairs if isinstance(item.data, torch.Tensor)}
+            self._note(list(tensors), list(tensors.values()))
+
+    def _note(self, entries: Sequence[_Entry], found: Sequence[bytes]) -> None:
+        for entry, digest in zip(entries, found, strict=True):
+            self.memory.digests[entry] = digest
+            if entry in self.earlier.digests:
+                self.memory.changing[entry] = self.earlier.digests[entry] != digest
+
+
+def _guess(key: str, tensor: object) -> str:
+    if getattr(tensor, "requires_grad", False):
+        return ""
+    return "/frozen" if isinstance(tensor, torch.nn.Parameter) else [*keys.lineage(key)][-1]
+
+
+def _size(items: Sequence[WriteItem]) -> int:
+    return sum(item.size for item in items)

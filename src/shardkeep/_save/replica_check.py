@@ -1,0 +1,73 @@
+"""Check that ranks which hold the same box of a tensor, and do not declare it a replica, hold the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+import msgspec
+import torch
+import xxhash
+
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core.union import DIFFER_ADVICE
+from shardkeep._errors import StateError, name_ranks, some
+from shardkeep._io.block_writes import digests
+from shardkeep._io.device_copy import Fence
+
+ShardId = tuple[int, int]  # a group of tensors that are cut alike, and one of its boxes
+Compared = dict[ShardId, dict[str, torch.Tensor]]
+Digests = dict[ShardId, dict[str, bytes]]
+Summary = list[tuple[ShardId, bytes]]
+
+
+class Mismatch(NamedTuple):
+    """Two ranks that disagree, and all those that disagree with the majority."""
+
+    shard_id: ShardId
+    witnesses: tuple[int, int]
+    ranks: list[int]
+
+
+def hash_replicas(compared: Compared, fence: Fence, progress: Callable[[], None]) -> Digests:
+    found = iter(digests([piece for held in compared.values() for piece in held.values()], fence, progress))
+    return {shard_id: {key: next(found) for key in held} for shard_id, held in compared.items()}
+
+
+def summarise(found: Digests) -> Summary:
+    """One digest for each spot, so that a vote does not grow with the number of tensors."""
+    return [
+        (shard_id, xxhash.xxh3_128_digest(b"".join(map(held.__getitem__, sorted(held)))))
+        for shard_id, held in found.items()
+    ]
+
+
+def find_mismatch(summaries: Sequence[Summary]) -> Mismatch | None:
+    camps: dict[ShardId, dict[bytes, list[int]]] = {}
+    for rank, summary in enumerate(summaries):
+        for shard_id, digest in summary:
+            camps.setdefault(shard_id, {}).setdefault(digest, []).append(rank)
+    for shard_id, by_digest in camps.items():
+        if len(by_digest) > 1:
+            most, *others = sorted(by_digest.values(), key=len, reverse=True)
+            odd = [rank for ranks in others for rank in ranks]
+            return Mismatch(shard_id, (most[0], others[0][0]), odd if len(most) > len(others[0]) else most + odd)
+    return None
+
+
+def raise_mismatch(call: Collective, mismatch: Mismatch, found: Digests) -> NoReturn:
+    """One more round, to name the keys."""
+
+    def name_keys(blobs: list[Sequence[bytes]]) -> Reply:
+        a, b = (msgspec.msgpack.decode(blobs[rank][0]) for rank in mismatch.witnesses)
+        differing = [repr(key) for key in a if a[key] != b.get(key)]
+        raise StateError(
+            f"The replicas of {some(differing, 5)} differ between {name_ranks(mismatch.witnesses)}, and only one "
+            f"would be kept. {DIFFER_ADVICE}",
+            ranks=mismatch.ranks,
+        )
+
+    call.exchange(
+        [msgspec.msgpack.encode(found[mismatch.shard_id])] if call.rank in mismatch.witnesses else [], name_keys
+    )
+    raise AssertionError("the coordinator ends this round with an error")

@@ -1,0 +1,168 @@
+"""Keep every data file on several nodes: each write of the ring also goes to partner ranks, who write it there."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from shardkeep._comm.collective import Collective, Reply, Stopped
+from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._comm.transport import Receive, Request, Transport
+from shardkeep._errors import CheckpointError
+from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
+from shardkeep._save.folder import SaveFolder
+from shardkeep._save.incremental import link_file
+from shardkeep._storage.base import ALIGN, Writer
+from shardkeep._storage.directory import Directory
+
+_NEIGHBOURS = 32  # nodes that are weighed for each copy, so that the cost does not grow with the job
+_SIZE_BITS = 6  # a few bytes more or less must not change the partners, who hold the files to link from
+
+
+class Member(NamedTuple):
+    """A rank: the leader of its directory, its host, and the bytes that it writes."""
+
+    leader: int
+    host: str
+    size: int
+
+
+def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
+    """For each rank, one rank in each of `copies` - 1 other directories: on other hosts, and least full, first."""
+    members = [member._replace(size=_rounded(member.size)) for member in members]
+    nodes: dict[int, list[int]] = {}
+    for rank, member in enumerate(members):
+        nodes.setdefault(member.leader, []).append(rank)
+    if copies > len(nodes):
+        raise CheckpointError(
+            f"replicas={copies} needs {copies} nodes, each with a directory of its own, but the ranks write to "
+            f"{len(nodes)}. Ask for fewer replicas; a shared filesystem counts as one node."
+        )
+    ring = list(nodes)
+    position = {leader: number for number, leader in enumerate(ring)}
+    stored = {leader: sum(members[rank].size for rank in ranks) for leader, ranks in nodes.items()}
+    received = [0] * len(members)
+    partners: list[list[int]] = [[] for _ in members]
+    # Largest first, and among equals one rank of each node in turn.
+    replica_indexes = {rank: replica_index for ranks in nodes.values() for replica_index, rank in enumerate(ranks)}
+    for rank in sorted(range(len(members)), key=lambda rank: (-members[rank].size, replica_indexes[rank])):
+        own = members[rank]
+        steps = range(1, min(len(ring), _NEIGHBOURS + copies))
+        near = [ring[(position[own.leader] + step) % len(ring)] for step in steps]
+        hosts = {own.host}
+        for _ in range(copies - 1):
+            node = min(near, key=lambda leader: (members[leader].host in hosts, stored[leader]))
+            partner = min(nodes[node][:256], key=received.__getitem__)
+            near.remove(node)
+            hosts.add(members[node].host)
+            stored[node] += own.size
+            received[partner] += own.size
+            partners[rank].append(partner)
+    return partners
+
+
+def _rounded(size: int) -> int:
+    unit = 1 << max(0, size.bit_length() - _SIZE_BITS)
+    return (size + unit // 2) // unit * unit
+
+
+class Replicator:
+    """Creates files in this rank's directory and its partners' at once, and takes in the files of other ranks.
+
+    `earlier` is this rank's directory of the save before, from which unchanged files are linked.
+    """
+
+    def __init__(self, call: Collective, folder: SaveFolder, copies: int, size: int, earlier: Directory | None) -> None:
+        def decide(blobs: list[Sequence[bytes]]) -> Reply:
+            members = [msgspec.msgpack.decode(blob, type=Member) for (blob,) in blobs]
+            chosen = choose_partners(members, copies)
+            return Reply(parts={str(rank): msgspec.msgpack.encode(each) for rank, each in enumerate(chosen)})
+
+        call.exchange([msgspec.msgpack.encode(Member(folder.leader, call.host, size))], decide)
+        assert isinstance(call, StoreCollective)
+        self._call, self._folder, self._earlier = call, folder, earlier
+        self._partners: list[int] = msgspec.msgpack.decode(call.parts(str(call.rank))[0])
+        self._lock = threading.Lock()
+        self._incoming: dict[str, Writer] = {}
+        self._buffers = threading.Semaphore(THREADS)
+        self._transport = Transport(call, self._serve)
+
+    def create(self, name: str, size: int) -> Writer:
+        return _Tee(self, self._folder.directory.create(name, size), name, size)
+
+    def link(self, name: str, size: int, source: str) -> bool:
+        """Whether every copy could be made from an earlier file. If not, there is none."""
+        directory = self._folder.directory
+        if self._earlier and link_file(self._call, directory, name, size, self._earlier, source):
+            if self.tell("link", name, size, source):
+                return True
+            self.tell("remove", name, size)
+            directory.remove(name)
+        return False
+
+    def tell(self, *request: int | str, data: memoryview | None = None) -> bool:
+        """Whether every partner did as asked."""
+        answer, done = memoryview(bytearray(ALIGN)), True
+        for partner in self._partners:
+            self._transport.request(partner, request, answer, data)
+            done &= bool(answer[0])
+        return done
+
+    @contextlib.contextmanager
+    def _serve(self, caller: int, request: Request, receive: Receive) -> Iterator[memoryview]:
+        action, name, size, *rest = request
+        directory, done = self._folder.directory, True
+        if action == "write":
+            offset, digest = rest
+            with self._buffers, borrowed_buffer() as buffer:
+                data = receive(buffer.view)
+                if xxhash.xxh3_64_intdigest(data) != digest:
+                    raise CheckpointError(f"A block of {name} was damaged on its way from rank {caller}.")
+                self._writer(name, size).write(offset, data)
+        elif action == "finish":
+            self._writer(name, size).finish()
+            self._incoming.pop(name).close()
+        elif action == "link":
+            self._folder.copies.append(name)
+            done = self._earlier is not None and directory.link(name, size, self._earlier, rest[0])
+        else:
+            directory.remove(name)
+        if action != "write":
+            directory.sync(self._folder.save_id)
+        yield memoryview(bytearray([done]))
+
+    def _writer(self, name: str, size: int) -> Writer:
+        with self._lock:
+            if self._call.stopped:
+                raise Stopped
+            if name not in self._incoming:
+                self._folder.copies.append(name)
+                self._incoming[name] = self._folder.directory.create(name, size)
+            return self._incoming[name]
+
+    def close(self) -> None:
+        # A file that a stalled thread is still writing stays open: its descriptor must not be given to another.
+        if self._transport.close():
+            while self._incoming:
+                self._incoming.popitem()[1].close()
+
+
+class _Tee:
+    def __init__(self, replicator: Replicator, own: Writer, name: str, size: int) -> None:
+        self._replicator, self._own, self._name, self._size = replicator, own, name, size
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._replicator.tell("write", self._name, self._size, offset, xxhash.xxh3_64_intdigest(data), data=data)
+        self._own.write(offset, data)
+
+    def finish(self) -> None:
+        self._own.finish()
+        self._replicator.tell("finish", self._name, self._size)
+
+    def close(self) -> None:
+        self._own.close()

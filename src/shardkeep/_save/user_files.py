@@ -1,0 +1,168 @@
+"""The files that commit with a checkpoint. Every directory gets each, whichever ranks have it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import xxhash
+
+from shardkeep._comm.collective import Collective, Reply
+from shardkeep._core import keys
+from shardkeep._errors import CheckpointError, name_ranks, printable
+from shardkeep._formats.native.manifest import UserFile, is_safe_name
+from shardkeep._io.block_writes import write_bytes
+from shardkeep._io.buffer_pool import REQUEST
+from shardkeep._storage.base import Writer
+from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import reporting
+
+_MOST_FROZEN = 32 << 20
+
+#: For each name that a rank gives: the file's record, or its path if the rank has no such file.
+Claims = dict[str, UserFile | str]
+
+
+class UserFiles:
+    def __init__(self, files: Any) -> None:
+        if files is not None and not isinstance(files, Mapping):
+            raise CheckpointError(
+                f"files takes a dict from names to paths, such as {{'vocab.txt': path}}, not {files!r}."
+            )
+        self._paths: dict[str, str] = {}
+        for name, path in (files or {}).items():
+            if not isinstance(name, str) or not is_safe_name(name):
+                raise CheckpointError(
+                    f"files has the name {name!r}. A name is a relative path such as 'tokenizer/vocab.txt', with no "
+                    "backslash and no part that is empty, '.' or '..'."
+                )
+            if not isinstance(path, str | os.PathLike):
+                raise CheckpointError(f"files[{name!r}] must be the path of a file, not a {type(path).__name__}.")
+            self._paths[name] = os.path.abspath(os.path.expanduser(path))
+        self._claims: Claims = {}
+        self._frozen: dict[str, list[bytes]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._paths)
+
+    def freeze(self) -> None:
+        """For an async save: read small files now, so that the caller may change or remove them."""
+        room = _MOST_FROZEN
+        for name, path in self._paths.items():
+            if os.path.isfile(path) and (size := os.path.getsize(path)) <= room:
+                self._frozen[name] = list(self._pieces(name))
+                room -= size
+        self.claims(lambda: None)  # a larger file that changes from now on fails the save
+
+    def claims(self, progress: Callable[[], None]) -> Claims:
+        for name, path in self._paths.items():
+            if name in self._claims:
+                continue
+            if os.path.isdir(path):
+                raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
+            if name not in self._frozen and not os.path.exists(path):
+                self._claims[name] = printable(path)
+                continue
+            if name not in self._frozen and not os.path.isfile(path):
+                raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
+            digest, size = xxhash.xxh3_64(), 0
+            for piece in self._pieces(name):
+                progress()
+                digest.update(piece)
+                size += len(piece)
+            self._claims[name] = UserFile(size, digest.hexdigest())
+        return self._claims
+
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        if name in self._frozen:
+            yield from self._frozen[name]
+            return
+        with reporting("read", self._paths[name]), open(self._paths[name], "rb") as file:
+            while piece := file.read(REQUEST):
+                yield piece
+
+    def copy(
+        self, call: Collective, directory: Directory, folder: str, agreed: dict[str, UserFile], leader: int
+    ) -> None:
+        """Put the files under `folder` of every directory. `leader` is the rank that stands for this rank's."""
+        held = [name for name, claim in self._claims.items() if isinstance(claim, UserFile)]
+        reply = call.exchange([msgspec.msgpack.encode((leader, held))], _choose_copiers)
+        for name, copiers in msgspec.msgpack.decode(reply, type=dict[str, tuple[list[int], list[int]]]).items():
+            self._copy_one(call, directory, f"{folder}/{name}", name, agreed[name], *copiers)
+
+    def _copy_one(
+        self,
+        call: Collective,
+        directory: Directory,
+        to: str,
+        name: str,
+        record: UserFile,
+        having: list[int],
+        lacking: list[int],
+    ) -> None:
+        source = self._pieces(name) if call.rank in having else None
+        digest = xxhash.xxh3_64()
+        with contextlib.ExitStack() as stack:
+            writer: Writer | None = None
+            if source or call.rank in lacking:
+                call.run(lambda: directory.make(keys.parent(to)), f"creating {to}")
+                writer = call.run(lambda: directory.create(to, record.size), f"creating {to}")
+                stack.callback(writer.close)
+            for offset in range(0, record.size, REQUEST):
+                piece = call.run(lambda: next(source, b""), f"reading {name}") if source else b""
+                if lacking:  # these are small files, so the Store will do
+                    piece = _relay(call, piece, having[0], call.rank in lacking)
+                if writer:
+                    digest.update(piece)
+                    call.run(lambda: write_bytes(writer, offset, piece), f"writing {to}")  # noqa: B023
+            if writer:
+                if digest.hexdigest() != record.hash:
+                    raise CheckpointError(f"files[{name!r}] changed while it was being saved.")
+                call.run(lambda: _finish(writer, directory, to), f"writing {to}")
+
+
+def _finish(writer: Writer, directory: Directory, name: str) -> None:
+    writer.finish()
+    for folder in keys.lineage(keys.parent(name)):
+        directory.sync(folder)
+
+
+def _relay(call: Collective, piece: bytes, sender: int, wanted: bool) -> bytes:
+    call.exchange([piece] if call.rank == sender else [], lambda blobs: Reply(parts={"piece": blobs[sender][0]}))
+    return call.parts("piece")[0] if wanted else piece
+
+
+def _choose_copiers(blobs: list[Sequence[bytes]]) -> Reply:
+    """For each file: one rank in each directory that has it, and the leaders of the directories where none has."""
+    copiers: dict[str, dict[int, int]] = {}
+    leaders = set()
+    for rank, (blob,) in enumerate(blobs):
+        leader, held = msgspec.msgpack.decode(blob)
+        leaders.add(leader)
+        for name in held:
+            copiers.setdefault(name, {}).setdefault(leader, rank)
+    chosen = {name: (list(ranks.values()), sorted(leaders - ranks.keys())) for name, ranks in copiers.items()}
+    return Reply(msgspec.msgpack.encode(chosen))
+
+
+def agree(claims: Sequence[Claims]) -> dict[str, UserFile]:
+    """On the coordinator: the record of each file, which some rank must have and all that have it must agree on."""
+    agreed: dict[str, tuple[int, UserFile]] = {}
+    for rank, each in enumerate(claims):
+        for name, claim in each.items():
+            if isinstance(claim, UserFile) and agreed.setdefault(name, (rank, claim))[1] != claim:
+                ranks = [agreed[name][0], rank]
+                raise CheckpointError(
+                    f"files[{name!r}] differs between {name_ranks(ranks)}. Give it on one rank, or under two names.",
+                    ranks=ranks,
+                )
+    for rank, each in enumerate(claims):
+        for name, claim in each.items():
+            if name not in agreed:
+                raise CheckpointError(f"files[{name!r}] is {claim}, which does not exist.", ranks=[rank])
+            if clash := next((folder for folder in keys.lineage(keys.parent(name)) if folder in agreed), None):
+                raise CheckpointError(f"files has both {clash!r} and {name!r}. Rename one.", ranks=[rank])
+    return {name: record for name, (_, record) in agreed.items()}

@@ -1,0 +1,1 @@
+"""Work on a checkpoint from one process: inspect, verify, diff, copy, gc and convert."""

@@ -1,0 +1,220 @@
+"""Count NaN and Inf by key. Elements are judged by their bits, so every dtype is covered, and torch is not needed."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardkeep._core import keys
+from shardkeep._core.boxes import split_box, whole
+from shardkeep._core.dtypes import ITEMSIZE
+from shardkeep._core.tree import Tensor, Tree, Value
+from shardkeep._errors import DamageError
+from shardkeep._formats.native.datafile import RANK_TREE, read_index
+from shardkeep._formats.native.manifest import DataFile
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._io.block_reads import ReadRequest, run_reads, whole_file
+from shardkeep._io.buffer_pool import Buffer
+from shardkeep._io.source import Source
+from shardkeep._io.stored_file import StoredFile
+from shardkeep._tools.inspect import ranks_with_own_state
+from shardkeep._tools.metering import Tally
+
+_STEP_BYTES = 8 << 20
+_STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
+_MAPPINGS = ("dict", "ordered_dict", "counter", "namespace", "simple_namespace")
+_NAMED_MAPPINGS = ("defaultdict", "dataclass", "namedtuple")
+
+
+class _Bits(NamedTuple):
+    """Under `mask`, a number is Inf if it equals `inf`, and NaN if it lies from `first_nan` to `last_nan`."""
+
+    mask: int
+    inf: int | None
+    first_nan: int
+    last_nan: int
+    parts: int = 1
+
+
+def _ieee(width: int, mantissa: int, parts: int = 1) -> _Bits:
+    mask = (1 << (width - 1)) - 1
+    inf = mask >> mantissa << mantissa
+    return _Bits(mask, inf, inf + 1, mask, parts)
+
+
+# float4_e2m1fn_x2 has neither NaN nor Inf.
+_BITS = {
+    "float8_e4m3fn": _Bits(0x7F, None, 0x7F, 0x7F),
+    "float8_e4m3fnuz": _Bits(0xFF, None, 0x80, 0x80),
+    "float8_e5m2fnuz": _Bits(0xFF, None, 0x80, 0x80),
+    "float8_e8m0fnu": _Bits(0xFF, None, 0xFF, 0xFF),
+    "float8_e5m2": _ieee(8, 2),
+    "float16": _ieee(16, 10),
+    "bfloat16": _ieee(16, 7),
+    "float32": _ieee(32, 23),
+    "float64": _ieee(64, 52),
+    "complex32": _ieee(16, 10, parts=2),
+    "complex64": _ieee(32, 23, parts=2),
+    "complex128": _ieee(64, 52, parts=2),
+}
+
+_SHARED = -1
+_Found = Iterator[tuple[str, int, int]]
+
+
+class Scan:
+    """Collects the counts of one checkpoint, under each key and the rank whose own it is."""
+
+    def __init__(self, source: Source, progress: Callable[[], None]) -> None:
+        self._source, self._progress = source, progress
+        self._nan: Counter[tuple[str, int]] = Counter()
+        self._inf: Counter[tuple[str, int]] = Counter()
+        self._keepers = ranks_with_own_state(source.tree)
+
+    def check_data_file(self, file: StoredFile, record: DataFile) -> None:
+        """Verify a file of our format, and count in the same pass. A damaged file adds nothing."""
+        source = self._source
+        assert isinstance(source, NativeSource)
+        block_size = source.manifest.block_size
+        index = read_index(file, record, block_size)
+        own: Tree = {}
+        if record.rank in self._keepers:
+            with contextlib.suppress(DamageError):  # it may lie in another file, and `findings` reports that
+                own = source.rank_tree(record.rank)
+        offsets = {entry[0] for name, entry in index.entries.items() if name != RANK_TREE}
+        found: list[tuple[tuple[str, int], int, int]] = []
+
+        def count(request: ReadRequest, buffer: Buffer) -> None:
+            for key, chunk, start, stop, _ in request.ranges:
+                node = own.get(key) or source.tree.get(key)
+                if isinstance(node, Tensor) and chunk.offset in offsets:
+                    at = chunk.offset - request.base
+                    nan, inf = _count_bits(node.dtype, buffer.view[at + start : at + stop])
+                    if nan or inf:
+                        found.append(((key, record.rank if key in own else _SHARED), nan, inf))
+
+        run_reads(whole_file(file, index, block_size), count, self._progress)
+        for name, nan, inf in found:
+            self._nan[name] += nan
+            self._inf[name] += inf
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """Those that could hold NaN or Inf, each under one of its names."""
+        nodes = self._source.tree.items()
+        return [(k, n) for k, n in nodes if isinstance(n, Tensor) and n.dtype in _BITS and n.same_as is None]
+
+    def read_tensor(self, key: str, node: Tensor, tally: Tally) -> None:
+        """Count in a tensor of another format, whose bytes may be strided or spread over archives."""
+        import torch
+
+        from shardkeep._io.tensor_reads import read_box
+
+        for sub_box in split_box(whole(node.shape), _STEP_BYTES // ITEMSIZE[node.dtype]):
+            box = read_box(self._source, key, node, sub_box, getattr(torch, node.dtype), self._progress)
+            nan, inf = _count_bits(node.dtype, box.view(-1).view(torch.uint8).numpy().data)
+            self._nan[key, _SHARED] += nan
+            self._inf[key, _SHARED] += inf
+            tally.add(box.nbytes)
+
+    def findings(self, damaged: Callable[[DamageError], None]) -> _Found:
+        """Each key with its NaNs and Infs, tensors and values alike, in the order of the tree."""
+        yield from self._findings_in(self._source.tree, _SHARED, damaged)
+        for rank in sorted(self._keepers):
+            try:
+                yield from self._findings_in(self._source.rank_tree(rank), rank, damaged)
+            except DamageError as error:
+                damaged(error)
+
+    def _findings_in(self, tree: Tree, rank: int, damaged: Callable[[DamageError], None]) -> _Found:
+        for key, node in tree.items():
+            self._progress()
+            nans: Counter[str] = Counter()
+            infs: Counter[str] = Counter()
+            if isinstance(node, Tensor):
+                nans[key], infs[key] = self._nan[node.same_as or key, rank], self._inf[node.same_as or key, rank]
+            elif isinstance(node, Value):
+                try:
+                    for name, nan, inf in _in_encoded(key, self._source.value(key, node)):
+                        nans[name] += nan
+                        infs[name] += inf
+                except DamageError as error:
+                    damaged(error)
+            for name in nans:
+                if nans[name] or infs[name]:
+                    yield name if rank == _SHARED else f"{name}@{rank}", nans[name], infs[name]
+
+
+def _count_bits(dtype: str, data: bytes | memoryview) -> tuple[int, int]:
+    """The NaNs and the Infs. A complex number is NaN if either part is, and otherwise Inf if either part is."""
+    bits = _BITS.get(dtype)
+    if bits is None:
+        return 0, 0
+    nans = infs = 0
+    for at in range(0, len(data), _STEP):
+        numbers = np.frombuffer(data[at : at + _STEP], f"<u{ITEMSIZE[dtype] // bits.parts}") & bits.mask
+        if int(numbers.max()) >= (bits.inf or bits.first_nan):
+            is_nan = ((numbers >= bits.first_nan) & (numbers <= bits.last_nan)).reshape(-1, bits.parts).any(axis=1)
+            nans += int(np.count_nonzero(is_nan))
+            if bits.inf is not None:
+                infs += int(np.count_nonzero((numbers == bits.inf).reshape(-1, bits.parts).any(axis=1) & ~is_nan))
+    return nans, infs
+
+
+def _in_encoded(key: str, encoded: bytes) -> _Found:
+    if not any(tag in encoded for tag in (b'"float"', b'"tensor"', b'"numpy')):  # finite floats have no tag
+        return
+    try:
+        yield from _in_value(key, msgspec.json.decode(encoded))
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error, msgspec.MsgspecError) as error:
+        raise DamageError(f"The saved value of {keys.show(key)} is malformed: {str(error)[:200]}.") from None
+
+
+def _in_value(key: str, value: Any, named: bool = True) -> _Found:
+    """The members of a mapping get keys of their own, unless it lies in a sequence."""
+    if isinstance(value, list):
+        for item in value:
+            if isinstance(item, list | dict):
+                yield from _in_value(key, item, named=False)
+        return
+    if not isinstance(value, dict):
+        return
+    ((tag, body),) = value.items()
+    if tag == "float":
+        number = struct.unpack(">d", bytes.fromhex(body))[0]
+        yield key, int(math.isnan(number)), int(math.isinf(number))
+    elif tag == "complex":
+        parts = [found for part in body for found in _in_value(key, part)]
+        is_nan = any(nan for _, nan, _ in parts)
+        yield key, int(is_nan), int(not is_nan and any(inf for _, _, inf in parts))
+    elif tag == "tensor":
+        yield key, *_count_bits(body[0], base64.b64decode(body[2]))
+    elif tag in ("numpy", "numpy_scalar"):
+        if data := base64.b64decode(body[2]):
+            yield from _in_array(key, np.frombuffer(data, np.lib.format.descr_to_dtype(_descr(body[0]))))
+    elif named and tag in (*_MAPPINGS, *_NAMED_MAPPINGS):
+        for name, item in body if tag in _MAPPINGS else body[1]:
+            yield from _in_value(keys.join(key, keys.component(name)) if type(name) in (str, int) else key, item)
+    else:
+        yield from _in_value(key, body, named=False)
+
+
+def _descr(encoded: Any) -> Any:
+    if isinstance(encoded, dict):
+        return tuple(map(_descr, encoded["tuple"]))
+    return list(map(_descr, encoded)) if isinstance(encoded, list) else encoded
+
+
+def _in_array(key: str, array: np.ndarray[Any, Any]) -> _Found:
+    for field in array.dtype.names or ():
+        yield from _in_array(key, array[field])
+    if array.dtype.kind in "fc":
+        is_nan = np.isnan(array)
+        yield key, int(np.count_nonzero(is_nan)), int(np.count_nonzero(np.isinf(array) & ~is_nan))
