@@ -2,6 +2,8 @@ import functools
 import importlib.metadata
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -12,7 +14,8 @@ from packaging.version import Version
 from shardkeep._save import folder
 
 # The fork server starts with no knowledge of pytest's `pythonpath`.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+_SUPPORT = str(Path(__file__).parent / "support")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SUPPORT, os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +43,23 @@ def quick_folder(tmp_path_factory):
 @pytest.fixture
 def tmp_path(request, tmp_path):
     return request.getfixturevalue("quick_folder")() if _is_clocked(request) else tmp_path
+
+
+@pytest.fixture
+def in_process(monkeypatch, capsys):
+    """`diff` needs torch, which a new process takes seconds to import."""
+    from shardkeep._cli.main import main
+    from shardkeep._errors import log
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["shardkeep", *map(str, args)])
+        monkeypatch.setattr(log, "handlers", [])
+        monkeypatch.setattr(log, "propagate", True)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(args, ended.value.code, *capsys.readouterr())
+
+    return run
 
 
 def _is_clocked(request):

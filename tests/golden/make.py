@@ -1,4 +1,4 @@
-"""Write the golden checkpoint: `PYTHONPATH=tests python tests/golden/make.py NEW_DIRECTORY`.
+"""Write the golden checkpoint: `PYTHONPATH=tests/support python tests/golden/make.py NEW_DIRECTORY`.
 
 `v1` was made by this script. It stands for the checkpoints that users have, so it is never made again.
 """

@@ -1,4 +1,4 @@
-"""Write a golden checkpoint through each integration: `PYTHONPATH=tests python tests/golden/make_integrations.py NEW`.
+"""Write one checkpoint for each integration: `PYTHONPATH=tests/support python tests/golden/make_integrations.py NEW`.
 
 Each has its own layout of keys, which is as much a promise as the format. `v1-integrations` was made by this script,
 and is never made again.

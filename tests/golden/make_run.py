@@ -1,4 +1,4 @@
-"""Write a golden Checkpointer root: `PYTHONPATH=tests python tests/golden/make_run.py NEW_DIRECTORY`.
+"""Write a golden Checkpointer root: `PYTHONPATH=tests/support python tests/golden/make_run.py NEW_DIRECTORY`.
 
 `v1-run` was made by this script. It stands for the runs that users have, so it is never made again.
 """

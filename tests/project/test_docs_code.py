@@ -1,0 +1,184 @@
+"""The code on the pages under docs/ runs. The test of `some-page.md` is `test_some_page`, and runs all its blocks."""
+
+import importlib.util
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import nodes
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from folders import ROOT
+from megatron_ranks import with_megatron
+from object_store import s3, seaweed  # noqa: F401
+from ranks import run_ranks
+from safetensors.torch import load_file
+from states import exact
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+import shardkeep as sk
+
+# ruff: noqa: F811
+
+GPT = ROOT / "tests/fixtures/megatron/gpt_tp2_pp2"
+
+#: Pages whose blocks run beside the other tests of their subject.
+RUN_ELSEWHERE = {"README.md", "accelerate.md", "dcp.md", "guarantees.md", "lightning.md", "object-stores.md"}
+
+
+def blocks_of(page, language="python"):
+    return re.findall(
+        rf"^ *```(?:{language})\n(.*?)^ *```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE
+    )
+
+
+def commands_of(page):
+    lines = "".join(blocks_of(page, "sh|console")).splitlines()
+    return [
+        shlex.split(match[1], comments=True) for line in lines if (match := re.match(r"(?:\$ )?shardkeep (.*)", line))
+    ]
+
+
+def run(code, **names):
+    """Gives the names that the code leaves."""
+    names["__name__"] = "__main__"
+    exec("".join(code), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def work_in(tmp_path, monkeypatch):
+    """Ranks start in the directory that this process has."""
+    monkeypatch.chdir(tmp_path)
+
+
+def test_no_page_has_a_block_that_no_test_runs():
+    pages = {page.name for page in (ROOT / "docs").glob("*.md") if blocks_of(page.name, "python|py|pycon")}
+    run_here = {page for page in pages if f"test_{page.removesuffix('.md').replace('-', '_')}" in globals()}
+    assert pages - run_here <= RUN_ELSEWHERE
+    others = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py") if file != Path(__file__))
+    assert [page for page in pages - run_here if page not in others] == []
+
+
+def test_state():
+    def job(rank):  # in a process of its own, since it registers a class
+        return run(blocks_of("state.md"))["report"].loaded
+
+    assert run_ranks(1, job, init=False) == [["net/weight", "net/bias"]]
+
+
+def test_training():
+    def job(rank):
+        torch.multiprocessing.set_start_method("fork", force=True)
+        first, again = run(blocks_of("training.md")), run(blocks_of("training.md"))
+        assert (first["start"], again["start"]) == (0, 100)
+        assert exact(again["model"].state_dict()) == exact(first["model"].state_dict())
+        first["sampler"].load_state_dict(sk.read("run/step-00000080")["data"])
+        assert len(list(first["sampler"].track(first["loader"]))) == 20  # the loader of the second block
+
+    run_ranks(1, job, init=False)
+    assert sk.Checkpointer("run").steps() == [60, 80, 100]
+
+
+def test_async():
+    names = run(blocks_of("async.md"))
+    saved = sk.read(names["report"].path)
+    assert saved["optimizer"]["state"]["model.weight"]["step"] == 1
+    assert not torch.equal(saved["model"]["weight"], names["model"].weight)
+
+
+def test_node_local(tmp_path):
+    saving, loading = blocks_of("node-local.md")
+
+    def save(rank):
+        run(saving.replace("/nvme", f"{tmp_path}/node{rank // 2}"), sk=sk, state=nodes.state_of())
+
+    def load(rank):
+        state = nodes.state_of(dim=1, filled=False)
+        report = run(loading.replace("/nvme", f"{tmp_path}/node{2 - rank}"), sk=sk, state=state)["report"]
+        assert torch.equal(state["w"].tensor, nodes.part(nodes.SMALL, 1).tensor) and report.peer_bytes
+
+    run_ranks(4, save)
+    run_ranks(3, load)
+
+
+def test_tiers(s3, tmp_path):
+    code = "".join(blocks_of("tiers.md")).replace("s3://bucket/run", url := s3.url("run"))
+
+    def job(rank):
+        with run(code.replace("/nvme", f"{tmp_path}/node{rank}"))["ckpt"] as ckpt:
+            for step in range(1, 8):
+                ckpt.save(step, nodes.state_of(seed=step))
+
+    run_ranks(2, job)
+    assert sk.Checkpointer(url).steps()[-1] == 7
+    assert torch.equal(sk.read("node1/run/step-00000007")["w"], nodes.whole(nodes.SMALL, 7))
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_megatron(installed):
+    installing, saving = blocks_of("megatron.md")
+
+    def job(rank):
+        if installed:
+            run(installing)
+        names = run(saving.replace("shardkeep.megatron", "megatron.core") if installed else saving)
+        assert names["loaded"]["iteration"] == 100
+        return names["rows"].tolist()
+
+    if installed and not importlib.util.find_spec("megatron"):
+        pytest.skip("needs megatron-core")
+    rows = with_megatron(lambda run_ranks: run_ranks(2, job)) if installed else run_ranks(2, job)
+    assert sk.inspect("ckpt").format == "shardkeep" and sk.read("ckpt")["weight"].tolist() == rows[0] + rows[1]
+
+
+@pytest.fixture
+def megatron_run(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/iter_0000042").symlink_to(GPT / "checkpoint")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_other_formats(megatron_run):
+    with_dcp, *with_shardkeep = blocks_of("other-formats.md")
+
+    def fresh():
+        model = torch.nn.Linear(3, 2)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def held(model, optimizer, **_):
+        return exact([model.state_dict(), optimizer.state_dict()["state"]])
+
+    trained = fresh()
+    trained["model"](torch.ones(3)).sum().backward()
+    trained["optimizer"].step()
+    dcp.save(dict(zip(["model", "optim"], get_state_dict(*trained.values()), strict=True)), checkpoint_id="old")
+    assert held(**run(with_dcp, **fresh())) == held(**(ours := run(with_shardkeep, **fresh()))) == held(**trained)
+    assert sk.verify("new").ok and ours["saved"]["args"].num_layers
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_convert(megatron_run, in_process):
+    weights = {"w": torch.randn(3, 2)}
+    sk.save({"model": weights, "step": 3}, "ckpt")
+    dcp.save(weights, checkpoint_id="old-dcp")
+    os.symlink("gpt", "Qwen3-8B")  # a Hugging Face model, once the command before has written it
+    assert [in_process(*command).returncode for command in commands_of("convert.md")] == [0, 0, 0]
+    assert exact(load_file("export/model.safetensors")) == exact({"w": weights["w"].bfloat16()})
+    assert sk.inspect("start").format == "megatron"
+    assert exact(sk.read(run(blocks_of("convert.md"))["report"].path)) == exact(weights)
+
+
+def test_bench(in_process):
+    """A run is only planned here: the page names hosts, and 512 ranks."""
+    config = {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 12288, "num_hidden_layers": 36}
+    os.mkdir("Qwen3-8B")
+    Path("Qwen3-8B/config.json").write_text(json.dumps(config | {"vocab_size": 151936}))
+    commands = commands_of("bench.md")
+    assert {command[1] for command in commands} == {"datasize", "run"}
+    for command in commands:
+        done = in_process(*command, *["--what-if"] * (command[1] == "run"))
+        assert done.returncode == 0 and "would be refused" not in done.stdout, done

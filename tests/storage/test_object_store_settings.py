@@ -1,0 +1,174 @@
+"""URLs, credentials and profiles. Every client has dummy credentials and a loopback endpoint."""
+
+import base64
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+from folders import ROOT
+from object_store import KEY, SECRET, environment, s3, seaweed  # noqa: F401
+from ports import free_port
+from ranks import run_ranks
+
+import shardkeep as sk
+from shardkeep._storage.paths import directory_at
+
+# ruff: noqa: F811, SIM118
+
+
+@pytest.fixture
+def nowhere(monkeypatch):
+    pytest.importorskip("obstore")
+    endpoint = f"http://127.0.0.1:{free_port()}"
+    for name, value in environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+    return endpoint
+
+
+def refusal(work):
+    """All that a traceback would print of the error, less the test's own lines."""
+    with pytest.raises(sk.CheckpointError) as caught:
+        work()
+    assert type(caught.value) is sk.CheckpointError
+    return "".join(traceback.format_exception(type(caught.value), caught.value.with_traceback(None), None))
+
+
+def test_a_missing_bucket_and_wrong_credentials_have_their_own_messages(s3):
+    for call in (lambda url, **options: sk.save({"a": 1}, url, **options), sk.read, sk.verify):
+        assert "the bucket 'no-such-bucket' does not exist" in refusal(lambda: call("s3://no-such-bucket/c"))  # noqa: B023
+    assert "does not exist" in refusal(lambda: sk.Checkpointer("s3://no-such-bucket").restore({}))
+    for key, secret in [("wrong-key", SECRET), (KEY, "wrong-secret")]:
+        options = {"access_key_id": key, "secret_access_key": secret}
+        text = refusal(lambda: sk.load({}, s3.url(), storage_options=options))  # noqa: B023
+        assert "refused the credentials" in text and key not in text and secret not in text
+
+
+def test_a_missing_extra_is_named(nowhere, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    assert "pip install 'shardkeep[cloud]'" in refusal(lambda: sk.read("s3://bucket/c"))
+
+
+@pytest.mark.clocked
+def test_credentials_reach_no_log_error_or_object(s3, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-token")  # of other keys, so it must not be sent with these
+    options = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    report = sk.save({"a": 1}, s3.url(), storage_options=options)
+    texts = [repr(report), repr(sk.inspect(s3.url(), storage_options=options))]
+    texts += [s3.get(key).decode("latin-1") for key in s3.keys()]
+    for status in ("400", "403", "503"):
+        s3.proxy.fail(status)
+        texts.append(refusal(lambda: directory_at(s3.url(), None, 0.5).names()))
+        texts.append(refusal(lambda: sk.save({"a": 1}, s3.url(), timeout=0.5)))
+        s3.proxy.heal()
+    texts.append(refusal(lambda: sk.read(s3.url(), storage_options=options | {"skip_signature": SECRET})))
+    assert not [text for text in [*texts, caplog.text] if KEY in text or SECRET in text or "dummy-token" in text]
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "advice"),
+    [
+        ("s3://", None, "s3://bucket/prefix"),
+        ("s3://key:hunter2@bucket/c", None, "no credentials"),
+        ("az://box/c?sig=hunter2", None, "no credentials"),
+        ("s3://bucket/a/../c", None, "'..'"),
+        (Path("s3://bucket/c"), None, "not a Path"),
+        ("ftp://bucket/c", None, "s3://, gs:// or az://"),
+        ("s3://bucket/c", "hunter2", "must be a dict"),
+        ("s3://bucket/c", {"secrett": "hunter2"}, "secrett"),
+        ("s3://bucket/c", {"secret_access_key": "hunter2"}, "needs both"),
+        ("s3://bucket/c", {"endpoint": "http://key:hunter2@127.0.0.1"}, "no credentials"),
+        ("s3://bucket/c", {"profile": "absent"}, "'absent' is in neither"),
+    ],
+)
+def test_bad_settings_are_explained_without_their_secrets(nowhere, url, options, advice):
+    text = refusal(lambda: directory_at(url, options))
+    assert advice in text and "hunter2" not in text
+
+
+@pytest.fixture
+def profiles(s3, tmp_path, monkeypatch):
+    """The environment's keys are wrong, so only those of a profile get through."""
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    return tmp_path / "AWS_CONFIG_FILE", tmp_path / "AWS_SHARED_CREDENTIALS_FILE"
+
+
+def test_profiles_give_keys_and_endpoint_in_the_order_of_aws(s3, profiles, monkeypatch):
+    config, credentials = profiles
+    keys, other = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n", s3.new_proxy()
+    config.write_text(f"[profile lab]\nregion = us-east-1\nendpoint_url = {other.endpoint}\ns3 =\n  a = 1\n")
+    credentials.write_text(f"[default]\n{keys}[lab]\n{keys}")
+    sk.save({"a": 1}, s3.url(), storage_options={"profile": "lab"})
+    assert "refused the credentials" in refusal(lambda: sk.read(s3.url()))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert sk.read(s3.url()) == {"a": 1} and not other.requests
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert sk.read(s3.url()) == {"a": 1} and other.requests
+
+
+def test_the_example_of_the_page_runs(s3, profiles, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    profiles[1].write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
+    page = (ROOT / "docs" / "object-stores.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("s3://bucket", s3.url()), {})
+    assert sk.verify(s3.url("ckpt")).ok and sk.verify(s3.url("run/step-00000001")).ok
+
+
+def test_a_broken_profile_is_explained(s3, profiles, monkeypatch):
+    config, _ = profiles
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    for text, advice in [
+        ("[profile lab]\nsso_session = x\n", "pip install botocore"),
+        ("[profile lab]\naws_access_key_id = hunter2\n", "needs aws_access_key_id and"),
+        ("[profile lab]\nhunter2\n", "Check its syntax"),
+    ]:
+        config.write_text(text)
+        message = refusal(lambda: directory_at(s3.url(), {"profile": "lab"}))
+        assert advice in message and "hunter2" not in message
+
+
+def test_a_profile_may_get_its_keys_from_a_program(s3, profiles, tmp_path):
+    pytest.importorskip("botocore")
+    (tmp_path / "keys").write_text(json.dumps({"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET}))
+    profiles[0].write_text(f"[profile lab]\ncredential_process = cat {tmp_path / 'keys'}\n")
+    s3.put("f", b"1")
+    assert directory_at(s3.url(), {"profile": "lab"}).names() == ["f"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("gs", {"bearer_token": "dummy"}),
+        ("az", {"account_name": "dummy", "account_key": base64.b64encode(b"dummy").decode()}),
+    ],
+)
+def test_google_and_azure_clients_are_built_for_the_endpoint(nowhere, scheme, options):
+    directory = directory_at(f"{scheme}://bucket//run/", options | {"endpoint": nowhere}).child("c")
+    store = directory._bucket.uploader
+    assert directory.location == f"{scheme}://bucket/run/c" and nowhere in store.config.values()
+    assert type(store).__name__ == {"gs": "GCSStore", "az": "AzureStore"}[scheme]
+
+
+def test_a_forked_child_raises_where_obstore_would_hang(s3):
+    url = s3.url()
+
+    def job(rank):
+        directory_at(url).names()
+        if (child := os.fork()) == 0:
+            try:
+                directory_at(url).names()
+            except sk.CheckpointError as error:
+                os._exit(7 * ("'spawn'" in str(error)))
+            os._exit(1)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert run_ranks(1, job) == [7]
