@@ -68,9 +68,9 @@ class ThreadJob:
             "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         self.channels = [Channel(self.store, rank, size) for rank in range(size)]
-        self.meters = [Meter(channel.link) for channel in self.channels]
+        self.meters = [Meter(channel.client) for channel in self.channels]
         for channel, meter in zip(self.channels, self.meters, strict=True):
-            channel.link = meter
+            channel.client = meter
 
     def run(self, work):
         """Give `work(channel)` for each rank. The meters then hold the counts of this run alone."""

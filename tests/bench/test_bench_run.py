@@ -307,7 +307,7 @@ def test_data_does_not_compress_or_repeat():
 def test_eviction_empties_the_cache_or_says_that_it_could_not(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(bytes(1 << 20))
-    assert evict([str(path)], lambda: None).resident == (1 << 20) * checks._is_tmpfs(tmp_path)
+    assert evict([str(path)]).resident == (1 << 20) * checks._is_tmpfs(tmp_path)
     with tempfile.TemporaryFile(buffering=0, dir="/dev/shm") as kept:
         kept.write(bytes(1 << 20))
-        assert evict([f"/proc/self/fd/{kept.fileno()}"], lambda: None).resident == 1 << 20
+        assert evict([f"/proc/self/fd/{kept.fileno()}"]).resident == 1 << 20

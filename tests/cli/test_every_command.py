@@ -281,16 +281,21 @@ def test_a_dumb_terminal_gets_no_escapes(home):
 @pytest.mark.parametrize("args", [*map(line, MOVES_BYTES), ["verify", "saved.pt", "--finite"]], ids=" ".join)
 def test_the_meter_rises_within_a_file(run, monkeypatch, args):
     torch.save({"w": torch.ones(3 << 20)}, "saved.pt")
-    told = []
-    monkeypatch.setattr(progress.Progress, "__call__", lambda self, done, total: told.append(done / total))
+    told, count = [], progress.Bar.count
+
+    def noting(bar, *args, **options):
+        count(bar, *args, **options)
+        told.extend([bar.done / bar.total] if bar.total else [])
+
+    monkeypatch.setattr(progress.Bar, "count", noting)
     assert run(*args).returncode == 0
     assert told == sorted(told) and (told[0], told[-1]) == (0, 1) and any(0.2 < share < 0.8 for share in told)
 
 
 def test_the_bar_fits_any_width():
-    meter = progress.Progress("Verifying")
+    meter = progress.Bar("Verifying")
     assert meter.line(80) == "Verifying... 0:00"
-    meter(3 << 40, 4 << 40)
+    meter.count(3 << 40, limit=4 << 40, total=4 << 40)
     assert all(len(meter.line(width)) <= width for width in range(120)) and "75%" in meter.line(10)
 
 

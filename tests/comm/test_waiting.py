@@ -15,6 +15,7 @@ from ranks import Job, StoreProcess, run_ranks
 
 import shardkeep
 from shardkeep import CheckpointError, StateError
+from shardkeep import _progress as progress
 from shardkeep._comm import store_collective
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.posix_files import PosixReader, PosixWriter
@@ -69,10 +70,10 @@ def slow_storage(folder, operation, slow_rank):
 def work_before_the_meeting(folder, rank, seconds, **options):
     """Save with a file that takes long to hash."""
 
-    def crawl(_, progress):
+    def crawl(_):
         for _ in range(int(seconds * 10)):
             time.sleep(0.1)
-            progress()
+            progress.tick()
 
     (folder / "vocabulary").write_text("a b")
     before_each(UserFiles, "claims", crawl)

@@ -91,7 +91,7 @@ def test_offers_replies_and_a_manifest_beyond_the_stores_limit_travel_in_pieces(
 
     def job(channel):
         state = {name: Shard(torch.tensor([n + channel.rank]), (2,), (channel.rank,)) for n, name in enumerate(names)}
-        assert len(LocalPlan(state).blobs(False, lambda: None)[0]) > STORE_LIMIT
+        assert len(LocalPlan(state).blobs(False)[0]) > STORE_LIMIT
         threads.save(channel, state, tmp_path)
         with StoreCollective(channel, Identity("save"), 60) as call:
             return call.exchange([], lambda blobs: Reply(common)) == common
@@ -139,7 +139,7 @@ def test_ranges_of_a_flat_buffer_share_one_outline_and_are_each_written_once():
         return LocalPlan(state | {"tied": state["t3"]})
 
     local_plans = list(map(local_plan, range(16)))
-    blobs = [each.blobs(False, lambda: None) for each in local_plans]
+    blobs = [each.blobs(False) for each in local_plans]
     assert len({each[0] for each in blobs}) == 1
     planned = plan_globally(blobs)
     assert planned.plan.tree["tied"].same_as == "t3"

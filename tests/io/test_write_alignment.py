@@ -21,7 +21,7 @@ from shardkeep._storage.paths import directory_at
 
 def write(tmp_path, tensors):
     items = [WriteItem(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
-    write_file(directory_at(tmp_path), "file", 0, items, Fence(), lambda: None)
+    write_file(directory_at(tmp_path), "file", 0, items, Fence())
     return safetensors.torch.load_file(tmp_path / "file")
 
 

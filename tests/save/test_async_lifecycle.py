@@ -21,6 +21,7 @@ from ports import free_port
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
+from shardkeep import _progress as progress
 from shardkeep._io import block_writes
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.pipeline import Save
@@ -161,14 +162,14 @@ def test_a_thread_that_cannot_start_fails_the_save_and_not_the_next(tmp_path):
 @pytest.mark.clocked
 def test_an_abort_on_one_rank_stops_all_and_leaves_the_earlier_checkpoint(aborter, dead, tmp_path):
     def rank(rank):
-        def endless(directory, name, rank, items, fence, progress):
+        def endless(*args):
             if rank != dead:
-                write_file(directory, name, rank, items, fence, progress)
+                write_file(*args)
             store.add("writing", 1)
             if rank == dead:
                 os._exit(9)
             while True:
-                progress()
+                progress.tick()
                 time.sleep(0.005)
 
         state = {"x": sk.Shard(torch.ones(1), (3,), (rank,))}

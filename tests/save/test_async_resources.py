@@ -228,7 +228,7 @@ def test_pinned_memory_is_unpinned_after_its_last_copy_has_gone(monkeypatch):
     monkeypatch.setattr(arena, "_unpin", lambda mapping, *_: unpinned.append(mapping.closed))
     own = arena.Arena()
     own.reserve([mock.Mock(nbytes=4096, is_cuda=True)])
-    (copy,) = own.copy([torch.ones(8)], None, lambda: None)
+    (copy,) = own.copy([torch.ones(8)], None)
     del own
     assert unpinned == [] and copy.tolist() == [1] * 8
     del copy

@@ -28,7 +28,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkeep as sk
 from shardkeep._formats import dcp_writer
-from shardkeep._tools.convert import convert_with_meter
+from shardkeep._progress import Progress, reporting_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -240,6 +240,19 @@ def test_only_an_empty_directory_is_replaced_and_damage_leaves_nothing(to, sourc
     assert sorted(os.listdir(tmp_path)) == ["dst", "file", "src"]
 
 
+def convert_with_meter(source, target, to, meter):
+    """Call `meter` with the bytes done and their total, whenever either rises."""
+
+    class Metered(Progress):
+        def count(self, done, *, limit=0, total=0):
+            super().count(done, limit=limit, total=total)
+            if limit or total:
+                meter(self.done, self.total)
+
+    with reporting_to(Metered()):
+        sk.convert(source, target, to=to)
+
+
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_kill_leaves_no_target_and_the_next_run_clears_up(to, source, tmp_path):
     def killed(rank):
@@ -247,7 +260,7 @@ def test_a_kill_leaves_no_target_and_the_next_run_clears_up(to, source, tmp_path
             if done == total:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        convert_with_meter(source, tmp_path / "dst", to, None, None, None, None, meter)
+        convert_with_meter(source, tmp_path / "dst", to, meter)
 
     with Job(1, killed, init=False) as job:
         assert job.results() == [Died(-signal.SIGKILL)]
@@ -262,7 +275,7 @@ def test_of_two_runs_to_one_target_the_later_fails(source, tmp_path):
             sk.convert(source, tmp_path / "dst", to="hf")
 
     with pytest.raises(sk.ExistsError):
-        convert_with_meter(source, tmp_path / "dst", "dcp", None, None, None, None, meter)
+        convert_with_meter(source, tmp_path / "dst", "dcp", meter)
     assert sorted(os.listdir(tmp_path)) == ["dst", "src"] and os.listdir(tmp_path / "dst") == ["model.safetensors"]
 
 

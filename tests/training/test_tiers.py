@@ -61,7 +61,7 @@ def slow_root():
         def dawdle():
             entered.set()
             while not released.wait(0.01):
-                saving.call.progress()
+                saving.call.progress.tick()
 
         saving.call.run(dawdle, "dawdling")
         return real(saving, *args)

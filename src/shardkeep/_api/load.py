@@ -117,21 +117,21 @@ def read(
     """
 
     def work() -> dict[Any, Any]:
-        with contextlib.closing(open_source(path, call.progress, storage_options)) as source:
+        with contextlib.closing(open_source(path, storage_options)) as source:
             if keys is None and isinstance(source, NativeSource):
                 for name, record in source.manifest.user_files.items():
                     file = source.file(source.manifest.user_file_name(name), record.size)
-                    check_user_file(file, record, call.progress)
-            return read_tree(source, keys, call.progress)
+                    check_user_file(file, record)
+            return read_tree(source, keys)
 
     with Collective("read", DEFAULT_TIMEOUT) as call:
         return call.run(work, f"reading {path}")
 
 
-def read_tree(source: Source, keys: str | Iterable[str] | None, progress: Callable[[], None]) -> dict[Any, Any]:
+def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any]:
     builder = Builder(Saved(source), Classes())
     tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
-    Reads(source, builder.read_items).run(Fence(), progress)
+    Reads(source, builder.read_items).run(Fence())
     if buffers := [repr(key) for key in builder.differing_buffers]:
         log.warning("These buffers differed by rank, and are given as the first rank had them: %s.", some(buffers))
     return tree

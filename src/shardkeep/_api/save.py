@@ -115,12 +115,12 @@ def warm_staging(
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
         local_plan = LocalPlan(state)
-        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1, call.progress), "describing the state")
+        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
         call.exchange(blobs, lambda local_plans: Reply(parts=plan_globally(local_plans).parts), memo="offer")
         assignments, replica_indexes = call.parts(*part_names(blobs, call.rank))
         items = local_plan.share(assignments, replica_indexes, call.rank).items
         arena = Arena.take(staging_bytes)
-        with call.excused():
+        with call.progress.waiting():
             call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
         arena.release()
         call.exchange()

@@ -6,10 +6,11 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN
 from shardkeep._storage.posix import reporting
@@ -29,10 +30,10 @@ class Eviction(msgspec.Struct):
     direct: int = 0
 
 
-def evict(paths: Iterable[str], progress: Callable[[], None]) -> Eviction:
+def evict(paths: Iterable[str]) -> Eviction:
     found = Eviction()
     for path in paths:
-        progress()
+        progress.tick()
         with reporting("evict", path), contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             descriptor = file.fileno()
             status = os.fstat(descriptor)

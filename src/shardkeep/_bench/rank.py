@@ -196,7 +196,7 @@ class _Rank:
             return transfer(folder.child(checks.checkpoint_name(step.checkpoint)), step.checkpoint, started)
         with Collective(step.action, self._settings.timeout) as call:
             doing = f"working in {folder.location} ({step.action})"
-            return call.run(lambda: self._work_in(folder, step, call.progress), doing)
+            return call.run(lambda: self._work_in(folder, step), doing)
 
     def _set_up(self, step: Step) -> int:
         """Gives the Store's port, once this process has one."""
@@ -213,7 +213,7 @@ class _Rank:
                 self._transfers = transfers.Transfers(self._settings, self._rank, parts, host_name(), process.store)
             return 0 if process.store is None else int(process.store.port)
 
-    def _work_in(self, folder: Directory, step: Step, progress: Callable[[], None]) -> object:
+    def _work_in(self, folder: Directory, step: Step) -> object:
         mark = f".bench-mark-{self._process.token[:8]}-{{}}".format
         if step.action == "mark":
             folder.make()
@@ -229,11 +229,11 @@ class _Rank:
             for name in map(checks.checkpoint_name, step.numbers):
                 # The manifest goes first, so that what an interruption leaves does not look whole.
                 for entry in sorted(folder.names(name), key=lambda entry: not entry.endswith(".json")):
-                    folder.empty(f"{name}/{entry}", progress=progress)
+                    folder.empty(f"{name}/{entry}")
                     folder.remove(f"{name}/{entry}")
                 folder.remove(name)
         else:
             top = folder.path(checks.checkpoint_name(step.checkpoint))
             paths = sorted(os.path.join(below, name) for below, _, names in os.walk(top) for name in names)
-            return cache.evict(paths[step.numbers.index(self._rank) :: len(step.numbers)], progress)
+            return cache.evict(paths[step.numbers.index(self._rank) :: len(step.numbers)])
         return None

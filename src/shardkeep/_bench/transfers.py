@@ -102,7 +102,7 @@ class Transfers:
         call = self._call("save", number)
         with Save(call) as save, call:
             options, local_plan = SaveOptions(directory, UserFiles(None)), LocalPlan(self._state)
-            blobs = call.run(lambda: local_plan.blobs(call.world_size == 1, call.progress), "describing the state")
+            blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
             share = local_plan.share(*save.plan(blobs, options), call.rank)
             items = [item._replace(data=partial(data.fill, item.name)) for item in share.items]
             save.size = sum(item.size for item in items)
@@ -123,7 +123,7 @@ class Transfers:
         with contextlib.ExitStack() as stack, self._call("load", number) as call:
             source = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory)))).source
             doing = f"reading {directory.location}"
-            call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count, call.progress), doing)
+            call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count), doing)
             done = time.monotonic()
             call.exchange()
         return Measured(sum(sizes), time.monotonic() - started, done - started)

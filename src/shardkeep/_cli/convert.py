@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -45,10 +45,12 @@ def convert(
     Exit status: 0 DST is written, 1 SRC is damaged, 2 bad usage or cannot run.
     """
     with progress.showing("Converting") as meter:
-        from shardkeep._tools.convert import convert_with_meter
+        from shardkeep._tools.convert import convert as convert_checkpoint
 
         source = sources[0] if len(sources) == 1 else sources
-        report = convert_with_meter(source, target, to, key, dtype, max_shard_size, None, meter)
+        report = convert_checkpoint(
+            source, target, to=cast(Any, to), key=key, dtype=dtype, max_shard_size=max_shard_size
+        )
     if as_json:
         output.print_json(report)
     else:

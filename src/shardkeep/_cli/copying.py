@@ -34,7 +34,7 @@ def copy(sources: Sources, target: Target, as_json: Json = False) -> Status:
     with progress.showing("Copying") as meter:
         from shardkeep._tools import copy
 
-        report = copy.gather(sources, target, meter)
+        report = copy.gather(sources, target)
     return _show(report, meter.took, as_json)
 
 
@@ -68,7 +68,7 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
     dist.init_process_group("gloo", timeout=timedelta(seconds=DEFAULT_TIMEOUT))
     try:
         with progress.showing("Copying", wanted=dist.get_rank() == 0) as meter:
-            report = gather_from_ranks(sources[0], target, meter)
+            report = gather_from_ranks(sources[0], target)
     finally:
         dist.destroy_process_group()
     return _show(report, meter.took, as_json) if report else Status.FINE

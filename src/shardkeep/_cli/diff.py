@@ -33,10 +33,10 @@ def diff(
 
     Exit status: 0 the same, 1 different or damaged, 2 bad usage or cannot run.
     """
-    with progress.showing("Comparing") as meter:
-        from shardkeep._tools.diff import diff_with_meter
+    with progress.showing("Comparing"):
+        from shardkeep._tools.diff import diff as compare
 
-        report = diff_with_meter(a, b, None, meter)
+        report = compare(a, b)
     if as_json:
         output.print_json(report, ok=report.ok)
     elif report.ok:

@@ -90,9 +90,9 @@ def _read(
 
     with Collective("inspect", DEFAULT_TIMEOUT) as call:
         doing = f"opening {some(paths, 4)}"
-        info, source = call.run(lambda: describe(paths, call.progress), doing)
+        info, source = call.run(lambda: describe(paths), doing)
         chosen = _matching(info.entries, globs) if globs else info.entries
-        cuts = call.run(lambda: layouts_of(source, chosen, call.progress), doing) if layouts else None
+        cuts = call.run(lambda: layouts_of(source, chosen), doing) if layouts else None
     return info, source, chosen, cuts
 
 

@@ -10,23 +10,25 @@ from collections.abc import Iterator
 
 from shardkeep._cli import output
 from shardkeep._cli.output import size
+from shardkeep._progress import Progress, reporting_to
 
 _TICK = 0.2  # seconds; work that is over sooner and has no size shows nothing
 _BAR = 20
 
 
-class Progress:
-    """A `Meter`. Until it is told a size, it shows only the time taken."""
+class Bar(Progress):
+    """A `Progress` with a line to show. Until a size is expected, the line has only the time taken."""
 
     def __init__(self, doing: str) -> None:
+        super().__init__()
         self._doing = doing
         self._started = time.monotonic()
         self._moving_since: float | None = None
-        self._bytes = 0, 0
 
-    def __call__(self, done: int, total: int) -> None:
-        self._moving_since = self._moving_since or time.monotonic()
-        self._bytes = done, total
+    def count(self, done: int, *, limit: int = 0, total: int = 0) -> None:
+        if total:
+            self._moving_since = self._moving_since or time.monotonic()
+        super().count(done, limit=limit, total=total)
 
     @property
     def took(self) -> str:
@@ -34,11 +36,11 @@ class Progress:
 
     @property
     def has_size(self) -> bool:
-        return self._bytes[1] > 0
+        return self.total > 0
 
     def line(self, width: int) -> str:
         """The most that fits in `width`."""
-        now, (done, total) = time.monotonic(), self._bytes
+        now, done, total = time.monotonic(), self.done, self.total
         if not total or self._moving_since is None:
             return f"{self._doing}... {_clock(now - self._started)}"[:width]
         rate = done / max(now - self._moving_since, 1e-3)
@@ -52,11 +54,12 @@ class Progress:
 
 
 @contextlib.contextmanager
-def showing(doing: str, wanted: bool = True) -> Iterator[Progress]:
+def showing(doing: str, wanted: bool = True) -> Iterator[Bar]:
     """Keep the line up to date until the block ends, and then erase it."""
-    progress, ended = Progress(doing), threading.Event()
+    progress, ended = Bar(doing), threading.Event()
     if not wanted or not output.is_terminal(sys.stderr):
-        yield progress
+        with reporting_to(progress):
+            yield progress
         return
 
     def draw() -> None:
@@ -69,7 +72,8 @@ def showing(doing: str, wanted: bool = True) -> Iterator[Progress]:
     painter = threading.Thread(target=keep_drawing, name="shardkeep-progress", daemon=True)
     painter.start()
     try:
-        yield progress
+        with reporting_to(progress):
+            yield progress
         if progress.has_size:
             draw()
     finally:

@@ -35,10 +35,10 @@ def verify(paths: Paths, finite: Finite = False, everything: All = False, as_jso
 
     Exit status: 0 whole and sound, 1 damaged, incomplete or not finite, 2 bad usage or cannot run.
     """
-    from shardkeep._tools.verify import verify_with_meter
+    from shardkeep._tools.verify import verify as check
 
     with progress.showing("Verifying") as meter:
-        report = verify_with_meter(paths, finite, None, meter)
+        report = check(paths, finite=finite)
     if as_json:
         output.print_json(report, ok=report.ok)
     else:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, TypeVar
 
+from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError, as_checkpoint_error
+from shardkeep._progress import Progress
 
 T = TypeVar("T")
 
@@ -35,10 +36,6 @@ class Reply:
 Decide = Callable[[list[Sequence[bytes]]], Reply]
 
 
-class Stopped(Exception):
-    """Unwinds work whose call has already failed. Callers never see it."""
-
-
 class Collective:
     """Use it as a context manager: whatever is raised inside becomes the same `CheckpointError` on every rank.
 
@@ -56,21 +53,19 @@ class Collective:
         self.settled = True
         #: What `rounds` is once the vote has passed. None until this rank votes.
         self.commit_round: int | None = None
-        self.stopped = False
+        self.progress = Progress()
         #: What a call leaves for this rank's next ones with the same group.
         self.kept: dict[str, Any] = {}
         self._interruption: CheckpointError | None = None
         self._wake = threading.Event()
         self._poll_interval = 0.1  # seconds between looks at work that is under way
-        self._steps = 0
-        self._excuses: list[None] = []
         self._parts: dict[str, bytes] = {}
 
     def __enter__(self) -> Collective:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.stopped = True
+        self.progress.stopped = True
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):
             raise as_checkpoint_error(error) from error
 
@@ -100,50 +95,35 @@ class Collective:
         return [self._parts[name] for name in names]
 
     def run(self, work: Callable[[], T], doing: str) -> T:
-        """Give `work()`, which runs on another thread and must call `progress` at least once a `timeout`."""
+        """Give `work()`, which runs on another thread and must call `progress.tick` at least once a `timeout`."""
         future: Future[T] = Future()
 
         def target(future: Future[T]) -> None:
             try:
-                future.set_result(work())
+                with progress.reporting_to(self.progress):
+                    future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
 
         threading.Thread(target=target, args=(future,), name="shardkeep-work", daemon=True).start()
-        steps, since = self._steps, time.monotonic()
+        ticks, since = self.progress.ticks, time.monotonic()
         try:
             while not wait([future], self._poll_interval).done:
                 self._check_interruption()
-                moved = self._steps != steps or bool(self._excuses)
+                moved = self.progress.ticks != ticks or self.progress.is_waiting
                 if moved:
-                    steps, since = self._steps, time.monotonic()
+                    ticks, since = self.progress.ticks, time.monotonic()
                 elif time.monotonic() - since > self.timeout:
                     raise CheckpointError(f"No progress in {self.timeout:g} s while {doing}. Is the storage stalled?")
                 self._while_working(moved)
         except BaseException:
-            self.stopped = True
+            self.progress.stopped = True
             wait([future], _GRACE)
             raise
         try:
             return future.result()
         finally:
             del future  # a raised error would otherwise hold this frame, and the tensors in it, in a cycle
-
-    def progress(self) -> None:
-        """Say that work goes on. Raises `Stopped` if it should not."""
-        self._steps += 1
-        if self.stopped:
-            raise Stopped
-
-    @contextlib.contextmanager
-    def excused(self) -> Iterator[None]:
-        """Count a wait that has its own deadline, or plain computing, as progress."""
-        self._excuses.append(None)
-        try:
-            yield
-        finally:
-            self._steps += 1
-            self._excuses.pop()
 
     def interrupt(self, error: CheckpointError) -> None:
         """From any thread: make the call fail with `error` at its next wait."""

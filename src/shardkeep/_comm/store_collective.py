@@ -263,7 +263,7 @@ class StoreCollective(Collective):
     def _decide(self, decide: Decide, blobs: list[Sequence[bytes]]) -> Reply:
         if self.world_size <= 64 and sum(len(blob) for each in blobs for blob in each) < 1 << 20:
             return decide(blobs)  # too quick to need a heartbeat
-        with self.excused():
+        with self.progress.waiting():
             return self.run(lambda: decide(blobs), "planning")
 
     def _resolve(self, arrivals: list[Arrival], memo: str) -> list[Sequence[bytes]]:
@@ -312,7 +312,7 @@ class StoreCollective(Collective):
         return any(map(self._identity.is_ahead_of, (verdict.callers or {}).values()))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.stopped = True
+        self.progress.stopped = True
         channel = self.channel
         urgent = error is not None and (not isinstance(error, Exception) or self._wake.is_set())
         try:

@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardkeep._comm import gloo
-from shardkeep._comm.collective import Stopped
 from shardkeep._comm.gloo import GlooPair
 from shardkeep._comm.store_client import StoreLost
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error
+from shardkeep._progress import Stopped
 
 Request = tuple[Any, ...]
 
@@ -102,7 +102,7 @@ class Transport:
             self._connections[peer] = connection
             connection.users += 1
         try:
-            with self._call.excused(), connection.room:
+            with self._call.progress.waiting(), connection.room:
                 lane = connection.lanes.pop()
                 try:
                     self._ask(peer, connection, lane, messages, buffer)
@@ -145,7 +145,7 @@ class Transport:
         return self._lost.setdefault(peer, CheckpointError(f"{what} {who}. {advice} ({cause})", ranks=[peer]))
 
     def _check(self) -> None:
-        if self._closed.is_set() or self._call.stopped:
+        if self._closed.is_set() or self._call.progress.stopped:
             raise Stopped
 
     def _connect(self, peer: int) -> GlooPair:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any, NamedTuple
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box, Shape, flat_boxes, intersect
 from shardkeep._core.dtypes import ITEMSIZE
@@ -49,8 +50,8 @@ class DcpSource(ForeignSource):
     format = "dcp"
     checks = CRC
 
-    def __init__(self, directories: Sequence[Directory], progress: Callable[[], None]) -> None:
-        super().__init__(directories, directories[0].location, progress)
+    def __init__(self, directories: Sequence[Directory]) -> None:
+        super().__init__(directories, directories[0].location)
         self.listing = METADATA
         self._ranges: dict[tuple[str, Shape | None], Range] = {}
         self._stored: dict[str, list[tuple[str, Range]]] = {}
@@ -67,7 +68,7 @@ class DcpSource(ForeignSource):
             self.metadata: dict[str, Any] = root.state
             self._list_ranges(self.metadata["storage_data"])
             for name, entry in self.metadata["state_dict_metadata"].items():
-                progress()
+                progress.tick()
                 if entry.name.endswith(":BytesStorageMetadata"):
                     self.add_object(name, self._range(name, None))
                 else:
@@ -194,7 +195,7 @@ class DcpSource(ForeignSource):
             step = -(-len(ordered) // _LOOKERS)
             runs = [ordered[at : at + step] for at in range(0, len(ordered), step)]
             with ThreadPoolExecutor(len(runs), "shardkeep-io") as pool:
-                list(pool.map(lambda run: [self._chunk(*job) for job in run], runs))
+                list(pool.map(progress.inherited(lambda run: [self._chunk(*job) for job in run]), runs))
         else:
             for job in ordered:
                 self._chunk(*job)
@@ -220,7 +221,7 @@ class DcpSource(ForeignSource):
     def check(self, name: str) -> None:
         for key, stored in sorted(self._stored.get(name, ()), key=lambda each: each[1]):
             with self.parsing(name, key):
-                if not self.archive(stored).check(self.progress) and self.checks == CRC:
+                if not self.archive(stored).check() and self.checks == CRC:
                     self.checks = NO_CRC
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box, flat_span, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
@@ -94,7 +95,7 @@ def write_megatron(
     _write(directory, entries, values, reader, {"mcore_data": notes})
     values.warn()
     for name, data in ("common.pt", pickled), ("metadata.json", msgspec.json.encode(_MEGATRON_BACKENDS)):
-        write_parts(directory, name, [Part.of_bytes(data)], reader.progress)
+        write_parts(directory, name, [Part.of_bytes(data)])
 
 
 def add_tracker(directory: Directory, iteration: object, reader: Reader) -> None:
@@ -114,7 +115,7 @@ def add_tracker(directory: Directory, iteration: object, reader: Reader) -> None
         )
     directory.sync(folder)
     text = str(iteration) if is_resumed else folder
-    write_parts(directory, TRACKER, [Part.of_bytes(text.encode())], reader.progress)
+    write_parts(directory, TRACKER, [Part.of_bytes(text.encode())])
 
 
 def _write(
@@ -137,7 +138,7 @@ def _write(
         sizes[name] += size + -size % ALIGNMENT
 
     for key, value in entries.items():
-        reader.progress()
+        progress.tick()
         if not isinstance(value, MappedTensor):
             described[key] = dcp.BytesStorageMetadata()
             store(dcp.MetadataIndex(key), [Part.of_bytes(values.archive(repr(key), value))])
@@ -150,11 +151,11 @@ def _write(
         described[key] = dcp.TensorStorageMetadata(properties, torch.Size(value.shape), chunks)
     run_jobs(
         [name for name in names if sizes[name]],
-        lambda name, buffer: write_parts(directory, name, files[name], reader.progress, in_order=True),
+        lambda name, buffer: write_parts(directory, name, files[name], in_order=True),
     )
     metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())))
     vars(metadata).update(extras, version="1.0.0")  # the same file from every torch: 2.8 has no such field
-    write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))], reader.progress)
+    write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))])
 
 
 def _chunks(view: MappedTensor) -> Iterator[tuple[Box, MappedTensor]]:

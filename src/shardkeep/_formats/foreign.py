@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box
 from shardkeep._core.tree import Branch, Node, Tensor, Tree, Value
@@ -47,8 +48,8 @@ class ForeignSource:
     #: What `check` can tell, in words.
     checks = ""
 
-    def __init__(self, directories: Sequence[Directory], location: str, progress: Callable[[], None]) -> None:
-        self.directories, self.location, self.progress = directories, location, progress
+    def __init__(self, directories: Sequence[Directory], location: str) -> None:
+        self.directories, self.location = directories, location
         self.tree: Tree = {keys.ROOT: Branch("dict")}
         self.world_size = 1
         #: The data files, with the least size that each must have.
@@ -124,7 +125,7 @@ class ForeignSource:
                 raise DamageError(f"{self.path(name)} is cut short: it has {max(sizes):,} bytes, and needs {least:,}.")
             places = self.directories if len(self.directories) == 1 else self.holders(name)
             self._files.setdefault(name, StoredFile(name, max(sizes), lambda: places))
-            self.progress()
+            progress.tick()
         return self._files[name]
 
     def read(self, file: StoredFile, offset: int, size: int) -> bytes:
@@ -143,7 +144,7 @@ class ForeignSource:
         return pages[offset - start : offset - start + size]
 
     def _fetch(self, file: StoredFile, offset: int, size: int) -> bytes:
-        self.progress()
+        progress.tick()
         with self._lock:
             self._open[file] = None
             if len(self._open) > _MOST_OPEN:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -30,10 +30,8 @@ class HfSource(ForeignSource):
     format = "hf"
     checks = "the headers, the sizes, and that every byte can be read; with no hashes, changed values go unnoticed"
 
-    def __init__(
-        self, directories: Sequence[Directory], name: str, location: str, progress: Callable[[], None]
-    ) -> None:
-        super().__init__(directories, location, progress)
+    def __init__(self, directories: Sequence[Directory], name: str, location: str) -> None:
+        super().__init__(directories, location)
         self.listing = name
         if name.endswith(".json"):
             self._add_indexed(name)

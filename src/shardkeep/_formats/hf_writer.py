@@ -62,7 +62,7 @@ def write(directory: Directory, tensors: dict[str, MappedTensor], shard_size: in
         _write_shard(directory, name, shard, reader)
         homes |= dict.fromkeys(shard, name)
     index = as_json({"metadata": {"total_size": reader.total}, "weight_map": homes})
-    write_parts(directory, "model.safetensors.index.json", [Part.of_bytes(index)], reader.progress)
+    write_parts(directory, "model.safetensors.index.json", [Part.of_bytes(index)])
 
 
 def _write_shard(directory: Directory, file: str, tensors: dict[str, MappedTensor], reader: Reader) -> None:
@@ -75,4 +75,4 @@ def _write_shard(directory: Directory, file: str, tensors: dict[str, MappedTenso
     framed = frame_header(header)
     if len(framed) - 8 > MAX_HEADER_BYTES:
         raise StateError(f"{file} would have more tensors than its header can list. Choose smaller shards.")
-    write_parts(directory, file, [Part.of_bytes(framed), *parts], reader.progress)
+    write_parts(directory, file, [Part.of_bytes(framed), *parts])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from shardkeep._core import keys
@@ -50,7 +50,7 @@ def backend_of(directory: Directory) -> str | None:
 class MegatronSource(DcpSource):
     format = "megatron"
 
-    def __init__(self, directories: Sequence[Directory], progress: Callable[[], None]) -> None:
+    def __init__(self, directories: Sequence[Directory]) -> None:
         backend = next(filter(None, map(backend_of, directories)), None)
         location = directories[0].location
         if backend is None:
@@ -64,7 +64,7 @@ class MegatronSource(DcpSource):
                 "Load it with Megatron Core 0.15 or older, and save it as torch_dist."
             )
         self._common: Range | None = None
-        super().__init__(directories, progress)
+        super().__init__(directories)
         #: The keys of the sharded tensors and objects. All else at the top of the tree is common state.
         self.sharded_keys = frozenset(self.tree) - {keys.ROOT}
         if self._common is None:

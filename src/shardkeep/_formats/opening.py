@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError, DamageError
 from shardkeep._formats import registry
 from shardkeep._formats.native import discovery
@@ -56,7 +57,7 @@ def directories_of(path: Paths, storage_options: StorageOptions = None) -> list[
     return list({directory.location: directory for directory in directories}.values())
 
 
-def open_checkpoint(path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None) -> Opened:
+def open_checkpoint(path: Paths, storage_options: StorageOptions = None) -> Opened:
     directories = directories_of(path, storage_options)
     manifest = discovery.find(directories).manifest
     assert manifest is not None
@@ -67,7 +68,7 @@ def open_checkpoint(path: Paths, progress: Callable[[], None], storage_options: 
         copies[name] = []
         for directory, names in listed:
             if not name.startswith(f"{manifest.save_id}/") or name.split("/")[1] in names:
-                progress()
+                progress.tick()
                 try:
                     directory.check(name, size)
                     copies[name].append(directory)
@@ -75,13 +76,10 @@ def open_checkpoint(path: Paths, progress: Callable[[], None], storage_options: 
                     if directory.size(name) is not None:
                         faults[name] = str(error)
     source = NativeSource(manifest, directories[0].location, copies.__getitem__)
-    source.on_progress = progress
     return Opened(source, directories, copies, faults)
 
 
-def open_any(
-    path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None
-) -> Opened | ForeignSource:
+def open_any(path: Paths, storage_options: StorageOptions = None) -> Opened | ForeignSource:
     """A checkpoint of any format, which may lack some of its data files."""
     directories = directories_of(path, storage_options)
     seen = [each for directory in directories if (each := registry.detect(directory))]
@@ -90,11 +88,11 @@ def open_any(
     if differing := [each for each in seen if each.format != seen[0].format]:
         raise _not_one(seen[0].location, differing[0].location)
     if not seen or seen[0].format == registry.NATIVE:
-        return open_checkpoint(directories, progress, storage_options)  # type: ignore[arg-type]
+        return open_checkpoint(directories, storage_options)  # type: ignore[arg-type]
     others = [directory for directory in directories if directory.location != seen[0].location]
-    source = registry.open_foreign(seen[0], others, progress)
+    source = registry.open_foreign(seen[0], others)
     for other in seen[1:]:
-        if registry.open_foreign(other, directories, progress).digest.digest() != source.digest.digest():
+        if registry.open_foreign(other, directories).digest.digest() != source.digest.digest():
             raise _not_one(source.location, other.location)
     return source
 
@@ -103,9 +101,9 @@ def _not_one(first: str, second: str) -> CheckpointError:
     return CheckpointError(f"{first} and {second} hold different checkpoints. Give one.")
 
 
-def open_source(path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None) -> Source:
+def open_source(path: Paths, storage_options: StorageOptions = None) -> Source:
     """A whole checkpoint of any format."""
-    opened = open_any(path, progress, storage_options)
+    opened = open_any(path, storage_options)
     if isinstance(opened, Opened):
         return opened.whole()
     for name in opened.data_files:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardkeep._errors import CheckpointError, NotFoundError, some
@@ -113,7 +113,7 @@ def _detect_file(path: Directory) -> Seen | None:
     return None
 
 
-def open_foreign(seen: Seen, others: Sequence[Directory], progress: Callable[[], None]) -> ForeignSource:
+def open_foreign(seen: Seen, others: Sequence[Directory]) -> ForeignSource:
     """`others` are further directories that may hold some of its files."""
     from shardkeep._formats import dcp, hf, megatron
     from shardkeep._formats.torch_save import reader
@@ -121,10 +121,10 @@ def open_foreign(seen: Seen, others: Sequence[Directory], progress: Callable[[],
     directories = [seen.directory, *others]
     source: ForeignSource
     if seen.format == "torch":
-        source = reader.TorchSource(seen.directory, seen.name, progress)
+        source = reader.TorchSource(seen.directory, seen.name)
     elif seen.format == "hf":
-        source = hf.HfSource(directories, seen.name, seen.location, progress)
+        source = hf.HfSource(directories, seen.name, seen.location)
     else:
-        source = (megatron.MegatronSource if seen.format == "megatron" else dcp.DcpSource)(directories, progress)
+        source = (megatron.MegatronSource if seen.format == "megatron" else dcp.DcpSource)(directories)
     source.close()
     return source

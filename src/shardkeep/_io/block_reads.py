@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import whole
 from shardkeep._errors import DamageError
 from shardkeep._formats.native.datafile import Index, read_index
@@ -72,27 +73,25 @@ def whole_file(file: StoredFile, index: Index, block_size: int) -> list[ReadRequ
     return merge(ranges)
 
 
-def check_data_file(file: StoredFile, record: DataFile, block_size: int, progress: Callable[[], None]) -> None:
+def check_data_file(file: StoredFile, record: DataFile, block_size: int) -> None:
     """Raise `DamageError` unless the header, the table and every block match their hashes."""
     index = read_index(file, record, block_size)
-    run_reads(whole_file(file, index, block_size), lambda request, buffer: None, progress)
+    run_reads(whole_file(file, index, block_size), lambda request, buffer: None)
 
 
-def run_reads(
-    requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffer], None], progress: Callable[[], None]
-) -> None:
+def run_reads(requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffer], None]) -> None:
     """Call `use` for each span once it is in a slot and verified. A file is closed after its last span."""
     left: dict[StoredFile, list[None]] = {}
     for request in requests:
         left.setdefault(request.file, []).append(None)
 
     def read(request: ReadRequest, buffer: Buffer) -> None:
-        progress()
+        progress.tick()
         fetch(request, buffer)
         left[request.file].pop()
         if not left[request.file]:
             request.file.release()
-        progress()  # a read that comes back after its call has failed must not touch the target
+        progress.tick()  # a read that comes back after its call has failed must not touch the target
         use(request, buffer)
 
     try:
@@ -111,6 +110,7 @@ def _fetch(request: ReadRequest, buffer: Buffer, reader: Reader, where: str) -> 
     view, size = buffer.view, request.stop - request.base
     if reader.read_into(request.base, view[: align_up(size)]) < size:
         raise DamageError(f"{where} is cut short.")
+    progress.tick(size)
     for key, chunk, start, stop, _ in request.ranges:
         hashes, block_size = chunk.hashes, chunk.block_size
         if not hashes:

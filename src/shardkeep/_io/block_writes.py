@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 import torch
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core import gc_pause
 from shardkeep._formats.native import datafile
 from shardkeep._formats.native.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
@@ -87,7 +88,7 @@ def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
 
 
 def write_file(
-    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence, progress: Callable[[], None]
+    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence
 ) -> tuple[DataFile, array[int]]:
     """Write and sync one file, and give its record and the hashes of its blocks. The caller syncs its directory."""
     with gc_pause.paused():
@@ -98,16 +99,16 @@ def write_file(
     carries = _carries(jobs, len(header), end)
 
     def write_job(number: int, buffer: Buffer) -> None:
-        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, fence, progress)
+        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, fence)
 
-    progress()
+    progress.tick()
     writer = directory.create(name, size)
     try:
         write_bytes(writer, 0, header)
         run_jobs(range(len(jobs)), write_job)
         table = hashes.tobytes()
         write_bytes(writer, carries[-1].offset, carries[-1].receive() + table)
-        progress()
+        progress.tick()
         writer.finish()
     finally:
         writer.close()
@@ -123,14 +124,14 @@ def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
         writer.write(offset + at, buffer[: align_up(len(piece))])
 
 
-def digests(tensors: Sequence[torch.Tensor], fence: Fence, progress: Callable[[], None]) -> list[bytes]:
+def digests(tensors: Sequence[torch.Tensor], fence: Fence) -> list[bytes]:
     """A hash of each tensor's row-major bytes."""
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].element_size())  # keeps each aligned
     items = [WriteItem("", "", (), tensors[number].nbytes, tensors[number]) for number in order]
     jobs, hashes = _plan(items, 0)
 
     def hash_job(job: _Job, buffer: Buffer) -> None:
-        progress()
+        progress.tick()
         in_place = [_own_memory(item, start, stop) for item, start, stop in job.ranges]
         if any(view is None for view in in_place):
             _fill(job, buffer, 0, fence)
@@ -195,11 +196,10 @@ def _write_job(
     writer: Writer,
     hashes: array[int],
     fence: Fence,
-    progress: Callable[[], None],
 ) -> None:
     lead, size = job.offset - before.offset, after.offset - before.offset
     try:
-        progress()
+        progress.tick()
         view = None if lead else _in_place(job)
         if view is None:
             view = buffer.view

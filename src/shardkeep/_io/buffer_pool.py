@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from shardkeep import _progress as progress
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN
 
@@ -56,7 +57,7 @@ def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], None], threads: int = 
     helpers = []
     with contextlib.suppress(RuntimeError):  # at a limit on threads; raising would close files under those that run
         for _ in range(min(threads, len(jobs)) - 1):
-            helper = threading.Thread(target=work, name="shardkeep-io", daemon=True)
+            helper = threading.Thread(target=progress.inherited(work), name="shardkeep-io", daemon=True)
             helper.start()
             helpers.append(helper)
     if jobs:

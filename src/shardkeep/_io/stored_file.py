@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError, DamageError, log
 from shardkeep._formats.native.manifest import UserFile
 from shardkeep._storage import buffers
@@ -31,6 +32,7 @@ def read_exactly(reader: Reader, offset: int, size: int, where: str) -> bytes:
         wanted = min(len(buffer), stop - at)
         if reader.read_into(at, buffer[: align_up(wanted)]) < wanted:
             raise DamageError(f"{where} is cut short.")
+        progress.tick(wanted)
         parts.append(bytes(buffer[max(0, offset - at) : wanted]))
     return b"".join(parts)
 
@@ -92,13 +94,12 @@ class StoredFile:
                 self._lock.release()
 
 
-def check_user_file(file: StoredFile, record: UserFile, progress: Callable[[], None]) -> str:
+def check_user_file(file: StoredFile, record: UserFile) -> str:
     """The path of the first sound copy."""
 
     def check(reader: Reader, where: str) -> str:
         digest = xxhash.xxh3_64()
         for piece in _pieces(reader, record.size, where):
-            progress()
             digest.update(piece)
         if digest.hexdigest() != record.hash:
             raise DamageError(f"{where} is damaged: it does not match its hash.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -52,7 +52,7 @@ class Reads:
         self.bytes = sum(block_range.stop - block_range.start for block_range in ranges)
         self.touched = False
 
-    def run(self, fence: Fence, progress: Callable[[], None]) -> None:
+    def run(self, fence: Fence) -> None:
         def scatter(request: ReadRequest, buffer: Buffer) -> None:
             self.touched = True
             with Copier(buffer, fence) as copier:
@@ -71,7 +71,7 @@ class Reads:
                     for at, sub_box, part, item in use:
                         copier.to_box(shift + at, DTYPES[item.node.dtype], sub_box, part, item.target, item.box)
 
-        run_reads(self.requests, scatter, progress)
+        run_reads(self.requests, scatter)
 
 
 def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:
@@ -116,19 +116,17 @@ def _strided_ranges(chunk: Chunk, item: ReadItem, part: Box | None) -> Iterator[
         yield from _strided_ranges(chunk, item, Box(tuple(offset), tuple(shape)))
 
 
-def read_box(
-    source: Source, key: str, node: Tensor, box: Box, dtype: torch.dtype, progress: Callable[[], None]
-) -> torch.Tensor:
+def read_box(source: Source, key: str, node: Tensor, box: Box, dtype: torch.dtype) -> torch.Tensor:
     target = torch.empty(box.shape, dtype=dtype, device="cpu")
-    Reads(source, [ReadItem(key, node, box, target)]).run(Fence(), progress)
+    Reads(source, [ReadItem(key, node, box, target)]).run(Fence())
     return target
 
 
-def check_equal(source: Source, expected: Sequence[ReadItem], progress: Callable[[], None]) -> None:
+def check_equal(source: Source, expected: Sequence[ReadItem]) -> None:
     """Raise unless tensors that were filled under another name also hold what was saved under this one."""
     for key, node, box, target in expected:
         for sub_box in split_box(box, STEP_BYTES // target.element_size()):
-            saved = read_box(source, key, node, sub_box, target.dtype, progress)
+            saved = read_box(source, key, node, sub_box, target.dtype)
             held = torch.empty_like(saved).copy_(target.detach()[sub_box.within(box)])
             if not torch.equal(saved.view(-1).view(torch.uint8), held.view(-1).view(torch.uint8)):
                 raise StateError(

@@ -77,7 +77,7 @@ def _look(call: Collective, directory: Directory, *, looks: bool) -> tuple[Seen 
 
 
 def _open(call: Collective, seen: Seen) -> ForeignSource:
-    return call.run(lambda: open_foreign(seen, [], call.progress), f"opening {seen.location}")
+    return call.run(lambda: open_foreign(seen, []), f"opening {seen.location}")
 
 
 def _open_after_first(call: Collective, directory: Directory, seen: Seen | None) -> ForeignSource:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core import keys
 from shardkeep._core.tree import Ranges, as_ranges
@@ -146,7 +147,7 @@ def _all_is_here(call: Collective, directory: Directory, manifest: Manifest, is_
         if (is_first or len(files) <= _FEW) and not _listed(directory, dict(files)).issuperset(dict(files)):
             return b""
         for name, size in dict(files[call.rank :: call.world_size] + others).items():
-            call.progress()
+            progress.tick()
             if directory.size(name) != size:
                 return b""
         return b"1" + directory.identity().partition(":")[2].encode()  # each host numbers its devices in its own way
@@ -168,7 +169,7 @@ def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all
         faults = {}
         for position, (number, name) in enumerate(list(present.items())):
             if len(present) <= _FEW or position % _FEW == call.rank % _FEW:
-                call.progress()
+                progress.tick()
                 try:
                     directory.check(name, sizes[name])
                 except DamageError as error:

@@ -42,12 +42,11 @@ class PeerFiles:
         self._open: dict[int, StoredFile] = {}
         self._lock = threading.Lock()
         self._buffers = threading.Semaphore(THREADS)
-        self._stripes = Stripes(self._read_here, lambda: call.stopped)
+        self._stripes = Stripes(self._read_here, lambda: call.progress.stopped)
         self._own = next((each for each in located.listings or () if _contains(each.ranks, call.rank)), None)
         self._holders = Holders(located.listings or ())
         self.peer_bytes = 0
         self.source = NativeSource(located.manifest, located.directory.location, self.locations)
-        self.source.on_progress = call.progress
         self._transport: Transport | None = None
         if len(located.listings or ()) > 1:
             self._start_transport()
@@ -66,17 +65,17 @@ class PeerFiles:
 
     def user_files(self) -> dict[str, str]:
         """A checked local path for each file that was saved with `files=`. Those that lie elsewhere are fetched."""
-        located, progress, paths = self._located, self._call.progress, {}
+        located, paths = self._located, {}
         for name, record in located.manifest.user_files.items():
             stored = located.manifest.user_file_name(name)
             path, file = located.directory.path(stored), self.source.file(stored, record.size)
             is_here = self._sees(stored) and not located.directory.is_object_store
             if located.listings is None and not located.is_first:
                 paths[name] = path  # another rank checks this very file
-            elif is_here and check_user_file(file, record, progress) == path:
+            elif is_here and check_user_file(file, record) == path:
                 paths[name] = path
             else:
-                paths[name] = fetch_user_file(file, record, located.directory, progress)
+                paths[name] = fetch_user_file(file, record, located.directory)
         return paths
 
     def _sees(self, name: str) -> bool:
@@ -133,7 +132,7 @@ class PeerFiles:
     def read_stripe(self, owner: int, request: Request, buffer: memoryview) -> int:
         if owner != self._call.rank:
             return self.ask(owner, request, buffer)
-        with self._call.excused(), self._serve(owner, request) as data:
+        with self._call.progress.waiting(), self._serve(owner, request) as data:
             buffer[: len(data)] = data
             return len(data)
 
@@ -164,7 +163,7 @@ class PeerFiles:
         try:
             return file.attempt(read)
         finally:
-            if self._open.get(number) is not file or self._call.stopped:
+            if self._open.get(number) is not file or self._call.progress.stopped:
                 file.release()
 
 

@@ -82,7 +82,7 @@ class Load:
         peer_files, doing = self._peer_files, f"reading {source.location}"
 
         def read_now(read_items: list[ReadItem]) -> None:
-            Reads(source, read_items).run(Fence(), call.progress)
+            Reads(source, read_items).run(Fence())
 
         match = call.run(lambda: Match(capture, source, options, call.rank, call.world_size, read_now), doing)
         asked_by_any = self._pool_requests(match, source)
@@ -102,8 +102,8 @@ class Load:
         planned = time.monotonic()
 
         def read() -> None:
-            reads.run(fence, call.progress)
-            check_equal(source, match.expected, call.progress)
+            reads.run(fence)
+            check_equal(source, match.expected)
 
         self._touched = lambda: reads.touched or call.world_size > 1
         try:
@@ -135,7 +135,7 @@ class Load:
             return capture, source
 
         def read_whole(key: str, node: Tensor) -> torch.Tensor:
-            return read_box(source, key, node, whole(node.shape), DTYPES[node.dtype], self.call.progress)
+            return read_box(source, key, node, whole(node.shape), DTYPES[node.dtype])
 
         doing = f"reading {source.location}"
         return capture, self.call.run(lambda: Fitted(source, style, read_whole).fit(capture, options.rename), doing)

@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
-from shardkeep._comm.collective import Reply, Stopped
+from shardkeep._comm.collective import Reply
 from shardkeep._core import gc_pause
 from shardkeep._core.tree import Ranges, as_ranges
 from shardkeep._io.buffer_pool import REQUEST, borrowed_buffer
+from shardkeep._progress import Stopped
 
 STRIPE = REQUEST
 _TEAM = 16  # more would need as many connections, and neighbouring ranks are usually on one node

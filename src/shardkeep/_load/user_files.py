@@ -9,10 +9,10 @@ import secrets
 import stat
 import tempfile
 import time
-from collections.abc import Callable
 
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError
 from shardkeep._formats.native.manifest import UserFile
@@ -23,10 +23,10 @@ from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
 
 
-def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, progress: Callable[[], None]) -> str:
+def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory) -> str:
     """Give a node that lacks a saved file its own copy: where it belongs if that can be written, or else in /tmp."""
     if directory.is_object_store:
-        return _download(file, record, progress)
+        return _download(file, record)
     probe = f"{keys.parent(file.name)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     try:
         directory.make(keys.parent(probe))
@@ -35,11 +35,11 @@ def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory, pr
     except CheckpointError:
         directory = directory_at(tempfile.mkdtemp(prefix="shardkeep-"))
     with replacing(directory, file.name) as scratch:  # ranks of one node race to do this
-        copy_user_file(file, record, directory, scratch, progress)
+        copy_user_file(file, record, directory, scratch)
     return directory.path(file.name)
 
 
-def _download(file: StoredFile, record: UserFile, progress: Callable[[], None]) -> str:
+def _download(file: StoredFile, record: UserFile) -> str:
     """Copies are kept by content, so the ranks of a node and the steps of a run share one."""
     with reporting("create a directory in", tempfile.gettempdir()):
         top = os.path.join(tempfile.gettempdir(), f"shardkeep-{os.getuid()}")
@@ -53,11 +53,11 @@ def _download(file: StoredFile, record: UserFile, progress: Callable[[], None]) 
     directory, name = directory_at(top), f"{folder}/{file.name.rpartition('/')[2]}"
     try:
         while not _try_lock(lock):
-            progress()  # the holder has a deadline of its own
+            progress.tick()  # the holder has a deadline of its own
             time.sleep(0.02)
-        if not is_valid(directory, name, record, 0, progress):
+        if not is_valid(directory, name, record, 0):
             with replacing(directory, name) as scratch:
-                copy_user_file(file, record, directory, scratch, progress)
+                copy_user_file(file, record, directory, scratch)
     finally:
         os.close(lock)
     return directory.path(name)

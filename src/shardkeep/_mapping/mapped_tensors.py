@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import Shape, flat_boxes, whole
 from shardkeep._core.dtypes import ITEMSIZE, is_lossless
 from shardkeep._core.tree import Tensor
@@ -90,11 +91,11 @@ def concatenate(views: Sequence[MappedTensor]) -> MappedTensor:
 
 
 class Reader:
-    """Reads views for the threads of a writer. `meter` is told the bytes done and the bytes expected."""
+    """Reads views for the threads of a writer."""
 
-    def __init__(self, source: Source, progress: Callable[[], None], meter: Callable[[int, int], None]) -> None:
-        self.source, self.progress, self._meter = source, progress, meter
-        self.tensors = self.total = self._done = 0
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.tensors = self.total = 0
         self._planning = threading.Lock()
         self._windowing = threading.Lock()
         self._windows: dict[tuple[MappedTensor, int], memoryview] = {}
@@ -102,7 +103,7 @@ class Reader:
 
     def expect(self, views: Sequence[MappedTensor]) -> None:
         self.tensors, self.total = len(views), sum(view.nbytes for view in views)
-        self._meter(0, self.total)
+        progress.expect(self.total)
 
     def filler(self, view: MappedTensor) -> Fill:
         return partial(self._fill, view)
@@ -129,9 +130,7 @@ class Reader:
         if view in self._narrow or not self._read(view, start, buffer, give_up=may_window):
             self._narrow.add(view)
             self._through_windows(view, start, buffer)
-        with self._planning:
-            self._done += len(buffer)
-            self._meter(self._done, self.total)
+        progress.advance(len(buffer))
 
     def _through_windows(self, view: MappedTensor, start: int, buffer: memoryview) -> None:
         """A few rows of a tensor cut into many columns cost a whole hashed block of each. So read far more at once."""
@@ -175,7 +174,7 @@ class Reader:
             return False
         for request in list(reads.requests):  # one at a time: threads of threads would each take a slot of the ring
             reads.requests = [request]
-            reads.run(Fence(), self.progress)
+            reads.run(Fence())
         for key, wide, part in casts:
             _narrow(key, wide, part, view.dtype)
         return True

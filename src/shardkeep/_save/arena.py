@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._io.buffer_pool import Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, copy_memory, is_dense, is_flat, pin
@@ -78,7 +79,7 @@ class Arena:
         if self._memory:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
 
-    def copy(self, tensors: Sequence[torch.Tensor], fence: Fence, progress: Callable[[], None]) -> list[torch.Tensor]:
+    def copy(self, tensors: Sequence[torch.Tensor], fence: Fence) -> list[torch.Tensor]:
         """Contiguous copies of non-empty tensors."""
         self.reserve(tensors)
         copies: dict[int, torch.Tensor] = {}
@@ -92,7 +93,7 @@ class Arena:
         def copy_batch(batch: list[tuple[torch.Tensor, torch.Tensor]], buffer: Buffer) -> None:
             with Copier(buffer, fence) as copier:
                 for target, source in batch:
-                    progress()
+                    progress.tick()
                     if is_flat(source):
                         copy_memory(target.data_ptr(), source.data_ptr(), source.nbytes)
                     else:

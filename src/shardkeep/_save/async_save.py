@@ -174,7 +174,7 @@ class PendingSave:
     def _prepare(self, state: Any, options: SaveOptions, overlap: bool, cap: int | None) -> Callable[[], SaveReport]:
         saving, call = self._saving, self._call
         local_plan = LocalPlan(state)
-        blobs = local_plan.blobs(call.world_size == 1, lambda: None)
+        blobs = local_plan.blobs(call.world_size == 1)
         options.files.freeze()
         with gc_pause.paused():
             saving.reuse = Reuse(options.earlier, options.directory, local_plan) if options.earlier else None

@@ -6,12 +6,13 @@ import contextlib
 import secrets
 import socket
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 import msgspec
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import DamageError, ExistsError, printable
 from shardkeep._formats.native import discovery
@@ -31,13 +32,8 @@ from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 def duplicate(
     source: NativeSource,
     target: Directory,
-    progress: Callable[[], None],
-    around_file: Callable[[int], contextlib.AbstractContextManager[None]],
 ) -> int:
-    """Give the bytes copied. Files that are there and sound stay, so this completes a part or resumes a copy.
-
-    The work on each file is done inside `around_file(its size)`.
-    """
+    """Give the bytes copied. Files that are there and sound stay, so this completes a part or resumes a copy."""
     manifest = source.manifest
     there = discovery.look(target).summary
     if there.generation and there.save_id != manifest.save_id:
@@ -51,14 +47,14 @@ def duplicate(
     user_files = {manifest.user_file_name(name): record for name, record in manifest.user_files.items()}
     files: dict[str, DataFile | UserFile] = {record.name: record for record in manifest.data_files} | user_files
     for name, record in files.items():
-        with around_file(record.size):
-            if is_valid(target, name, record, manifest.block_size, progress):
+        with progress.reading(record.size):
+            if is_valid(target, name, record, manifest.block_size):
                 continue
             with replacing(target, name) as scratch:
                 if isinstance(record, UserFile):
-                    copy_user_file(source.file(name, record.size), record, target, scratch, progress)
+                    copy_user_file(source.file(name, record.size), record, target, scratch)
                 else:
-                    copy_data_file(source, record, target, scratch, progress)
+                    copy_data_file(source, record, target, scratch)
             copied += record.size
     for parent in {parent for name in files for parent in keys.lineage(keys.parent(name))}:
         target.sync(parent)
@@ -67,7 +63,7 @@ def duplicate(
         place = SavedDirectory(socket.gethostname(), printable(target.location), ((0, manifest.world_size),))
         folder.publish(manifests.encode(msgspec.structs.replace(manifest, places=[place])), manifest.generation)
         target.sync()
-    folder.remove_superseded(manifest.generation, [], progress)
+    folder.remove_superseded(manifest.generation, [])
     return copied
 
 
@@ -86,25 +82,21 @@ def replacing(directory: Directory, name: str) -> Iterator[str]:
         directory.remove(scratch)
 
 
-def is_valid(
-    directory: Directory, name: str, record: DataFile | UserFile, block_size: int, progress: Callable[[], None]
-) -> bool:
+def is_valid(directory: Directory, name: str, record: DataFile | UserFile, block_size: int) -> bool:
     if directory.size(name) != record.size:
         return False
     file = StoredFile(name, record.size, lambda: [directory])
     try:
         if isinstance(record, UserFile):
-            check_user_file(file, record, progress)
+            check_user_file(file, record)
         else:
-            check_data_file(file, record, block_size, progress)
+            check_data_file(file, record, block_size)
     except DamageError:
         return False
     return True
 
 
-def copy_data_file(
-    source: NativeSource, record: DataFile, target: Directory, name: str, progress: Callable[[], None]
-) -> None:
+def copy_data_file(source: NativeSource, record: DataFile, target: Directory, name: str) -> None:
     index, file = source.index(record), source.file(record.name, record.size)
     requests = whole_file(file, index, source.manifest.block_size)
     table = array("Q", index.hashes).tobytes()
@@ -116,7 +108,7 @@ def copy_data_file(
         number, request = job
         pages = align_down(request.stop - request.base)
         try:
-            progress()
+            progress.tick()
             fetch(request, buffer)
             lead = tails[number].result()
             buffer.view[: len(lead)] = lead
@@ -140,9 +132,7 @@ def copy_data_file(
         file.release()
 
 
-def copy_user_file(
-    file: StoredFile, record: UserFile, target: Directory, name: str, progress: Callable[[], None]
-) -> None:
+def copy_user_file(file: StoredFile, record: UserFile, target: Directory, name: str) -> None:
     def copy(reader: Reader, where: str) -> None:
         if not target.is_object_store:
             target.remove(name)
@@ -150,7 +140,7 @@ def copy_user_file(
         try:
             digest = xxhash.xxh3_64()
             for offset in range(0, record.size, REQUEST):
-                progress()
+                progress.tick()
                 block_range = read_exactly(reader, offset, min(REQUEST, record.size - offset), where)
                 digest.update(block_range)
                 write_bytes(writer, offset, block_range)

@@ -142,7 +142,7 @@ class Publisher:
             return None
 
         def clear() -> None:
-            folder.remove_superseded(generation, verdict.supersedes, call.progress)
+            folder.remove_superseded(generation, verdict.supersedes)
 
         if verdict.places > 1:
             self._give_up_on(call.run(prepare, doing) if folder.leads else None)

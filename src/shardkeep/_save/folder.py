@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from shardkeep._errors import CheckpointError, ExistsError, log, name_ranks
 from shardkeep._formats.native import discovery
@@ -21,9 +21,9 @@ PREPARED = ".prepared"
 _CLEAN_UP_WAIT = 0.4
 
 
-def remove_save(directory: Directory, save_id: str, progress: Callable[[], None] = lambda: None) -> None:
+def remove_save(directory: Directory, save_id: str) -> None:
     """The marker goes last, so that `gc` can tell what a crash here leaves. Of a link, only the link goes."""
-    directory.empty(save_id, MARKER, progress)
+    directory.empty(save_id, MARKER)
     directory.remove(save_id)
 
 
@@ -124,7 +124,7 @@ class SaveFolder:
     def _overtaken(self) -> ExistsError:
         return ExistsError(f"Another job committed a checkpoint at {self.directory.location} during this save.")
 
-    def remove_superseded(self, generation: int, save_ids: Sequence[str], progress: Callable[[], None]) -> None:
+    def remove_superseded(self, generation: int, save_ids: Sequence[str]) -> None:
         """Manifests go first, so that what a crash leaves never looks whole."""
         directory = self.directory
         try:
@@ -137,7 +137,7 @@ class SaveFolder:
             if older:
                 directory.sync()
             for save_id in set(save_ids).intersection(names):
-                remove_save(directory, save_id, progress)
+                remove_save(directory, save_id)
         except CheckpointError as error:
             log.warning("The new checkpoint is whole, but the one before it could not be removed. %s", error)
 

@@ -7,12 +7,12 @@ every tensor is the same is linked. Expectation only decides the grouping; conte
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from shardkeep._comm.collective import Collective
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._formats.native.manifest import DataFile
 from shardkeep._io.block_writes import WriteItem, digests
@@ -38,9 +38,9 @@ class SavedFiles:
     files: list[tuple[DataFile, list[_Entry]]] = field(default_factory=list)
 
 
-def link_file(call: Collective, target: Directory, name: str, size: int, source: Directory, source_name: str) -> bool:
+def link_file(target: Directory, name: str, size: int, source: Directory, source_name: str) -> bool:
     """An object store copies in one long request, with a deadline of its own. A filesystem has none."""
-    with contextlib.nullcontext() if isinstance(target, PosixDirectory) else call.excused():
+    with contextlib.nullcontext() if isinstance(target, PosixDirectory) else progress.waiting():
         return target.link(name, size, source, source_name)
 
 
@@ -62,13 +62,13 @@ class Reuse:
         }
 
     def sort(
-        self, items: Sequence[WriteItem], fence: Fence, progress: Callable[[], None]
+        self, items: Sequence[WriteItem], fence: Fence
     ) -> tuple[list[tuple[DataFile, list[WriteItem]]], list[list[WriteItem]]]:
         """The earlier files that still hold, each with its items, and the other items in groups."""
         tensors = {_entry(item): item for item in items if isinstance(item.data, torch.Tensor)}
         steady = [entry for entry, item in tensors.items() if entry in self.earlier.digests and self._group(item)]
         data = [tensor for entry in steady if isinstance(tensor := tensors[entry].data, torch.Tensor)]
-        self._note(steady, digests(data, fence, progress))
+        self._note(steady, digests(data, fence))
         same = {entry for entry in steady if not self.memory.changing[entry]}
         kept = [(file, entries) for file, entries in self.earlier.files if same.issuperset(entries)]
         linked = {entry for _, entries in kept for entry in entries}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from shardkeep._errors import DamageError
@@ -142,7 +142,7 @@ def uncommit(directory: Directory) -> bool:
     return bool(generations)
 
 
-def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str], progress: Callable[[], None]) -> None:
+def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]) -> None:
     """For the owner of a checkpoint, who has asked all nodes: remove every save but `save_id`, which may be empty.
 
     A save is spared if a manifest here names it, or if its writer is seen to run and is not known to have `failed`.
@@ -159,6 +159,6 @@ def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]
             directory.remove_file(manifests.file_name(generation))
     for name in dead:
         if name != here.save_id:
-            remove_save(directory, name, progress)
+            remove_save(directory, name)
     if not save_id:
         directory.remove_if_empty()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class LocalPlan:
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
 
     @gc_pause.paused()
-    def blobs(self, alone: bool, progress: Callable[[], None]) -> EncodedPlan:
+    def blobs(self, alone: bool) -> EncodedPlan:
         flat, ties = self.flat, Ties()
         structure: Structure = {}
         cuts: dict[object, tuple[int, Cut]] = {}
@@ -102,7 +102,7 @@ class LocalPlan:
             overlay[held.key] = plans.TensorItem(held.dtype, cut, held.rule, -1, tie, held.numpy)
         if not alone:
             pieces = [(content, piece) for content, held in loose for piece in held.pieces]
-            for (content, _), digest in zip(pieces, digests([p for _, p in pieces], self.fence, progress), strict=True):
+            for (content, _), digest in zip(pieces, digests([p for _, p in pieces], self.fence), strict=True):
                 contents[content] += digest
         return EncodedPlan(*map(_encode, (structure, [cut for _, cut in cuts.values()], contents, overlay)))
 

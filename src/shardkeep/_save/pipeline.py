@@ -117,7 +117,7 @@ class Save:
 
     def run(self, local_plan: LocalPlan, options: SaveOptions) -> SaveReport:
         call = self.call
-        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1, call.progress), "describing the state")
+        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
         share = local_plan.share(*self.plan(blobs, options), call.rank)
         self.size = sum(item.size for item in share.items)
         found = self.hash_replicas(share.compared, local_plan.fence, options)
@@ -127,7 +127,7 @@ class Save:
     def plan(self, blobs: EncodedPlan, options: SaveOptions) -> tuple[bytes, bytes]:
         """Meet the other ranks, and give this rank's orders and seats."""
         call = self.call
-        claims = call.run(lambda: options.files.claims(call.progress), "reading files=") if options.files else {}
+        claims = call.run(lambda: options.files.claims(), "reading files=") if options.files else {}
         held, parts = call.kept.get("parts", (b"", []))
         message = [held, b"%d" % options.copies, _encode(claims), *blobs]
         reply = call.exchange(message, self._decide_plan, memo="offer")
@@ -163,9 +163,7 @@ class Save:
     ) -> replica_check.Digests:
         if not (options.check_replicas and compared):
             return {}
-        return self.call.run(
-            lambda: replica_check.hash_replicas(compared, fence, self.call.progress), "hashing replicas"
-        )
+        return self.call.run(lambda: replica_check.hash_replicas(compared, fence), "hashing replicas")
 
     def write(self, items: Sequence[block_writes.WriteItem], fence: Fence, options: SaveOptions) -> None:
         """Write some of this rank's share, durably, to files of its own. Every rank calls this at least once."""
@@ -179,12 +177,12 @@ class Save:
         def write() -> None:
             if folder.leader < 0:
                 folder.join(options.overwrite)
-            kept, groups = self.reuse.sort(items, fence, call.progress) if self.reuse else ([], [list(items)])
+            kept, groups = self.reuse.sort(items, fence) if self.reuse else ([], [list(items)])
             groups += [group for file, group in kept if not self._link(file, group)]
             for group in itertools.chain.from_iterable(map(block_writes.split_into_files, groups)):
                 name = self._next_name()
                 file, hashes = block_writes.write_file(
-                    self._replicator or folder.directory, name, call.rank, group, fence, call.progress
+                    self._replicator or folder.directory, name, call.rank, group, fence
                 )
                 self._files.append(file)
                 if self.reuse:
@@ -206,7 +204,7 @@ class Save:
             linked = self._replicator.link(name, earlier.size, earlier.name)
         else:
             source = self.reuse.earlier.directory
-            linked = link_file(self.call, self.folder.directory, name, earlier.size, source, earlier.name)
+            linked = link_file(self.folder.directory, name, earlier.size, source, earlier.name)
         if linked:
             self._files.append(msgspec.structs.replace(earlier, name=name, rank=self.call.rank))
             self.reuse.stored(self._files[-1], items, None)

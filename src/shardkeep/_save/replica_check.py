@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import msgspec
@@ -29,8 +29,8 @@ class Mismatch(NamedTuple):
     ranks: list[int]
 
 
-def hash_replicas(compared: Compared, fence: Fence, progress: Callable[[], None]) -> Digests:
-    found = iter(digests([piece for held in compared.values() for piece in held.values()], fence, progress))
+def hash_replicas(compared: Compared, fence: Fence) -> Digests:
+    found = iter(digests([piece for held in compared.values() for piece in held.values()], fence))
     return {shard_id: {key: next(found) for key in held} for shard_id, held in compared.items()}
 
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from shardkeep._comm.collective import Collective, Reply, Stopped
+from shardkeep._comm.collective import Collective, Reply
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
 from shardkeep._errors import CheckpointError
 from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
+from shardkeep._progress import Stopped
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.incremental import link_file
 from shardkeep._storage.base import ALIGN, Writer
@@ -98,7 +99,7 @@ class Replicator:
     def link(self, name: str, size: int, source: str) -> bool:
         """Whether every copy could be made from an earlier file. If not, there is none."""
         directory = self._folder.directory
-        if self._earlier and link_file(self._call, directory, name, size, self._earlier, source):
+        if self._earlier and link_file(directory, name, size, self._earlier, source):
             if self.tell("link", name, size, source):
                 return True
             self.tell("remove", name, size)
@@ -138,7 +139,7 @@ class Replicator:
 
     def _writer(self, name: str, size: int) -> Writer:
         with self._lock:
-            if self._call.stopped:
+            if self._call.progress.stopped:
                 raise Stopped
             if name not in self._incoming:
                 self._folder.copies.append(name)

@@ -16,6 +16,7 @@ from functools import cache, partial
 
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective
 from shardkeep._core import keys
 from shardkeep._errors import StateError, log, some
@@ -105,7 +106,7 @@ class Staging:
         pieces = {id(piece): piece for held in phase.tensors for piece in held.pieces}
         if limit is None or sum(map(footprint, pieces.values())) <= limit:
             self._copying += 1
-            copies = arena.copy(list(pieces.values()), self._local_plan.fence, lambda: None)
+            copies = arena.copy(list(pieces.values()), self._local_plan.fence)
             self._copying -= 1
             by_source = dict(zip(pieces, copies, strict=True))
             for held in phase.tensors:
@@ -165,9 +166,7 @@ class Staging:
 
     def _stage(self, call: Collective, items: list[WriteItem], to_reserve: list[torch.Tensor]) -> list[WriteItem]:
         self._copying += 1
-        copies = call.run(
-            partial(_copy, self._arena, to_reserve, _tensors(items), self._local_plan.fence, call), "copying"
-        )
+        copies = call.run(partial(_copy, self._arena, to_reserve, _tensors(items), self._local_plan.fence), "copying")
         self._copying -= 1
         return [item._replace(data=copy) for item, copy in zip(items, copies, strict=True)]
 
@@ -214,11 +213,11 @@ def _say_hashing_is_slow() -> None:
 
 
 def _copy(
-    arena: Arena, to_reserve: list[torch.Tensor], tensors: list[torch.Tensor], fence: Fence, call: Collective
+    arena: Arena, to_reserve: list[torch.Tensor], tensors: list[torch.Tensor], fence: Fence
 ) -> list[torch.Tensor]:
-    with call.excused():  # pinning takes seconds, in one piece
+    with progress.waiting():  # pinning takes seconds, in one piece
         arena.reserve(to_reserve)
-    return arena.copy(tensors, fence, call.progress)
+    return arena.copy(tensors, fence)
 
 
 def _tensors(items: list[WriteItem]) -> list[torch.Tensor]:

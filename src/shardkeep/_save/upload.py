@@ -30,7 +30,7 @@ def upload(
 
     def link(file: DataFile) -> bool:
         known = earlier.get((file.header_hash, file.table_hash))
-        return known is not None and link_file(call, target, file.name, file.size, *known)
+        return known is not None and link_file(target, file.name, file.size, *known)
 
     def copy() -> None:
         folder.join(overwrite=True)
@@ -38,10 +38,10 @@ def upload(
             folder.own_files.append(file.name)
             target.remove_file(file.name)  # an upload of this save may have been cut off
             if not link(file):
-                copy_data_file(reader, file, target, file.name, call.progress)
+                copy_data_file(reader, file, target, file.name)
         for name, record in manifest.user_files.items() if folder.leads else ():
             stored = manifest.user_file_name(name)
-            copy_user_file(reader.file(stored, record.size), record, target, stored, call.progress)
+            copy_user_file(reader.file(stored, record.size), record, target, stored)
             for name in keys.lineage(keys.parent(stored)):
                 target.sync(name)
         folder.sync()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, name_ranks, printable
@@ -55,9 +56,9 @@ class UserFiles:
             if os.path.isfile(path) and (size := os.path.getsize(path)) <= room:
                 self._frozen[name] = list(self._pieces(name))
                 room -= size
-        self.claims(lambda: None)  # a larger file that changes from now on fails the save
+        self.claims()  # a larger file that changes from now on fails the save
 
-    def claims(self, progress: Callable[[], None]) -> Claims:
+    def claims(self) -> Claims:
         for name, path in self._paths.items():
             if name in self._claims:
                 continue
@@ -70,7 +71,7 @@ class UserFiles:
                 raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
             digest, size = xxhash.xxh3_64(), 0
             for piece in self._pieces(name):
-                progress()
+                progress.tick()
                 digest.update(piece)
                 size += len(piece)
             self._claims[name] = UserFile(size, digest.hexdigest())

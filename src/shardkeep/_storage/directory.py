@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
+from shardkeep import _progress as progress
 from shardkeep._errors import DamageError
 from shardkeep._storage.base import Reader, Writer
 
@@ -55,12 +56,12 @@ class Directory(ABC):
         """As `remove`, for what is known to be no subdirectory."""
         self.remove(name)
 
-    def empty(self, name: str, last: str = "", progress: Callable[[], None] = lambda: None) -> None:
+    def empty(self, name: str, last: str = "") -> None:
         """Remove what a subdirectory holds, and its entry `last` after all others. A link is not followed."""
         if self.is_folder(name):
             for entry in sorted(self.names(name), key=lambda entry: entry == last):
                 self.remove(f"{name}/{entry}")
-                progress()
+                progress.tick()
 
     @abstractmethod
     def child(self, name: str) -> Directory: ...

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError, DamageError, log
 from shardkeep._storage.bucket import Bucket
 from shardkeep._storage.directory import Directory, Kind
@@ -176,7 +177,7 @@ class ObjectDirectory(Directory):
     def remove_file(self, name: str) -> None:
         self._delete([self._key(name)], name)
 
-    def empty(self, name: str, last: str = "", progress: Callable[[], None] = lambda: None) -> None:
+    def empty(self, name: str, last: str = "") -> None:
         spared, seen = self._key(f"{name}/{last}"), False
         top, folders = self._key(name), set()
         for page in self._pages(name):
@@ -184,7 +185,7 @@ class ObjectDirectory(Directory):
             seen |= spared in keys
             folders |= {key[:at] for key in keys for at in range(len(top) + 1, len(key)) if key[at] == "/"}
             self._delete([key for key in keys if key != spared], name)
-            progress()
+            progress.tick()
         # Stores that are built on a filesystem, such as SeaweedFS, go on listing a folder that was emptied.
         self._delete([*sorted(folders, reverse=True), *[spared] * seen], name)
 

@@ -27,7 +27,6 @@ from shardkeep._mapping.model_config import read_config
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import StorageOptions, directory_at
 from shardkeep._storage.posix import PosixDirectory
-from shardkeep._tools.metering import Meter, no_meter
 from shardkeep._tools.output_directory import Extras, check_free, staged, write_extra
 
 Format = Literal["shardkeep", "dcp", "megatron", "hf"]
@@ -78,19 +77,6 @@ def convert(
         max_shard_size: For "hf", the most bytes of tensors in a file: a count, or such as "2GiB". By default "5GB".
         storage_options: Settings for an object store, beyond those in the environment.
     """
-    return convert_with_meter(src, dst, to, key, dtype, max_shard_size, storage_options, no_meter)
-
-
-def convert_with_meter(
-    src: Paths,
-    dst: Path,
-    to: str,
-    key: str | None,
-    dtype: torch.dtype | str | None,
-    max_shard_size: int | str | None,
-    storage_options: StorageOptions,
-    meter: Meter,
-) -> ConvertReport:
     if to not in get_args(Format):
         raise CheckpointError(f"The format to convert to is one of {', '.join(get_args(Format))}, not {to!r}.")
     if key is not None and not isinstance(key, str):
@@ -106,7 +92,7 @@ def convert_with_meter(
         )
 
     def write(directory: Directory) -> ConvertReport:
-        contents, reader = LazyState(source, cast), Reader(source, call.progress, meter)
+        contents, reader = LazyState(source, cast), Reader(source)
         job = _Job(directory, contents, reader, dict(source.files), note_of(source) is not None)
         if to == "shardkeep":
             writer.write(directory, target.location, contents, contents.find(key), job.files, reader)
@@ -121,7 +107,7 @@ def convert_with_meter(
     # The directory is renamed or removed on this thread, so that it happens after Ctrl-C too.
     with Collective("convert", DEFAULT_TIMEOUT) as call, contextlib.ExitStack() as stack:
         call.run(lambda: check_free(target), f"examining {target.location}")
-        source = call.run(lambda: open_source(src, call.progress, storage_options), f"opening {src}")
+        source = call.run(lambda: open_source(src, storage_options), f"opening {src}")
         stack.callback(source.close)
         directory = stack.enter_context(staged(target)) if isinstance(target, PosixDirectory) else target
         return call.run(lambda: write(directory), f"converting {src}")
@@ -233,7 +219,7 @@ class _Job:
         for name, contents in extras.items():
             if self.directory.size(name) is not None:
                 raise StateError(f"The saved file {name!r} has a name that this format needs for itself.")
-            write_extra(self.directory, name, contents, self.reader.progress)
+            write_extra(self.directory, name, contents)
 
 
 def _without_folder(files: Mapping[str, str]) -> dict[str, str]:

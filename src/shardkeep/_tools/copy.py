@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._errors import CheckpointError
 from shardkeep._formats.native.reader import NativeSource
@@ -12,7 +13,6 @@ from shardkeep._formats.opening import Path, Paths, open_source
 from shardkeep._save.checkpoint_copy import duplicate
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import directory_at
-from shardkeep._tools.metering import Meter, Tally
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,20 @@ class GatherReport:
     copied: int
 
 
-def gather(sources: Paths, target: Path, meter: Meter) -> GatherReport:
+def gather(sources: Paths, target: Path) -> GatherReport:
     directory = directory_at(target)
     with Collective("gather", DEFAULT_TIMEOUT) as call:
-        source = call.run(lambda: open_source(sources, call.progress), f"opening {sources}")
+        source = call.run(lambda: open_source(sources), f"opening {sources}")
         if not isinstance(source, NativeSource):
             source.close()
             raise CheckpointError(
                 f"{source.location} is not in shardkeep's format, and only that can be copied. "
                 "`shardkeep convert SRC DST --to shardkeep` takes any format."
             )
-        return _copy(call, source, directory, meter)
+        return _copy(call, source, directory)
 
 
-def gather_from_ranks(source: Path, target: Path, meter: Meter) -> GatherReport | None:
+def gather_from_ranks(source: Path, target: Path) -> GatherReport | None:
     """Every rank of a job calls this with its node's directory. Rank 0 writes `target`, and gets the report."""
     from shardkeep._comm.process_groups import open_collective, resolve_group
     from shardkeep._load.locate import locate
@@ -48,14 +48,14 @@ def gather_from_ranks(source: Path, target: Path, meter: Meter) -> GatherReport 
         open_collective("gather", "", DEFAULT_TIMEOUT, resolve_group(None, True)) as call,
     ):
         peer_files = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory_at(source)))))
-        report = _copy(call, peer_files.source, directory_at(target), meter) if call.rank == 0 else None
+        report = _copy(call, peer_files.source, directory_at(target)) if call.rank == 0 else None
         call.exchange()
         return report
 
 
-def _copy(call: Collective, source: NativeSource, target: Directory, meter: Meter) -> GatherReport:
+def _copy(call: Collective, source: NativeSource, target: Directory) -> GatherReport:
     size = sum(source.manifest.sizes().values())
-    tally = Tally(meter, size)
-    watched = tally.watching(target)
-    copied = call.run(lambda: duplicate(source, watched, call.progress, tally.share), f"copying to {target.location}")
+    with progress.reporting_to(call.progress):
+        progress.expect(size)
+    copied = call.run(lambda: duplicate(source, target), f"copying to {target.location}")
     return GatherReport(target.location, size, copied)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._core import keys
 from shardkeep._core.boxes import split_box, whole
@@ -27,7 +28,6 @@ from shardkeep._io.tensor_reads import read_box
 from shardkeep._state.values import DTYPES
 from shardkeep._storage.paths import StorageOptions
 from shardkeep._tools.inspect import ranks_with_own_state
-from shardkeep._tools.metering import Meter, Tally, no_meter
 
 _STEP_BYTES = 8 << 20
 _WIDENED = 1 << 17  # elements compared as doubles at a time
@@ -83,13 +83,10 @@ _SHARED, _FILE = -1, -2
 
 def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffReport:
     """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts and formats."""
-    return diff_with_meter(a, b, storage_options, no_meter)
 
-
-def diff_with_meter(a: Paths, b: Paths, storage_options: StorageOptions, meter: Meter) -> DiffReport:
     def work() -> DiffReport:
         with contextlib.ExitStack() as stack:
-            sources = [open_source(path, call.progress, storage_options) for path in (a, b)]
+            sources = [open_source(path, storage_options) for path in (a, b)]
             for source in sources:
                 stack.callback(source.close)
             return compare(_leaves(*sources), _leaves(*sources[::-1]))
@@ -97,10 +94,11 @@ def diff_with_meter(a: Paths, b: Paths, storage_options: StorageOptions, meter: 
     def compare(left: dict[_Name, _Leaf], right: dict[_Name, _Leaf]) -> DiffReport:
         both = [key for key in left if key in right]
         sizes = [_bytes_to_read(left[key].node, right[key].node) for key in both]
-        tally, changes = Tally(meter, sum(sizes)), []
+        progress.expect(sum(sizes))
+        changes = []
         for key, size in zip(both, sizes, strict=True):
-            with tally.share(size):
-                changes.append(_compare(key[0], left[key], right[key], call.progress, tally))
+            with progress.reading(size):
+                changes.append(_compare(key[0], left[key], right[key]))
         only_in_a, only_in_b = _only_in(left, right), _only_in(right, left)
         return DiffReport(only_in_a, only_in_b, [change for change in changes if change], len(both))
 
@@ -167,8 +165,8 @@ def _bytes_to_read(a: Node | UserFile, b: Node | UserFile) -> int:
     return 0
 
 
-def _compare(key: str, a: _Leaf, b: _Leaf, progress: Callable[[], None], tally: Tally) -> Change | None:
-    progress()
+def _compare(key: str, a: _Leaf, b: _Leaf) -> Change | None:
+    progress.tick()
     if isinstance(a.node, Value) and isinstance(b.node, Value):
         same = a.source.value(a.key, a.node) == b.source.value(b.key, b.node)
         return None if same else Change(key, "value", _describe(a), _describe(b))
@@ -184,10 +182,9 @@ def _compare(key: str, a: _Leaf, b: _Leaf, progress: Callable[[], None], tally: 
     count, first, largest = 0, None, 0.0
     for sub_box in split_box(whole(a.node.shape), _STEP_BYTES // max(ITEMSIZE[a.node.dtype], ITEMSIZE[b.node.dtype])):
         left, right = (
-            read_box(leaf.source, leaf.key, node, sub_box, _dtype(key, node), progress).view(-1)
+            read_box(leaf.source, leaf.key, node, sub_box, _dtype(key, node)).view(-1)
             for leaf, node in ((a, a.node), (b, b.node))
         )
-        tally.add(left.nbytes + right.nbytes)
         if left.dtype == right.dtype and np.array_equal(_bytes(left), _bytes(right)):
             continue
         for start in range(0, len(left), _WIDENED):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
@@ -26,7 +27,6 @@ from shardkeep._io.buffer_pool import Buffer
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import StoredFile
 from shardkeep._tools.inspect import ranks_with_own_state
-from shardkeep._tools.metering import Tally
 
 _STEP_BYTES = 8 << 20
 _STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
@@ -73,8 +73,8 @@ _Found = Iterator[tuple[str, int, int]]
 class Scan:
     """Collects the counts of one checkpoint, under each key and the rank whose own it is."""
 
-    def __init__(self, source: Source, progress: Callable[[], None]) -> None:
-        self._source, self._progress = source, progress
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._nan: Counter[tuple[str, int]] = Counter()
         self._inf: Counter[tuple[str, int]] = Counter()
         self._keepers = ranks_with_own_state(source.tree)
@@ -101,7 +101,7 @@ class Scan:
                     if nan or inf:
                         found.append(((key, record.rank if key in own else _SHARED), nan, inf))
 
-        run_reads(whole_file(file, index, block_size), count, self._progress)
+        run_reads(whole_file(file, index, block_size), count)
         for name, nan, inf in found:
             self._nan[name] += nan
             self._inf[name] += inf
@@ -111,18 +111,17 @@ class Scan:
         nodes = self._source.tree.items()
         return [(k, n) for k, n in nodes if isinstance(n, Tensor) and n.dtype in _BITS and n.same_as is None]
 
-    def read_tensor(self, key: str, node: Tensor, tally: Tally) -> None:
+    def read_tensor(self, key: str, node: Tensor) -> None:
         """Count in a tensor of another format, whose bytes may be strided or spread over archives."""
         import torch
 
         from shardkeep._io.tensor_reads import read_box
 
         for sub_box in split_box(whole(node.shape), _STEP_BYTES // ITEMSIZE[node.dtype]):
-            box = read_box(self._source, key, node, sub_box, getattr(torch, node.dtype), self._progress)
+            box = read_box(self._source, key, node, sub_box, getattr(torch, node.dtype))
             nan, inf = _count_bits(node.dtype, box.view(-1).view(torch.uint8).numpy().data)
             self._nan[key, _SHARED] += nan
             self._inf[key, _SHARED] += inf
-            tally.add(box.nbytes)
 
     def findings(self, damaged: Callable[[DamageError], None]) -> _Found:
         """Each key with its NaNs and Infs, tensors and values alike, in the order of the tree."""
@@ -135,7 +134,7 @@ class Scan:
 
     def _findings_in(self, tree: Tree, rank: int, damaged: Callable[[DamageError], None]) -> _Found:
         for key, node in tree.items():
-            self._progress()
+            progress.tick()
             nans: Counter[str] = Counter()
             infs: Counter[str] = Counter()
             if isinstance(node, Tensor):

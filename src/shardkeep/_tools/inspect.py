@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
@@ -82,14 +81,12 @@ class CheckpointInfo:
 def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
     """Describe a checkpoint from its manifest, without reading its data. `path` may be a list of node directories."""
     with Collective("inspect", DEFAULT_TIMEOUT) as call:
-        return call.run(lambda: describe(path, call.progress, storage_options)[0], f"opening {path}")
+        return call.run(lambda: describe(path, storage_options)[0], f"opening {path}")
 
 
-def describe(
-    path: Paths, progress: Callable[[], None], storage_options: StorageOptions = None
-) -> tuple[CheckpointInfo, Source]:
+def describe(path: Paths, storage_options: StorageOptions = None) -> tuple[CheckpointInfo, Source]:
     """The report, and the source for what it leaves out."""
-    opened = open_any(path, progress, storage_options)
+    opened = open_any(path, storage_options)
     return (_native_info(opened), opened.source) if isinstance(opened, Opened) else (_foreign_info(opened), opened)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box, Shape, whole
 from shardkeep._core.tree import Tensor
 from shardkeep._formats.native.reader import NativeSource
@@ -38,11 +39,11 @@ class LayoutInfo:
     shards: list[ShardInfo]
 
 
-def layouts_of(source: Source, chosen: Iterable[str], progress: Callable[[], None]) -> list[LayoutInfo]:
+def layouts_of(source: Source, chosen: Iterable[str]) -> list[LayoutInfo]:
     """The layouts of those keys that are tensors with elements. A tied tensor has that of its twin."""
     groups: dict[object, dict[str, Tensor]] = {}
     for key in chosen:
-        progress()
+        progress.tick()
         node = source.tree[key]
         if isinstance(node, Tensor) and node.same_as:
             node = source.tree[node.same_as]
@@ -55,7 +56,7 @@ def layouts_of(source: Source, chosen: Iterable[str], progress: Callable[[], Non
         groups.setdefault(form, {})[key] = node
     layouts = []
     for group in groups.values():
-        progress()
+        progress.tick()
         key, node = next(iter(group.items()))
         shards = _recorded_shards(source, group) if isinstance(source, NativeSource) else _stored_shards(source, key)
         layouts.append(LayoutInfo(list(group), node.shape, sorted(shards, key=lambda shard: shard.offset)))

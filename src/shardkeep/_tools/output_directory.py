@@ -9,12 +9,13 @@ import os
 import secrets
 import shutil
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import xxhash
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, ExistsError
 from shardkeep._formats.native.manifest import UserFile
@@ -40,16 +41,14 @@ class Part(NamedTuple):
         return cls(len(data), fill)
 
 
-def write_parts(
-    directory: Directory, name: str, parts: Sequence[Part], progress: Callable[[], None], *, in_order: bool = False
-) -> None:
+def write_parts(directory: Directory, name: str, parts: Sequence[Part], *, in_order: bool = False) -> None:
     """Parts are cut at multiples of `REQUEST` in the file, so a tensor must start at a multiple of its element size."""
     parts = [part for part in parts if part.size]
     ends = list(accumulate(part.size for part in parts))
     size = ends[-1] if ends else 0
 
     def write(start: int, buffer: Buffer) -> None:
-        progress()
+        progress.tick()
         at, stop, index = start, min(size, start + REQUEST), bisect_right(ends, start)
         while at < stop:
             part, end = parts[index], ends[index]
@@ -65,13 +64,13 @@ def write_parts(
         writer.close()
 
 
-def write_extra(directory: Directory, name: str, contents: str | bytes, progress: Callable[[], None]) -> UserFile:
+def write_extra(directory: Directory, name: str, contents: str | bytes) -> UserFile:
     digest = xxhash.xxh3_64()
     directory.make(keys.parent(name))
     if isinstance(contents, bytes):
         digest.update(contents)
         part = Part.of_bytes(contents)
-        write_parts(directory, name, [part], progress)
+        write_parts(directory, name, [part])
     else:
         with reporting("read", contents), open(contents, "rb") as file:
 
@@ -81,7 +80,7 @@ def write_extra(directory: Directory, name: str, contents: str | bytes, progress
                 digest.update(buffer)
 
             part = Part(os.fstat(file.fileno()).st_size, fill)
-            write_parts(directory, name, [part], progress, in_order=True)
+            write_parts(directory, name, [part], in_order=True)
     for folder in keys.lineage(keys.parent(name)):
         directory.sync(folder)
     return UserFile(part.size, digest.hexdigest())

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import Tensor, Value
@@ -20,7 +21,6 @@ from shardkeep._io.stored_file import StoredFile, check_user_file
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import StorageOptions
 from shardkeep._tools.inspect import PartInfo, parts_of, ranks_with_own_state
-from shardkeep._tools.metering import Meter, Tally, no_meter
 
 if TYPE_CHECKING:
     from shardkeep._formats.foreign import ForeignSource
@@ -80,20 +80,17 @@ def verify(path: Paths, *, finite: bool = False, storage_options: StorageOptions
         finite: Also count NaN and Inf, in tensors, arrays and Python numbers.
         storage_options: Settings for an object store, beyond those in the environment.
     """
-    return verify_with_meter(path, finite, storage_options, no_meter)
 
-
-def verify_with_meter(path: Paths, finite: bool, storage_options: StorageOptions, meter: Meter) -> VerifyReport:
     def work() -> VerifyReport:
         directories = directories_of(path, storage_options)
         summaries = {each: discovery.look(each).summary for each in directories} if len(directories) > 1 else {}
         try:
             _check_one_checkpoint(summaries)
-            opened = open_any(path, call.progress, storage_options)
+            opened = open_any(path, storage_options)
         except DamageError as error:
             return VerifyReport([str(error)], non_finite=[] if finite else None)
         with contextlib.closing(opened.source if isinstance(opened, Opened) else opened) as source:
-            verifier = _Verifier(source, finite, call.progress, meter)
+            verifier = _Verifier(source, finite)
             return verifier.native(opened, summaries) if isinstance(opened, Opened) else verifier.foreign(opened)
 
     with Collective("verify", DEFAULT_TIMEOUT) as call:
@@ -101,43 +98,43 @@ def verify_with_meter(path: Paths, finite: bool, storage_options: StorageOptions
 
 
 class _Verifier:
-    def __init__(self, source: Source, finite: bool, progress: Callable[[], None], meter: Meter) -> None:
-        self._source, self._progress, self._meter = source, progress, meter
+    def __init__(self, source: Source, finite: bool) -> None:
+        self._source = source
         self._problems: list[str] = []
         self._valid = 0
         self._scan: Scan | None = None
         if finite:
             from shardkeep._tools import finite as numbers
 
-            self._scan = numbers.Scan(source, progress)
+            self._scan = numbers.Scan(source)
 
     def native(self, opened: Opened, summaries: _Summaries) -> VerifyReport:
         manifest, parts = opened.manifest, parts_of(opened)
         self._problems += _absent_or_cut(opened, parts)
         self._problems += [summary.damage for summary in summaries.values() if summary.damage]
-        tally = Tally(self._meter, sum(size * len(opened.copies[name]) for name, size in manifest.sizes().items()))
+        progress.expect(sum(size * len(opened.copies[name]) for name, size in manifest.sizes().items()))
 
         def only(directory: Directory, name: str, size: int) -> StoredFile:
-            return StoredFile(name, size, lambda: [tally.watching(directory)])
+            return StoredFile(name, size, lambda: [directory])
 
         counts = []
         for record in manifest.data_files:
             good: list[Directory] = []
             for directory in opened.copies[record.name]:
-                with tally.share(record.size), self._noting():
+                with progress.reading(record.size), self._noting():
                     file = only(directory, record.name, record.size)
                     if self._scan and not good:
                         self._scan.check_data_file(file, record)
                     else:
-                        check_data_file(file, record, manifest.block_size, self._progress)
+                        check_data_file(file, record, manifest.block_size)
                     self._valid += record.size
                     good.append(directory)
             counts.append(_distinct(good))
         for name, user_file in manifest.user_files.items():
             stored = manifest.user_file_name(name)
             for directory in opened.copies[stored]:
-                with tally.share(user_file.size), self._noting():
-                    check_user_file(only(directory, stored, user_file.size), user_file, self._progress)
+                with progress.reading(user_file.size), self._noting():
+                    check_user_file(only(directory, stored, user_file.size), user_file)
                     self._valid += user_file.size
         self._check_tree()
         if not counts:  # all that was saved is in the manifest
@@ -149,12 +146,12 @@ class _Verifier:
         copies = {name: source.holders(name) or source.directories[:1] for name in source.data_files}
         sizes = {name: [directory.size(name) or 0 for directory in copies[name]] for name in copies}
         tensors = self._scan.tensors() if self._scan else []
-        tally = Tally(self._meter, sum(map(sum, sizes.values())) + sum(node.nbytes for _, node in tensors))
+        progress.expect(sum(map(sum, sizes.values())) + sum(node.nbytes for _, node in tensors))
         counts = []
         for name, directories in copies.items():
             good = []
             for directory, size in zip(directories, sizes[name], strict=True):
-                with tally.share(size), self._noting(), source.only_in(tally.watching(directory), name):
+                with progress.reading(size), self._noting(), source.only_in(directory, name):
                     source.check(name)
                     self._valid += size
                     good.append(directory)
@@ -163,9 +160,9 @@ class _Verifier:
         non_finite = None
         if self._scan:
             is_valid = all(counts)  # these formats do not say which entries of a damaged file can be trusted
-            with tally.share(sum(node.nbytes for _, node in tensors)), self._noting():
+            with progress.reading(sum(node.nbytes for _, node in tensors)), self._noting():
                 for key, node in tensors if is_valid else ():
-                    self._scan.read_tensor(key, node, tally)
+                    self._scan.read_tensor(key, node)
             non_finite = self._non_finite() if is_valid else []
         return VerifyReport(self._problems, self._valid, [], min(counts, default=1), source.checks, non_finite)
 

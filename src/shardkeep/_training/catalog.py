@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, printable
 from shardkeep._formats.native import discovery
@@ -55,16 +56,16 @@ class Catalog:
         self.root = root
         self._known: dict[_Stamp, Step] = {}
 
-    def here(self, progress: Callable[[], None] = lambda: None) -> list[Step]:
+    def here(self) -> list[Step]:
         """The steps in this rank's directory, oldest commit first."""
-        return merge([self._read(self._stamps(progress), progress)])
+        return merge([self._read(self._stamps())])
 
     def everywhere(self, call: Collective) -> list[Step]:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
         doing = f"listing {self.root.location}"
-        stamps = call.run(lambda: self._stamps(call.progress), doing) if self.is_first_here(call) else []
+        stamps = call.run(lambda: self._stamps(), doing) if self.is_first_here(call) else []
         is_reader = _is_first_with(call, msgspec.msgpack.encode(stamps))
-        steps = call.run(lambda: self._read(stamps, call.progress), doing) if is_reader and stamps else []
+        steps = call.run(lambda: self._read(stamps), doing) if is_reader and stamps else []
 
         def pool(blobs: list[Sequence[bytes]]) -> Reply:
             lists = [msgspec.msgpack.decode(blob, type=list[Step]) for blob in {each[0] for each in blobs}]
@@ -79,19 +80,19 @@ class Catalog:
         host = "" if root.is_object_store else call.host
         return _is_first_with(call, msgspec.msgpack.encode((host, printable(root.location), identity)))
 
-    def _stamps(self, progress: Callable[[], None]) -> list[_Stamp]:
+    def _stamps(self) -> list[_Stamp]:
         stamps = []
         for step in folders_in(self.root):
-            progress()
+            progress.tick()
             folder = self.root.child(folder_of(step))
             if generations := manifests.generations(folder.names()):
                 stamps.append((step, generations[-1], folder.modified(manifests.file_name(generations[-1]))))
         return stamps
 
-    def _read(self, stamps: list[_Stamp], progress: Callable[[], None]) -> list[Step]:
+    def _read(self, stamps: list[_Stamp]) -> list[Step]:
         known = {}
         for stamp in stamps:
-            progress()
+            progress.tick()
             if step := self._known.get(stamp) or self._read_one(stamp):
                 known[stamp] = step
         self._known = known

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, check_count, log
 from shardkeep._save.leftovers import clear_unfinished, uncommit
@@ -69,7 +70,7 @@ def prune(
                 root.remove(name)
                 continue
             uncommit(folder)
-            call.progress()
+            progress.tick()
 
     def remove_data() -> None:
         committed = {step.step: step for step in steps if step.step not in gone}
@@ -77,8 +78,8 @@ def prune(
             step = committed.get(number)
             folder = root.child(folder_of(number))
             if (step is None or not step.damage) and not folder.link_target():
-                attempt(partial(clear_unfinished, folder, step.save_id if step else "", failed, call.progress))
-            call.progress()
+                attempt(partial(clear_unfinished, folder, step.save_id if step else "", failed))
+            progress.tick()
 
     def attempt(action: Callable[[], None]) -> bool:
         try:

@@ -64,7 +64,7 @@ class StepHooks(Hooks):
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
         call, uploads = saving.call, self.series.uploads
         if uploads and self._step in uploads.pinned():  # this commit would remove the files that are being copied
-            call.run(lambda: uploads.wait_for_step(self._step, call.progress), "waiting for an upload")
+            call.run(lambda: uploads.wait_for_step(self._step), "waiting for an upload")
         self._steps = self.series.tier.catalog.everywhere(call)
         # Commit order must hold even if the clock has been set back.
         options.not_before = max([self.series.not_before, *(step.committed_at for step in self._steps)])

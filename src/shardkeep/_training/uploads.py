@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._comm.messages import Identity
@@ -106,12 +107,12 @@ class Uploads:
         with self._changed:
             self._changed.wait_for(lambda: not self._busy)
 
-    def wait_for_step(self, step: int, progress: Callable[[], None]) -> None:
+    def wait_for_step(self, step: int) -> None:
         """An upload has a deadline of its own, so waiting for it counts as progress."""
         with self._changed:
             while self._busy and step in self.pinned():
                 self._changed.wait(0.05)
-                progress()
+                progress.tick()
 
     def close(self, abort: bool, upload_last: bool) -> None:
         """Raises if the root lacks the last step that was due, or one of this job's that it would keep."""

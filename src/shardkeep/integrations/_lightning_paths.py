@@ -89,7 +89,7 @@ class Paths:
         seen = detect(directory)
         if seen is None or seen.format == "torch":
             return seen and Found(path, "torch")
-        opened = open_any(path, lambda: None, self.storage_options)
+        opened = open_any(path, self.storage_options)
         if isinstance(opened, Opened):
             return Found(path, "shardkeep", opened.manifest.tree)
         return Found(path, "dcp" if directory.size(LIGHTNING_EXTRAS) else seen.format, opened.tree)
@@ -168,5 +168,5 @@ def _move(written: str, path: str) -> bytes:
 def _remove_checkpoint(directory: Directory) -> bool:
     """Manifests go first, so that what a crash leaves never looks whole. Other files stay. False if there is none."""
     if was_there := uncommit(directory):
-        clear_unfinished(directory, "", (), lambda: None)
+        clear_unfinished(directory, "", ())
     return was_there

@@ -62,7 +62,7 @@ def find_catalog(call: Collective, path: Path) -> Catalog:
 def peek_catalog(path: Path) -> Catalog:
     """By this rank alone, from its own directory."""
     with Collective("inspect", DEFAULT_TIMEOUT) as call:
-        opened = call.run(lambda: open_any(path, call.progress), f"opening {path}")
+        opened = call.run(lambda: open_any(path), f"opening {path}")
     return _of_manifest(opened.manifest) if isinstance(opened, Opened) else _of_foreign(opened)
 
 

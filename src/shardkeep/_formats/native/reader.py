@@ -32,7 +32,6 @@ class NativeSource:
     def __init__(self, manifest: Manifest, location: str, locations: Callable[[str], Sequence[Files]]) -> None:
         self.manifest, self.location = manifest, location
         self.tree, self.world_size = manifest.tree, manifest.world_size
-        self.on_progress: Callable[[], None] = lambda: None
         self._locations = locations
         self._records: dict[int, list[DataFile]] = {}
         for record in manifest.data_files:
@@ -49,7 +48,7 @@ class NativeSource:
         paths = {}
         for name, record in self.manifest.user_files.items():
             file = self.file(self.manifest.user_file_name(name), record.size)
-            paths[name] = local_path(file, check_user_file(file, record, self.on_progress))
+            paths[name] = local_path(file, check_user_file(file, record))
         return paths
 
     def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
@@ -64,7 +63,6 @@ class NativeSource:
         if record.name not in self._indexes:
             file, block_size = self.file(record.name, record.size), self.manifest.block_size
             self._indexes[record.name] = datafile.read_index(file, record, block_size)
-            self.on_progress()
         return self._indexes[record.name]
 
     def close(self) -> None:
@@ -162,4 +160,3 @@ class NativeSource:
             return chunk.file.attempt(read)
         finally:
             chunk.file.release()
-            self.on_progress()

@@ -97,7 +97,7 @@ def write(directory: Directory, location: str, contents: LazyState, root: str, e
     reader.expect([view for each in (plan, *plan.ranks.values()) for view in each.written])
     source = reader.source
     world_size = source.world_size if plan.ranks else 1
-    save_id, host, progress = secrets.token_hex(8), socket.gethostname(), reader.progress
+    save_id, host = secrets.token_hex(8), socket.gethostname()
     folder = SaveFolder(directory, save_id, 0)
     try:
         folder.join(overwrite=False)
@@ -105,12 +105,8 @@ def write(directory: Directory, location: str, contents: LazyState, root: str, e
         for rank, share in plan.items_by_rank().items():
             for number, items in enumerate(block_writes.split_into_files(share)):
                 folder.own_files.append(block_writes.file_name(save_id, rank, number))
-                data_files.append(
-                    block_writes.write_file(directory, folder.own_files[-1], rank, items, Fence(), progress)[0]
-                )
-        user_files = {
-            name: write_extra(directory, f"{save_id}/files/{name}", extra, progress) for name, extra in extras.items()
-        }
+                data_files.append(block_writes.write_file(directory, folder.own_files[-1], rank, items, Fence())[0])
+        user_files = {name: write_extra(directory, f"{save_id}/files/{name}", extra) for name, extra in extras.items()}
         folder.sync()
         manifest = Manifest(
             save_id=save_id,
@@ -128,11 +124,11 @@ def write(directory: Directory, location: str, contents: LazyState, root: str, e
             tree=plan.tree,
         )
         encoded = manifests.encode(manifest)
-        progress()
+        progress.tick()
     except BaseException:
         with contextlib.suppress(CheckpointError):
             remove_save(directory, save_id)
         raise
     folder.publish(encoded, 1)
     directory.sync()
-    folder.remove_superseded(1, [], progress)
+    folder.remove_superseded(1, [])

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box, Shape
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._errors import CheckpointError
@@ -141,13 +141,13 @@ class Archive:
             strides = tuple(0 if size == 1 else next(steps) for size in box.shape)
         return Chunk(self.file, self._start + self._first(view), view.reach, box, (), 0, BLOCK, strides)
 
-    def check(self, progress: Callable[[], None]) -> bool:
+    def check(self) -> bool:
         """Read every record, and give whether all had a CRC-32 to be compared with."""
         for name, (_, size, expected) in self._records.items():
             crc, place = 0, self._place(name)
             self.spend(size)
             for at in range(0, size, _STEP):
-                progress()
+                progress.tick()
                 crc = zlib.crc32(self._read(place + at, min(_STEP, size - at)), crc)
             if expected and crc != expected:
                 raise ValueError(f"the record {name[:80]!r} does not match its CRC-32")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardkeep import _progress as progress
 from shardkeep._errors import StateError, log, some
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._state.records import GENERATOR, Record
@@ -72,7 +73,7 @@ class ValuePickler:
         vars(module)["Pickler"] = Pickler
         stream = io.BytesIO()
         torch.save(value, stream, pickle_module=module)
-        reader.progress()
+        progress.tick()
         return stream.getvalue()
 
     def warn(self) -> None:

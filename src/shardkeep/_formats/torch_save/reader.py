@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ from shardkeep._storage.directory import Directory
 class TorchSource(ForeignSource):
     format = "torch"
 
-    def __init__(self, directory: Directory, name: str, progress: Callable[[], None]) -> None:
-        super().__init__([directory], directory.path(name), progress)
+    def __init__(self, directory: Directory, name: str) -> None:
+        super().__init__([directory], directory.path(name))
         self.listing, self.data_files = name, {name: 0}
         file = self.file(name)
         with self.parsing(name):
@@ -35,7 +35,7 @@ class TorchSource(ForeignSource):
     def check(self, name: str) -> None:
         file = self.file(name)
         with self.parsing(name):
-            self.checks = CRC if Archive(self, file, 0, file.size).check(self.progress) else NO_CRC
+            self.checks = CRC if Archive(self, file, 0, file.size).check() else NO_CRC
 
 
 class Grafter:

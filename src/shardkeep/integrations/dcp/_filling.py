@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem as DcpReadItem
 
+from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box
 from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
@@ -49,8 +49,8 @@ class Filling:
     again and again, so they get one item at a time, as from DCP's reader.
     """
 
-    def __init__(self, source: Source, view: View, planner: LoadPlanner, progress: Callable[[], None]) -> None:
-        self._source, self._view, self._planner, self._progress = source, view, planner, progress
+    def __init__(self, source: Source, view: View, planner: LoadPlanner) -> None:
+        self._source, self._view, self._planner = source, view, planner
         self._tensors: list[tuple[DcpReadItem, Entry, torch.Tensor | None]] = []
         self._values: list[tuple[DcpReadItem, Entry | Members]] = []
         self._built: dict[str, Any] = {}
@@ -97,26 +97,26 @@ class Filling:
         for _, saved in self._values:
             if isinstance(saved, Entry) and saved.key not in self._built:
                 self._built[saved.key] = view.build(view.settle(saved.key))
-                self._progress()
+                progress.tick()
         self._reads = Reads(self._source, [*read_items.values(), *view.read_items])
 
     def run(self) -> None:
         try:
-            self._reads.run(self._fence, self._progress)
+            self._reads.run(self._fence)
         finally:
             targets = (target for _, _, target in self._tensors if target is not None and not target.is_inference())
             torch.autograd.graph.increment_version(list(targets) if self.touched else [])
         stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
         with stream, torch.inference_mode(self._inference), torch.no_grad():
             for item, key, node, box in self._singly:
-                saved = read_box(self._source, key, node, box, DTYPES[node.dtype], self._progress)
+                saved = read_box(self._source, key, node, box, DTYPES[node.dtype])
                 self._reads.touched = True
                 self._planner.commit_tensor(item, self._target(item).copy_(saved))
             for item, entry in self._values:
                 data = io.BytesIO()
                 torch.save(self._value(item, entry), data)  # the form in which a planner takes a value
                 data.seek(0)
-                self._progress()
+                progress.tick()
                 self._reads.touched = True
                 self._planner.load_bytes(item, data)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 from typing import Any, Literal
 
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -74,7 +73,7 @@ class ShardkeepReader(StorageReader):
         wait_for_pending()
 
         def read() -> tuple[str, Names]:
-            with contextlib.closing(self._open_alone(call.progress)) as source:
+            with contextlib.closing(self._open_alone()) as source:
                 return _identity(source), Names(self._view(source), source.format)
 
         with Collective("load", self._timeout) as call:
@@ -105,7 +104,7 @@ class ShardkeepReader(StorageReader):
                         "overwritten meanwhile, or this node's copy is stale. Load again, or use shardkeep.load."
                     )
                 view, doing = self._view(source), f"reading {source.location}"
-                filling = Filling(source, view, planner, call.progress)
+                filling = Filling(source, view, planner)
                 filling.resolve(names, plan.items)
                 call.run(filling.prepare, doing)
                 call.exchange()  # no rank touches its target until all have found what they need
@@ -126,17 +125,16 @@ class ShardkeepReader(StorageReader):
         rank, size = (0, 1) if world is None else (world.rank(), world.size())
         return View(source, rank, size, self._per_rank)
 
-    def _open_alone(self, progress: Callable[[], None]) -> NativeSource | ForeignSource:
+    def _open_alone(self) -> NativeSource | ForeignSource:
         directory = directory_at(self._path, self._storage_options, self._timeout)
         seen = registry.detect(directory)
         if seen and seen.format != registry.NATIVE:
-            return registry.open_foreign(seen, [], progress)
+            return registry.open_foreign(seen, [])
         if not seen and (error := registry.explain(directory)):
             raise error
         manifest = discovery.find([directory]).manifest
         assert manifest is not None
         source = NativeSource(manifest, directory.location, lambda name: [directory])
-        source.on_progress = progress
         return source
 
     def _open_together(self, call: Collective, stack: contextlib.ExitStack) -> NativeSource | ForeignSource:
