@@ -8,6 +8,7 @@ from math import prod
 import msgspec
 import xxhash
 
+from shardkeep._core import gc_pause
 from shardkeep._core.boxes import Box, flat_boxes, whole
 from shardkeep._core.plans import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem, ValueItem
 from shardkeep._formats.native import datafile, manifest
@@ -148,7 +149,10 @@ def _item(cut, tie):
 
 
 def manifest_of(plan, votes):
-    return count_votes(votes, Draft(SAVE_ID, plan, {}, {}, 0.0, None)).parts["manifest"]
+    """From encoded votes, so that decoding them counts towards rank 0's time."""
+    with gc_pause.paused():
+        decoded = [msgspec.msgpack.decode(blob, type=Vote) for (blob,) in votes]
+        return count_votes(decoded, Draft(SAVE_ID, plan, {}, {}, 0.0, None)).parts["manifest"]
 
 
 def imbalance(plan, size):

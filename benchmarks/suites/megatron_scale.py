@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from harness.suite import SUBJECT, Limit, Row
 
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep.megatron._choosing import choose
 from shardkeep.megatron.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
@@ -21,7 +21,7 @@ ROWS = [Row("megatron-first", (SUBJECT,), (), "ms"), Row("megatron-again", (SUBJ
 class Meeting:
     def __init__(self, size):
         self.size, self.barrier = size, threading.Barrier(size, timeout=600)
-        self.blobs, self.reply = [None] * size, Reply()
+        self.blobs, self.reply = [None] * size, (b"", {})
         self.turn = threading.Lock()  # one rank runs at a time, or they would spend minutes passing the GIL around
         self.kept = [{} for _ in range(size)]
 
@@ -31,19 +31,19 @@ class InMemory(Collective):
 
     def __init__(self, meeting, rank):
         super().__init__("save", 600)
-        self.rank, self.world_size, self.kept, self._meeting = rank, meeting.size, meeting.kept[rank], meeting
+        self.rank, self.world_size, self.cache, self._meeting = rank, meeting.size, meeting.kept[rank], meeting
         self.waited = 0.0
 
-    def exchange(self, blobs=(), decide=None, *, memo=""):
+    def exchange(self, blobs=(), decide=None, *, cache_as=""):
         meeting = self._meeting
         meeting.blobs[self.rank] = blobs
         self._wait()
         if self.rank == 0:
-            meeting.reply = decide(meeting.blobs) if decide else Reply()
+            meeting.reply = decide(meeting.blobs) if decide else (b"", {})
         self._wait()
-        self._parts = meeting.reply.parts
+        common, self._parts = meeting.reply
         self.rounds += 1
-        return meeting.reply.common
+        return common
 
     def _wait(self):
         start = time.thread_time()

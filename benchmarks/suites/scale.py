@@ -5,11 +5,13 @@ import pickle
 import time
 import tracemalloc
 
+import msgspec
 import torch
 from harness import threads
 from harness.layouts import LAYERS, LAYOUTS, Headers, Job, imbalance, manifest_of
 from harness.suite import SUBJECT, Limit, Ratio, Row
 
+from shardkeep._core import gc_pause
 from shardkeep._load import shared_reads
 from shardkeep._save.global_plan import plan_globally
 
@@ -51,8 +53,8 @@ def measure(plan):
             for name, count in zip(_COUNTS, _counts(size, plan.directory / str(size)), strict=True):
                 samples[f"{name}-{size}"] = {SUBJECT: [count]}
     if samples.keys() & {"teams", "teams-reply"}:
-        times, reply = _teams(plan.repeats)
-        samples |= {"teams": {SUBJECT: times}, "teams-reply": {SUBJECT: [max(map(len, reply.parts.values())) / 1e3]}}
+        times, parts = _teams(plan.repeats)
+        samples |= {"teams": {SUBJECT: times}, "teams-reply": {SUBJECT: [max(map(len, parts)) / 1e3]}}
     return samples
 
 
@@ -168,7 +170,13 @@ def _teams(repeats):
     needs = [
         shared_reads.needs([(file, 0, sizes[file]) for file in each], sizes, set(each), True, None) for each in files
     ]
-    return _timed(lambda: shared_reads.form_teams([[needs[rank % 64]] for rank in range(LARGE)]), repeats)
+
+    @gc_pause.paused()
+    def decide():
+        parts = shared_reads.form_teams([needs[rank % 64] for rank in range(LARGE)]).parts
+        return list(map(msgspec.msgpack.encode, parts.values()))
+
+    return _timed(decide, repeats)
 
 
 def _counts(size, path):

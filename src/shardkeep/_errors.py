@@ -17,7 +17,7 @@ class CheckpointError(Exception):
     """
 
     def __init__(self, message: str, *, ranks: Iterable[int] = (), target_modified: bool = False) -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         self.ranks: list[int] = sorted(set(ranks))
         self.target_modified = target_modified
 
@@ -56,7 +56,7 @@ def check_count(name: str, count: object) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` without the lone surrogates that stand for the bytes of a path that is not UTF-8."""
+    """Return `text` with escapes for the bytes of a path that is not UTF-8, so that it can be encoded."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import shardkeep
 from shardkeep import CheckpointError, StateError
 from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import Reply
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.rendezvous import LateJoiner
 from shardkeep._comm.store_collective import StoreCollective
@@ -52,7 +51,7 @@ def pool_blobs(channel, blob, step=None, timeout=PATIENT, raises=False):
     with StoreCollective(channel, Identity("save", step), timeout) as group_call:
         if raises:
             raise OSError("no luck")
-        return group_call.exchange([blob], lambda blobs: Reply(b"".join(each[0] for each in blobs)))
+        return group_call.gather(blob, b"".join, (bytes, bytes))
 
 
 @pytest.mark.clocked

@@ -17,7 +17,6 @@ from models import random_tiling
 
 import shardkeep
 from shardkeep import Parts, Shard, StateError
-from shardkeep._comm.collective import Reply
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._core.boxes import Box, flat_boxes, intersect, whole
@@ -94,7 +93,7 @@ def test_offers_replies_and_a_manifest_beyond_the_stores_limit_travel_in_pieces(
         assert len(LocalPlan(state).blobs(False)[0]) > STORE_LIMIT
         threads.save(channel, state, tmp_path)
         with StoreCollective(channel, Identity("save"), 60) as call:
-            return call.exchange([], lambda blobs: Reply(common)) == common
+            return call.gather(None, lambda _: common, (None, bytes)) == common
 
     ranks = threads.ThreadJob(2)
     assert ranks.run(job) == [True] * 2
@@ -219,8 +218,9 @@ def test_teams_give_each_stripe_an_owner_at_a_few_bytes_a_file():
     size, stripe = 2048, shared_reads.STRIPE
     requests = [[(file, 0, 2 * stripe) for file in range(shard, size, 8)] for shard in range(8)]
     needs = [shared_reads.needs(each, [2 * stripe] * size, set(range(size)), True, None) for each in requests]
-    parts = shared_reads.form_teams([[needs[rank % 8]] for rank in range(size)]).parts
+    parts = shared_reads.form_teams([needs[rank % 8] for rank in range(size)]).parts
+    parts = {rank: msgspec.msgpack.encode(part) for rank, part in parts.items()}
     assert max(map(len, parts.values())) < 8 * len(requests[0])
-    routes = shared_reads.routes(requests[3], msgspec.msgpack.decode(parts["3"], type=shared_reads.Shared))
+    routes = shared_reads.routes(requests[3], msgspec.msgpack.decode(parts[3], type=shared_reads.Shared))
     assert routes.keys() == {(file, number) for file, _, _ in requests[3] for number in (0, 1)}
     assert {owner for owner, _ in routes.values()} <= set(range(3, 3 + 16 * 8, 8))

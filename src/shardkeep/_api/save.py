@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardkeep._comm.collective import Reply
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._core.plans import EncodedPlan
 from shardkeep._errors import CheckpointError, check_count
 from shardkeep._formats.opening import Path
 from shardkeep._save.arena import Arena
@@ -116,14 +117,20 @@ def warm_staging(
         check_staging_bytes(staging_bytes)
         local_plan = LocalPlan(state)
         blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
-        call.exchange(blobs, lambda local_plans: Reply(parts=plan_globally(local_plans).parts), memo="offer")
-        assignments, replica_indexes = call.parts(*part_names(blobs, call.rank))
+        call.gather(
+            blobs,
+            lambda plans: Reply(None, plan_globally(plans).parts),
+            (EncodedPlan, None),
+            split=True,
+            cache_as="plan",
+        )
+        assignments, replica_indexes = (call.part(name, bytes) for name in part_names(blobs, call.rank))
         items = local_plan.share(assignments, replica_indexes, call.rank).items
         arena = Arena.take(staging_bytes)
         with call.progress.waiting():
             call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
         arena.release()
-        call.exchange()
+        call.barrier()
 
 
 def check_staging_bytes(cap: object) -> None:

@@ -125,7 +125,7 @@ class Transfers:
             doing = f"reading {directory.location}"
             call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count), doing)
             done = time.monotonic()
-            call.exchange()
+            call.barrier()
         return Measured(sum(sizes), time.monotonic() - started, done - started)
 
     def _ranges(self, source: NativeSource) -> list[BlockRange]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import time
 
+from shardkeep._comm import clock
 from shardkeep._comm.call_keys import CallKeys
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.messages import Abort
 from shardkeep._comm.store_client import StoreLost
-from shardkeep._errors import ERROR_TYPES, CheckpointError, name_ranks, printable
+from shardkeep._errors import ERROR_TYPES, CheckpointError, name_ranks
 
 
 def verdict_for(error: CheckpointError, rank: int, host: str) -> Abort:
     message = str(error) if error.ranks else f"On rank {rank} (host {host}): {error}"
-    return Abort(type(error).__name__, printable(message[:8192]), error.ranks or [rank], time.time())
+    return Abort(type(error).__name__, message[:8192], error.ranks or [rank], time.time())
 
 
 def verdict_for_lost_store(channel: Channel, operation: str, lost: StoreLost) -> Abort:
@@ -22,7 +23,7 @@ def verdict_for_lost_store(channel: Channel, operation: str, lost: StoreLost) ->
     rank = channel.store_rank
     ranks = [channel.global_ranks.index(rank)] if rank is not None and rank in channel.global_ranks else []
     message = f"On rank {channel.rank}: {store_error(channel, operation, lost)}"
-    return Abort("", printable(message), ranks, time.time())
+    return Abort("", message, ranks, time.time())
 
 
 def error_for(verdict: Abort, channel: Channel) -> CheckpointError:
@@ -48,9 +49,9 @@ def leave(call_keys: CallKeys, verdict: Abort | None, timeout: float, slowest_po
     channel, key = call_keys.channel, call_keys.key("left")
     call_keys.used.append(key)
     expected = channel.world_size - (len(verdict.ranks) if verdict and verdict.silent else 0)
-    started = time.monotonic()
+    started = clock.now()
     with contextlib.suppress(StoreLost):
         left = channel.client.run(lambda store: store.add(key, 1), min(timeout, 2.0))
-        while channel.hosts_store and left < expected and (waited := time.monotonic() - started) < timeout:
-            time.sleep(min(slowest_poll, max(1e-4, waited / 8)))
+        while channel.hosts_store and left < expected and (waited := clock.now() - started) < timeout:
+            clock.sleep(min(slowest_poll, max(1e-4, waited / 8)))
             left = channel.client.run(lambda store: store.add(key, 0), timeout - waited)

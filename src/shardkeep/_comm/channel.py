@@ -50,7 +50,7 @@ class Channel:
         self.owed_aborts: list[Callable[[Store], object]] = []
         self.sent: dict[str, set[bytes]] = {}
         self.received: dict[str, dict[bytes, bytes]] = {}
-        self.kept: dict[str, Any] = {}
+        self.cache: dict[str, Any] = {}
         self._root = f"shardkeep/{name}/{world_size}"
         self._epoch: bytes | None = None
         self._beats = 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shardkeep._comm import messages
+from shardkeep._comm import clock, messages
 from shardkeep._comm.call_keys import CallKeys, callers_in
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.messages import Abort, Identity
@@ -74,7 +74,7 @@ class LateJoiner:
         return (later, isinstance(verdict, Abort)) if later else None
 
     def _wait_for(self, look: Callable[[Store], Any], timeout: float) -> Any:
-        started = time.monotonic()
-        while not (found := self.store(look)) and (waited := time.monotonic() - started) < timeout:
+        started = clock.now()
+        while not (found := self.store(look)) and (waited := clock.now() - started) < timeout:
             self.pause(waited)
         return found

@@ -9,20 +9,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import TracebackType
 from typing import TypeVar
 
 import xxhash
 
-from shardkeep._comm import aborts, messages, store_client
+from shardkeep._comm import aborts, clock, messages, store_client
 from shardkeep._comm.call_keys import CallKeys, Inboxes
 from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import Collective, Decide, Reply
+from shardkeep._comm.collective import Collective, Decide, Encoded
 from shardkeep._comm.messages import Abort, Arrival, Go, Identity
 from shardkeep._comm.rendezvous import LateJoiner, predates_this_process
 from shardkeep._comm.store_client import Store, StoreLost
 from shardkeep._comm.watchdog import Watchdog
-from shardkeep._errors import CheckpointError, as_checkpoint_error, log, name_ranks, printable, some
+from shardkeep._errors import CheckpointError, as_checkpoint_error, log, name_ranks, some
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class StoreCollective(Collective):
         super().__init__(identity.operation, timeout)
         channel.calls += 1
         self.channel, self.rank, self.world_size = channel, channel.rank, channel.world_size
-        self.kept = channel.kept
+        self.cache = channel.cache
         self._identity = identity
         self._call_keys = CallKeys(channel, channel.calls)
         self._watchdog = Watchdog(self._call_keys, identity, timeout)
@@ -63,17 +62,17 @@ class StoreCollective(Collective):
         return self._call_keys.key(name)
 
     def store(self, operation: Callable[[Store], T]) -> T:
-        started = warned = time.monotonic()
+        started = warned = clock.now()
 
         def check() -> None:
             nonlocal warned
             self._check_interruption()
-            if time.monotonic() - warned > WARN_EVERY:
-                warned = time.monotonic()
+            if clock.now() - warned > WARN_EVERY:
+                warned = clock.now()
                 self._warn(warned - started, "the job's Store")
 
         result = self.channel.client.run(operation, self.timeout, check, self._poll_interval)
-        self._latency = time.monotonic() - started
+        self._latency = clock.now() - started
         return result
 
     def _back_off(self) -> float:
@@ -91,28 +90,28 @@ class StoreCollective(Collective):
     def global_rank(self, rank: int) -> int:
         return self.channel.global_ranks[rank]
 
-    def exchange(self, blobs: Sequence[bytes] = (), decide: Decide | None = None, *, memo: str = "") -> bytes:
+    def exchange(self, blobs: Sequence[bytes] = (), decide: Decide | None = None, *, cache_as: str = "") -> bytes:
         self._check_interruption()
-        verdict = self._round(blobs, decide, memo) if self._met else self._rendezvous(blobs, decide, memo)
+        verdict = self._round(blobs, decide, cache_as) if self._met else self._rendezvous(blobs, decide, cache_as)
         self._parts = verdict.parts or {}
         if verdict.common is not None:
             return verdict.common
         key = self.key(f"{self._call_keys.position - 1}/common")
         return self.store(lambda store: store_client.fetch(store, [key]))[0]
 
-    def parts(self, *names: str) -> list[bytes]:
+    def _fetch_part(self, name: str) -> bytes:
         if self._parts:
-            return super().parts(*names)
-        keys = [self.key(f"{self._call_keys.position - 1}/part/{name}") for name in names]
-        return self.store(lambda store: store_client.fetch(store, keys))
+            return self._parts[name]
+        key = self.key(f"{self._call_keys.position - 1}/part/{name}")
+        return self.store(lambda store: store_client.fetch(store, [key]))[0]
 
-    def _rendezvous(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
+    def _rendezvous(self, blobs: Sequence[bytes], decide: Decide | None, cache_as: str) -> Go:
         channel = self.channel
         while True:
             try:
                 if not channel.confirmed or channel.owed_aborts:
                     self.store(self._enter)
-                verdict = self._round(blobs, decide, memo)
+                verdict = self._round(blobs, decide, cache_as)
                 if not verdict.recheck:
                     break
             except _NewEpoch:
@@ -152,10 +151,10 @@ class StoreCollective(Collective):
         else:
             raise aborted
 
-    def _round(self, blobs: Sequence[bytes], decide: Decide | None, memo: str) -> Go:
-        self._arrive(blobs, memo)
+    def _round(self, blobs: Sequence[bytes], decide: Decide | None, cache_as: str) -> Go:
+        self._arrive(blobs, cache_as)
         inboxes = Inboxes(self._call_keys)
-        started = warned = time.monotonic()
+        started = warned = clock.now()
 
         def poll(store: Store) -> bytes | None:
             raw = self._call_keys.poll(store)
@@ -167,24 +166,24 @@ class StoreCollective(Collective):
             raw = self.store(poll)
             if raw is None:
                 if len(inboxes.ready) == self.world_size:
-                    raw = self._coordinate([inboxes.ready[rank] for rank in range(self.world_size)], decide, memo)
+                    raw = self._coordinate([inboxes.ready[rank] for rank in range(self.world_size)], decide, cache_as)
                 elif self._interruption and self.commit_round == self.rounds + 1:
                     veto = aborts.verdict_for(self._interruption, self.rank, self.host)
                     raw = self.store(partial(self._call_keys.propose, verdict=veto))
                 elif self._watchdog.due():
-                    raw = self._run_watchdog(sorted(inboxes.present), time.monotonic() - started, beat=True)
+                    raw = self._run_watchdog(sorted(inboxes.present), clock.now() - started, beat=True)
             if raw is not None:
                 verdict = self._accept(raw)
-                if memo and not verdict.recheck:
-                    self.channel.sent[memo] = self._digests
+                if cache_as and not verdict.recheck:
+                    self.channel.sent[cache_as] = self._digests
                 return verdict
-            if time.monotonic() - warned > WARN_EVERY and self.rank < _RANKS_THAT_WARN:
-                warned = time.monotonic()
+            if clock.now() - warned > WARN_EVERY and self.rank < _RANKS_THAT_WARN:
+                warned = clock.now()
                 self._warn(warned - started, self.store(self._call_keys.awaited))
-            self._pause(time.monotonic() - started)
+            self._pause(clock.now() - started)
 
     def _pause(self, waited: float) -> None:
-        self._wake.wait(max(self._back_off(), min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8))))
+        clock.wait(self._wake, max(self._back_off(), min(self._slowest_poll, max(5e-5 * self.world_size, waited / 8))))
         self._check_interruption()
 
     def _accept(self, raw: bytes) -> Go:
@@ -197,8 +196,8 @@ class StoreCollective(Collective):
         self.rounds += not verdict.recheck
         return verdict
 
-    def _arrive(self, blobs: Sequence[bytes], memo: str) -> None:
-        known = self.channel.sent.pop(memo, set())
+    def _arrive(self, blobs: Sequence[bytes], cache_as: str) -> None:
+        known = self.channel.sent.pop(cache_as, set())
         room = min(16 << 10, max(512, (2 << 20) // self.world_size))
         arrival = Arrival(self.rank, [], None if self._met else self._identity, self.channel.hosts_store)
         uploads = {}
@@ -229,30 +228,30 @@ class StoreCollective(Collective):
     def _blob_key(self, digest: bytes) -> str:
         return self._call_keys.round_key(f"blob/{digest.hex()}")
 
-    def _coordinate(self, arrivals: list[Arrival], decide: Decide | None, memo: str) -> bytes:
+    def _coordinate(self, arrivals: list[Arrival], decide: Decide | None, cache_as: str) -> bytes:
         if not self.channel.confirmed and self._call_keys.position == 0:
             # These arrivals may be a dead job's. Only live ranks can come a second time.
             return self.store(lambda store: self._call_keys.propose(store, Go(recheck=True)))
         try:
             if not self._met:
                 _check_same_call(arrivals)
-            blobs = self._resolve(arrivals, memo)
-            reply = self._decide(decide, blobs) if decide else Reply()
+            blobs = self._resolve(arrivals, cache_as)
+            common, parts = self._decide(decide, blobs) if decide else (b"", {})
         except CheckpointError as error:
-            verdict = Abort(type(error).__name__, printable(str(error)), error.ranks, time.time())
+            verdict = Abort(type(error).__name__, str(error), error.ranks, time.time())
             return self.store(lambda store: self._call_keys.propose(store, verdict))
         store_rank = next((arrival.rank for arrival in arrivals if arrival.hosts_store), None)
-        go = Go(reply.common, reply.parts, store_rank=store_rank)
+        go = Go(common, parts, store_rank=store_rank)
 
         def answer(store: Store) -> bytes:
             call_keys = self._call_keys
-            if len(reply.common) > _INLINE_COMMON:
+            if len(common) > _INLINE_COMMON:
                 go.common = None
-                call_keys.used += store_client.put(store, {call_keys.round_key("common"): reply.common})
-            if sum(map(len, reply.parts.values())) + 16 * len(reply.parts) <= _INLINE_REPLY:
+                call_keys.used += store_client.put(store, {call_keys.round_key("common"): common})
+            if sum(map(len, parts.values())) + 16 * len(parts) <= _INLINE_REPLY:
                 return call_keys.propose(store, go)
             go.parts = None
-            keys = store_client.put(store, {call_keys.part_key(name): part for name, part in reply.parts.items()})
+            keys = store_client.put(store, {call_keys.part_key(name): part for name, part in parts.items()})
             standing = call_keys.propose(store, go)
             theirs = set(map(call_keys.part_key, range(self.world_size))) if standing == messages.encode(go) else set()
             call_keys.used += [key for key in keys if key not in theirs]
@@ -260,21 +259,21 @@ class StoreCollective(Collective):
 
         return self.store(answer)
 
-    def _decide(self, decide: Decide, blobs: list[Sequence[bytes]]) -> Reply:
+    def _decide(self, decide: Decide, blobs: list[Sequence[bytes]]) -> Encoded:
         if self.world_size <= 64 and sum(len(blob) for each in blobs for blob in each) < 1 << 20:
             return decide(blobs)  # too quick to need a heartbeat
         with self.progress.waiting():
             return self.run(lambda: decide(blobs), "planning")
 
-    def _resolve(self, arrivals: list[Arrival], memo: str) -> list[Sequence[bytes]]:
+    def _resolve(self, arrivals: list[Arrival], cache_as: str) -> list[Sequence[bytes]]:
         digests = {blob[0] for arrival in arrivals for blob in arrival.blobs if isinstance(blob, list)}
-        cached = self.channel.received.get(memo, {})
+        cached = self.channel.received.get(cache_as, {})
         blobs = {digest: cached[digest] for digest in digests & cached.keys()}
         if new := list(digests - blobs.keys()):
             keys = [self._blob_key(digest) for digest in new]
             blobs |= dict(zip(new, self.store(lambda store: store_client.fetch(store, keys)), strict=True))
-        if memo:
-            self.channel.received[memo] = blobs
+        if cache_as:
+            self.channel.received[cache_as] = blobs
         return [[blobs[blob[0]] if isinstance(blob, list) else blob for blob in arrival.blobs] for arrival in arrivals]
 
     def _run_watchdog(self, present: list[int], waited: float, *, beat: bool) -> bytes | None:
@@ -282,9 +281,9 @@ class StoreCollective(Collective):
 
     def _while_working(self, moved: bool) -> None:
         self._moved = self._moved or moved
-        if time.monotonic() < self._next_poll or not (self._met or self._watchdog.due()):
+        if clock.now() < self._next_poll or not (self._met or self._watchdog.due()):
             return
-        self._next_poll = time.monotonic() + max(self._slowest_poll, self._back_off())
+        self._next_poll = clock.now() + max(self._slowest_poll, self._back_off())
         raw = self.store(self._call_keys.poll if self._met else self._say_busy)
         if raw is None and self._watchdog.due():
             raw = self._run_watchdog([], 0.0, beat=self._moved)
@@ -311,8 +310,7 @@ class StoreCollective(Collective):
             return verdict.missed(self.rank)
         return any(map(self._identity.is_ahead_of, (verdict.callers or {}).values()))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.progress.stopped = True
+    def _leave(self, error: BaseException | None) -> None:
         channel = self.channel
         urgent = error is not None and (not isinstance(error, Exception) or self._wake.is_set())
         try:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
+from shardkeep._comm import clock
 from shardkeep._comm.call_keys import CallKeys, callers_in
 from shardkeep._comm.messages import Abort, Identity
 from shardkeep._comm.store_client import Store, get_many, peek
@@ -20,12 +21,12 @@ class Watchdog:
         self._call_keys, self._channel, self._identity, self._timeout = call_keys, call_keys.channel, identity, timeout
         size = self._channel.world_size
         self._interval = min(timeout / 4, max(0.25, min(size / 512, 1.0), size / 4096))
-        self._next = time.monotonic() + self._interval
+        self._next = clock.now() + self._interval
         self._last: dict[int, tuple[bytes | None, float]] = {}
         self._accuse_at: float | None = None
 
     def due(self) -> bool:
-        return time.monotonic() >= self._next
+        return clock.now() >= self._next
 
     def keep(self, store: Store, present: Iterable[int] | None, waited: float, *, beat: bool) -> bytes | None:
         """Beat, and abort the call if a rank is silent or has not come. `present` is None once all have met."""
@@ -53,7 +54,7 @@ class Watchdog:
 
     def _silent(self, store: Store, present: Iterable[int] | None) -> list[int]:
         channel = self._channel
-        now = time.monotonic()
+        now = clock.now()
         self._next = now + self._interval
         if channel.rank == 0:
             ranks = [rank for rank in (range(channel.world_size) if present is None else present) if rank]
@@ -73,5 +74,5 @@ class Watchdog:
         if self._accuse_at is None:
             key = self._call_keys.key("accuser")
             self._call_keys.used.append(key)
-            self._accuse_at = time.monotonic() + (store.add(key, 1) > 1) * 4 * self._interval
-        return time.monotonic() >= self._accuse_at
+            self._accuse_at = clock.now() + (store.add(key, 1) > 1) * 4 * self._interval
+        return clock.now() >= self._accuse_at

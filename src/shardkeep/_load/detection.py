@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import msgspec
-
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
 from shardkeep._formats.registry import NATIVE, Seen, detect, explain, open_foreign
 from shardkeep._storage.directory import Directory
@@ -16,7 +13,7 @@ from shardkeep._storage.objects import ObjectDirectory
 if TYPE_CHECKING:
     from shardkeep._formats.foreign import ForeignSource
 
-_NOT_FOREIGN, _OPEN, _FOLLOW, _ALL_LOOK = b"", b"open", b"follow rank 0", b"all look"
+_NOT_FOREIGN, _OPEN, _FOLLOW, _ALL_LOOK = "", "open", "follow rank 0", "all look"
 _View = tuple[str, str, bool, dict[str, list[str]]]
 
 
@@ -32,37 +29,38 @@ def agree_on_foreign(call: Collective, directory: Directory) -> ForeignSource | 
     if reply == _NOT_FOREIGN:
         return None
 
-    def compare(blobs: list[Sequence[bytes]]) -> Reply:
-        _, *others = sorted(_ranks_by_word(blobs).values(), key=len, reverse=True)
+    def compare(digests: list[str]) -> None:
+        _, *others = sorted(_ranks_by_word(digests).values(), key=len, reverse=True)
         if odd := [rank for each in others for rank in each]:
             raise CheckpointError(f"The checkpoint at {location} is a different one on {name_ranks(odd)}.", ranks=odd)
-        return Reply()
 
     if reply == _FOLLOW:
         source = _open_after_first(call, directory, seen)
     else:
         assert seen is not None
         source = _open(call, seen)
-    call.exchange([source.digest.hexdigest().encode()], compare)
+    call.gather(source.digest.hexdigest(), compare, (str, None))
     return source
 
 
-def _look(call: Collective, directory: Directory, *, looks: bool) -> tuple[Seen | None, bytes]:
+def _look(call: Collective, directory: Directory, *, looks: bool) -> tuple[Seen | None, str]:
     """What this rank sees, and what all are to do next."""
     location = directory.location
     seen = call.run(lambda: detect(directory), f"looking in {location}") if looks else None
     hint = call.run(lambda: explain(directory), f"looking in {location}") if call.rank == 0 and not seen else None
 
-    def choose(blobs: list[Sequence[bytes]]) -> Reply:
-        ranks = _ranks_by_word([each if each[2] else blobs[0] for each in blobs])  # who did not look follows rank 0
+    def choose(blobs: list[tuple[str, str, bool]]) -> str:
+        ranks = _ranks_by_word(
+            [(each if each[2] else blobs[0])[0] for each in blobs]
+        )  # who did not look follows rank 0
         if NATIVE in ranks:
-            return Reply(_NOT_FOREIGN)
-        if not all(looked for _, _, looked in blobs) and len({bytes(url) for _, url, _ in blobs}) > 1:
-            return Reply(_ALL_LOOK)
+            return _NOT_FOREIGN
+        if not all(looked for _, _, looked in blobs) and len({url for _, url, _ in blobs}) > 1:
+            return _ALL_LOOK
         if list(ranks) == [""]:
             if hint:
                 raise hint
-            return Reply(_NOT_FOREIGN)
+            return _NOT_FOREIGN
         if len(ranks) > 1:
             views = some((f"{word or 'nothing'} on {name_ranks(each)}" for word, each in ranks.items()), 4, "; ")
             raise (NotFoundError if "" in ranks else CheckpointError)(
@@ -70,10 +68,10 @@ def _look(call: Collective, directory: Directory, *, looks: bool) -> tuple[Seen 
                 "checkpoint of another format. Copy it to each node, or convert it.",
                 ranks=ranks.get("") or min(ranks.values(), key=len),
             )
-        return Reply(_OPEN if all(looked for _, _, looked in blobs) else _FOLLOW)
+        return _OPEN if all(looked for _, _, looked in blobs) else _FOLLOW
 
     word, url = seen.format if seen else "", location if directory.is_object_store else ""
-    return seen, call.exchange([word.encode(), url.encode(), b"1" * looks], choose)
+    return seen, call.gather((word, url, looks), choose, (tuple[str, str, bool], str))
 
 
 def _open(call: Collective, seen: Seen) -> ForeignSource:
@@ -88,17 +86,18 @@ def _open_after_first(call: Collective, directory: Directory, seen: Seen | None)
         assert isinstance(folder, ObjectDirectory)
         return _open(call, Seen(kind, folder.remembering(listings), directory.location, name))
 
-    source, told = None, []
+    source, told = None, None
     if seen:
         view: _View = (seen.format, seen.name, seen.directory.location != seen.location, {})
         source = open_with(*view)
-        told = [msgspec.msgpack.encode(view)]
-    reply = call.exchange(told, lambda blobs: Reply(blobs[0][0]))
-    return open_with(*msgspec.msgpack.decode(reply, type=_View)) if source is None else source
+        told = view
+    told = call.broadcast(told, tuple[str, str, bool, dict[str, list[str]]])
+    assert told is not None
+    return open_with(*told) if source is None else source
 
 
-def _ranks_by_word(blobs: list[Sequence[bytes]]) -> dict[str, list[int]]:
+def _ranks_by_word(words: list[str]) -> dict[str, list[int]]:
     ranks: dict[str, list[int]] = {}
-    for rank, (word, *_) in enumerate(blobs):
-        ranks.setdefault(bytes(word).decode(), []).append(rank)
+    for rank, word in enumerate(words):
+        ranks.setdefault(word, []).append(rank)
     return ranks

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm import clock
+from shardkeep._comm.collective import Collective, distinct
 from shardkeep._core import keys
 from shardkeep._core.tree import Ranges, as_ranges
-from shardkeep._errors import DamageError, log, printable
+from shardkeep._errors import DamageError, log
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary, lost_files
@@ -23,7 +24,22 @@ from shardkeep._storage.directory import Directory
 _FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
 _CACHE_WAIT = 3.0  # seconds for which a network filesystem is asked again about files that no rank sees
 
-_encode = msgspec.msgpack.encode
+
+class _Look(msgspec.Struct, array_like=True, frozen=True):
+    """What one rank found in its directory."""
+
+    summary: ManifestSummary
+    host: str
+    path: str
+    looked: bool
+
+
+class _Survey(NamedTuple):
+    """The files that one rank sees, numbered as in `Manifest.sizes`, and what is wrong with others."""
+
+    files: Ranges
+    faults: dict[str, str]
+    where: tuple[str, str, str]  # path, host, and the directory's identity
 
 
 class _Choice(msgspec.Struct, array_like=True):
@@ -79,37 +95,35 @@ def _locate(call: Collective, directory: Directory, behind: Directory | None, *,
     found = call.run(lambda: discovery.look(directory), doing) if looks else discovery.Found(ManifestSummary())
     absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
 
-    def choose(blobs: list[Sequence[bytes]]) -> Reply:
-        if any(not looked and path != blobs[0][2] for _, _, path, looked in blobs):
-            return Reply()
-        decoded = {blob: msgspec.msgpack.decode(blob, type=ManifestSummary) for blob in {each[0] for each in blobs}}
-        summaries = [decoded[each[0]] for each in blobs]
-        chosen, warnings = discovery.choose(list(decoded.values()))
+    def choose(ranks: list[_Look]) -> _Choice | None:
+        if any(not each.looked and each.path != ranks[0].path for each in ranks):
+            return None
+        summaries = [each.summary for each in ranks]
+        different = list(dict.fromkeys(summaries))
+        chosen, warnings = discovery.choose(different)
         if chosen is None:
             assert absent is not None
             raise absent
         for warning in warnings:
             log.warning("%s", warning)
-        firsts = {(host, path): rank for rank, (_, host, path, _) in reversed(list(enumerate(blobs)))}
-        sender = summaries.index(chosen) if len(decoded) > 1 else None
+        firsts = {(each.host, each.path): rank for rank, each in reversed(list(enumerate(ranks)))}
+        sender = summaries.index(chosen) if len(different) > 1 else None
         one_path = len({path for _, path in firsts}) == 1
         one_store = one_path and directory.is_object_store
-        return Reply(_encode(_Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())), one_store)))
+        return _Choice(chosen.save_id, sender, one_path, as_ranges(list(firsts.values())), one_store)
 
-    where = [call.host.encode(), directory.location.encode(errors="surrogateescape"), b"1" * looks]
-    if not (reply := call.exchange([_encode(found.summary), *where], choose)):
+    choice = call.gather(_Look(found.summary, call.host, directory.label, looks), choose, (_Look, _Choice | None))
+    if choice is None:
         return None
-    choice = msgspec.msgpack.decode(reply, type=_Choice)
-    manifest = found.manifest
-    if (sender := choice.sender) is not None:
-        call.exchange([found.data] * (call.rank == sender), lambda blobs: Reply(parts={"manifest": blobs[sender][0]}))
-        if found.summary.save_id != choice.save_id:
-            manifest = manifests.decode(call.parts("manifest")[0], f"The manifest that rank {sender} sent")
+    manifest, sender = found.manifest, choice.sender
+    lacks = found.summary.save_id != choice.save_id
+    if sender is not None and (data := call.broadcast(found.data, bytes, sender, wanted=lacks)):
+        manifest = manifests.decode(data, f"The manifest that rank {sender} sent")
     assert manifest is not None
     if choice.one_store:
         if call.rank == 0 and behind is None:
             call.run(lambda: _check_whole(directory, manifest), f"checking the files in {directory.location}")
-        call.exchange()
+        call.barrier()
         return Located(manifest, directory, True, None, behind)
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
     is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
@@ -152,18 +166,15 @@ def _all_is_here(call: Collective, directory: Directory, manifest: Manifest, is_
                 return b""
         return b"1" + directory.identity().partition(":")[2].encode()  # each host numbers its devices in its own way
 
-    def agree(blobs: list[Sequence[bytes]]) -> Reply:
-        return Reply(blobs[0][0] if len({each[0] for each in blobs}) == 1 else b"")
-
     here = call.run(check, f"checking the files in {directory.location}")
-    return bool(call.exchange([here], agree))
+    return call.gather(here, lambda each: bool(each[0]) and len(set(each)) == 1, (bytes, bool))
 
 
 def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all: bool) -> list[FileListing] | None:
     sizes = manifest.sizes()
-    deadline = time.monotonic() + min(_CACHE_WAIT, call.timeout)
+    deadline = clock.now() + min(_CACHE_WAIT, call.timeout)
 
-    def look() -> list[bytes]:
+    def look() -> _Survey:
         listed = _listed(directory, sizes)
         present = {number: name for number, name in enumerate(sizes) if name in listed}
         faults = {}
@@ -173,33 +184,30 @@ def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all
                 try:
                     directory.check(name, sizes[name])
                 except DamageError as error:
-                    faults[name] = printable(str(error))
+                    faults[name] = str(error)
                     del present[number]
-        return [
-            _encode(as_ranges(list(present))),
-            _encode(faults),
-            _encode((printable(directory.location), call.host, directory.identity())),
-        ]
+        return _Survey(as_ranges(list(present)), faults, (directory.label, call.host, directory.identity()))
 
-    def gather(blobs: list[Sequence[bytes]]) -> Reply:
-        ranks: dict[tuple[bytes, bytes], list[int]] = {}
-        for rank, (files, _, where) in enumerate(blobs):
+    def merge(surveys: list[_Survey]) -> list[FileListing] | None:
+        """Return None to look again, and no listings if every rank sees every file."""
+        ranks: dict[tuple[Ranges, tuple[str, str, str]], list[int]] = {}
+        for rank, (files, _, where) in enumerate(surveys):
             ranks.setdefault((files, where), []).append(rank)
-        listings = [
-            FileListing(msgspec.msgpack.decode(where)[0], as_ranges(each), msgspec.msgpack.decode(files, type=Ranges))
-            for (files, where), each in ranks.items()
-        ]
+        listings = [FileListing(where[0], as_ranges(each), files) for (files, where), each in ranks.items()]
         spans = {span for listing in listings for span in listing.files}
         seen = {number for start, stop in spans for number in range(start, stop)}
         lost = [name for number, name in enumerate(sizes) if number not in seen]
         if lost and need_all:
             cached = directory.is_remote and not directory.is_object_store
-            if time.monotonic() < deadline and len(manifest.places) == 1 and cached:
-                return Reply()
-            faults = {name: text for _, blob, _ in blobs for name, text in msgspec.msgpack.decode(blob).items()}
+            if clock.now() < deadline and len(manifest.places) == 1 and cached:
+                return None
+            faults = {name: text for each in distinct(each.faults for each in surveys) for name, text in each.items()}
             raise lost_files(manifest, directory.location, lost, faults)
-        return Reply(_encode(listings if lost or len(listings) > 1 else None))
+        return listings if lost or len(listings) > 1 else []
 
-    while not (reply := call.exchange(call.run(look, f"checking the files in {directory.location}"), gather)):
-        time.sleep(min(0.25, call.timeout / 4))
-    return msgspec.msgpack.decode(reply, type=list[FileListing] | None)
+    while True:
+        own = call.run(look, f"checking the files in {directory.location}")
+        listings = call.gather(own, merge, (_Survey, list[FileListing] | None), split=True)
+        if listings is not None:
+            return listings or None
+        clock.sleep(min(0.25, call.timeout / 4))

@@ -6,8 +6,6 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-import msgspec
-
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
@@ -110,8 +108,9 @@ class PeerFiles:
         ranges = [(self._numbers[request.file.name], request.base, request.stop) for request in requests]
         here = {self._numbers[request.file.name] for request in requests if self._sees(request.file.name)}
         sizes, remote = [size for _, size in self._files], self._located.directory.is_remote
-        if call.exchange([shared_reads.needs(ranges, sizes, here, remote, forced)], shared_reads.form_teams):
-            plan = msgspec.msgpack.decode(call.parts(str(call.rank))[0], type=Shared)
+        needs = shared_reads.needs(ranges, sizes, here, remote, forced)
+        if call.gather(needs, shared_reads.form_teams, (shared_reads.Needs, bool)):
+            plan = call.part(call.rank, Shared)
             self._share(requests, plan, shared_reads.routes(ranges, plan))
 
     def _share(self, requests: list[ReadRequest], plan: Shared, routes: shared_reads.Routes) -> None:

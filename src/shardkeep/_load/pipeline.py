@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import Tensor, Tree
 from shardkeep._errors import CheckpointError, log, some
@@ -98,7 +97,7 @@ class Load:
         if peer_files:
             peer_files.form_teams(reads.requests, share_reads)
         else:
-            call.exchange()
+            call.barrier()
         planned = time.monotonic()
 
         def read() -> None:
@@ -111,7 +110,7 @@ class Load:
         finally:
             if reads.touched:
                 torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
-        call.exchange()
+        call.barrier()
         done = time.monotonic()
         self._touched = lambda: True
         Restorer(match.builder).restore(capture.root, match.result)
@@ -152,7 +151,7 @@ class Load:
         if self.call.world_size == 1:
             return asked.__contains__
         mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
-        pooled = self.call.exchange([mine], _union)
+        pooled = self.call.gather(mine, _union, (bytes, bytes))
         if pooled != mine:
             bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
             asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
@@ -161,20 +160,19 @@ class Load:
     def _finish(self, match: Match) -> None:
         """The last round. Each distinct warning is logged once, by the first rank that has it."""
         lines = [text.replace("{}", some(map(repr, dict.fromkeys(keys)))) for text, keys in match.notices.items()]
-        speakers = msgspec.msgpack.decode(self.call.exchange([msgspec.msgpack.encode(lines)], _first_with_each))
+        speakers = self.call.gather(lines, _first_with_each, (list[str], dict[str, int]))
         for line in lines:
             if speakers.get(line) == self.call.rank:
                 log.warning("%s", line)
 
 
-def _first_with_each(blobs: list[Sequence[bytes]]) -> Reply:
+def _first_with_each(warnings: list[list[str]]) -> dict[str, int]:
     speakers: dict[str, int] = {}
-    for rank, (blob,) in enumerate(blobs):
-        for line in msgspec.msgpack.decode(blob):
+    for rank, lines in enumerate(warnings):
+        for line in lines:
             speakers.setdefault(line, rank)
-    return Reply(msgspec.msgpack.encode(dict(list(speakers.items())[:32])))  # no flood from thousands of ranks
+    return dict(list(speakers.items())[:32])  # no flood from thousands of ranks
 
 
-def _union(blobs: list[Sequence[bytes]]) -> Reply:
-    distinct = [np.frombuffer(blob, np.uint8) for blob in {each[0] for each in blobs}]
-    return Reply(np.bitwise_or.reduce(distinct).tobytes())
+def _union(masks: list[bytes]) -> bytes:
+    return bytes(np.bitwise_or.reduce([np.frombuffer(mask, np.uint8) for mask in set(masks)]))

@@ -11,12 +11,11 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from shardkeep._comm.collective import Reply
-from shardkeep._core import gc_pause
+from shardkeep._comm.collective import Reply, ranks_by_value
 from shardkeep._core.tree import Ranges, as_ranges
 from shardkeep._io.buffer_pool import REQUEST, borrowed_buffer
 from shardkeep._progress import Stopped
@@ -34,7 +33,7 @@ Stripe = tuple[int, int]  # a file's number, and the stripe's in it
 Routes = dict[Stripe, tuple[int, int]]
 
 
-class _Needs(msgspec.Struct, array_like=True):
+class Needs(msgspec.Struct, array_like=True):
     stripes: dict[int, Ranges]
     here: list[int]
     least: int  # readers that make sharing pay
@@ -67,7 +66,7 @@ def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe,
 
 def needs(
     requests: list[tuple[int, int, int]], sizes: list[int], here: set[int], remote: bool, forced: bool | None
-) -> bytes:
+) -> Needs:
     """The stripes of which requests of (file, start, stop) take a good part."""
     wanted: Counter[Stripe] = Counter()
     for stripe, size in _touched(requests if forced is not False else ()):
@@ -78,16 +77,12 @@ def needs(
             files.setdefault(file, []).append(number)
     stripes = {file: as_ranges(numbers) for file, numbers in files.items()}
     least = 2 if remote or forced else _MANY_READERS
-    return msgspec.msgpack.encode(_Needs(stripes, sorted(here & files.keys()), least, bool(forced)))
+    return Needs(stripes, sorted(here & files.keys()), least, bool(forced))
 
 
-@gc_pause.paused()
-def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
-    """On the coordinator. If the common part is not empty, each rank has a part named by its number."""
-    rank_groups: dict[bytes, list[int]] = {}
-    for rank, (blob,) in enumerate(blobs):
-        rank_groups.setdefault(blob, []).append(rank)
-    asked = [(msgspec.msgpack.decode(blob, type=_Needs), ranks) for blob, ranks in rank_groups.items()]
+def form_teams(all_needs: list[Needs]) -> Reply[bool]:
+    """Decide whether any reads are shared. If so, each rank has a part with its teams."""
+    asked = ranks_by_value(all_needs)
     edges: dict[int, list[tuple[int, int]]] = {}
     for rank_group, (need, _) in enumerate(asked):
         for file, ranges in need.stripes.items():
@@ -105,7 +100,7 @@ def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
             count += len(asked[rank_group][1]) * (1 if reader in inside else -1)
             if start < stop and count >= least:
                 runs.setdefault(frozenset(inside), []).append((file, start, stop))
-    plans: list[list[msgspec.Raw]] = [[] for _ in blobs]
+    plans: list[list[msgspec.Raw]] = [[] for _ in all_needs]
     spared = 0
     for members, shared in runs.items():
         size = STRIPE * sum(stop - start for _, start, stop in shared)
@@ -114,9 +109,9 @@ def form_teams(blobs: list[Sequence[bytes]]) -> Reply:
             encoded = msgspec.Raw(msgspec.msgpack.encode(team))
             for rank in team.ranks:
                 plans[rank].append(encoded)
-    if not spared or (spared < _WORTH_CONNECTING * len(blobs) and not any(need.forced for need, _ in asked)):
-        return Reply()
-    return Reply(b"1", {str(rank): msgspec.msgpack.encode(plan) for rank, plan in enumerate(plans)})
+    if not spared or (spared < _WORTH_CONNECTING * len(all_needs) and not any(need.forced for need, _ in asked)):
+        return Reply(False, {})
+    return Reply(True, dict(enumerate(plans)))
 
 
 def _teams(readers: list[tuple[int, bool]], runs: list[tuple[int, int, int]]) -> Iterator[Team]:

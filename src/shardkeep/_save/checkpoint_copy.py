@@ -14,7 +14,7 @@ import xxhash
 
 from shardkeep import _progress as progress
 from shardkeep._core import keys
-from shardkeep._errors import DamageError, ExistsError, printable
+from shardkeep._errors import DamageError, ExistsError
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.datafile import read_header
@@ -60,7 +60,7 @@ def duplicate(
         target.sync(parent)
     folder.sync()
     if not there.generation:
-        place = SavedDirectory(socket.gethostname(), printable(target.location), ((0, manifest.world_size),))
+        place = SavedDirectory(socket.gethostname(), target.label, ((0, manifest.world_size),))
         folder.publish(manifests.encode(msgspec.structs.replace(manifest, places=[place])), manifest.generation)
         target.sync()
     folder.remove_superseded(manifest.generation, [])

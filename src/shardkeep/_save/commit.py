@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from shardkeep._comm.collective import Collective, Reply
-from shardkeep._core import gc_pause
 from shardkeep._core.planner import Plan
 from shardkeep._core.tree import as_ranges
-from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, printable, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory, UserFile
@@ -22,7 +21,7 @@ from shardkeep._save.folder import SaveFolder
 
 _ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
 
-_encode = msgspec.msgpack.encode
+_Failure = tuple[str, str, int]  # the type of an error, its message, and the rank
 
 
 class Vote(msgspec.Struct, array_like=True):
@@ -59,13 +58,10 @@ class Draft:
     committed_at: float | None
 
 
-@gc_pause.paused()
-def count_votes(blobs: list[Sequence[bytes]], draft: Draft) -> Reply:
+def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
     """On the coordinator: the verdict for all, and the manifest for the leaders."""
-    decode = msgspec.msgpack.Decoder(Vote).decode
-    votes = [decode(blob) for (blob,) in blobs]
     if mismatch := replica_check.find_mismatch([vote.replicas for vote in votes]):
-        return Reply(_encode(Verdict(mismatch)))
+        return Reply(Verdict(mismatch), {})
     members: dict[int, list[int]] = {}
     hosts: dict[str, list[int]] = {}
     for rank, vote in enumerate(votes):
@@ -110,7 +106,7 @@ def count_votes(blobs: list[Sequence[bytes]], draft: Draft) -> Reply:
         notes=manifest.notes,
         slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
     )
-    return Reply(_encode(verdict), {"manifest": data})
+    return Reply(verdict, {"manifest": data})
 
 
 class Publisher:
@@ -124,7 +120,7 @@ class Publisher:
     def publish(self, folder: SaveFolder, verdict: Verdict) -> None:
         """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
         call, generation = self._call, verdict.generation
-        manifest = call.parts("manifest")[0] if folder.leads else b""
+        manifest = call.part("manifest", bytes) if folder.leads else b""
         doing = f"committing {folder.directory.location}"
 
         def prepare() -> CheckpointError | None:
@@ -151,24 +147,24 @@ class Publisher:
         if verdict.places > 1:
             if folder.leads and call.rank != verdict.arbiter and (failure := call.run(publish, doing)):
                 raise failure
-            call.exchange()
+            call.barrier()
         if folder.leads:
             call.run(clear, f"removing the checkpoint that {folder.directory.location} held before")
-        call.exchange()
+        call.barrier()
 
     def _give_up_on(self, error: CheckpointError | None) -> None:
         """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
         call = self._call
-        own = [
-            _encode(
-                (type(error).__name__, f"On rank {call.rank} (host {call.host}): {printable(str(error))}", call.rank)
-            )
-        ]
-        failure = call.exchange(own if error else [], lambda blobs: Reply(next((b[0] for b in blobs if b), b"")))
+        own = (type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank) if error else None
+        failure = call.gather(own, _first_failure, (_Failure | None, _Failure | None))
         if failure:
             self.lost = True
-            kind, message, rank = msgspec.msgpack.decode(failure)
+            kind, message, rank = failure
             raise error if error and call.world_size == 1 else ERROR_TYPES[kind](message, ranks=[rank])
+
+
+def _first_failure(failures: list[_Failure | None]) -> _Failure | None:
+    return next(filter(None, failures), None)
 
 
 def _failure_of(step: Callable[..., None], *args: object) -> CheckpointError | None:

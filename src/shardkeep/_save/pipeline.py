@@ -7,14 +7,14 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.plans import EncodedPlan
-from shardkeep._errors import CheckpointError, ExistsError, printable
+from shardkeep._errors import CheckpointError, ExistsError
 from shardkeep._formats.native.manifest import DataFile, Manifest, UserFile
 from shardkeep._io import block_writes
 from shardkeep._io.device_copy import Fence
@@ -27,7 +27,17 @@ from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.replication import Replicator
 from shardkeep._storage.directory import Directory
 
-_encode = msgspec.msgpack.encode
+_PlanReply = tuple[str, dict[str, UserFile], bytes]
+
+
+class _PlanRequest(NamedTuple):
+    held: bytes
+    copies: int
+    claims: user_files.Claims
+    structure: bytes
+    geometry: bytes
+    contents: bytes
+    overlay: bytes
 
 
 @dataclass(frozen=True)
@@ -128,35 +138,33 @@ class Save:
         """Meet the other ranks, and give this rank's orders and seats."""
         call = self.call
         claims = call.run(lambda: options.files.claims(), "reading files=") if options.files else {}
-        held, parts = call.kept.get("parts", (b"", []))
-        message = [held, b"%d" % options.copies, _encode(claims), *blobs]
-        reply = call.exchange(message, self._decide_plan, memo="offer")
-        self.save_id, self._user_files, digest = msgspec.msgpack.decode(
-            reply, type=tuple[str, dict[str, UserFile], bytes]
+        held, parts = call.cache.get("parts", (b"", []))
+        request = _PlanRequest(held, options.copies, claims, *blobs)
+        self.save_id, self._user_files, digest = call.gather(
+            request, self._decide_plan, (_PlanRequest, _PlanReply), split=True, cache_as="plan"
         )
         self._folder = SaveFolder(options.directory, self.save_id, call.rank)
         if digest != held:
-            parts = call.parts(*part_names(blobs, call.rank))
-            call.kept["parts"] = digest, parts
+            parts = [call.part(name, bytes) for name in part_names(blobs, call.rank)]
+            call.cache["parts"] = digest, parts
         assignments, replica_indexes = parts
         self.lap("plan")
         return assignments, replica_indexes
 
-    def _decide_plan(self, messages: list[Sequence[bytes]]) -> Reply:
-        held, copies, claims = ([message[part] for message in messages] for part in range(3))
+    def _decide_plan(self, messages: list[_PlanRequest]) -> Reply[_PlanReply]:
+        held, copies, claims = zip(*(message[:3] for message in messages), strict=True)
         if other := next((rank for rank, each in enumerate(copies) if each != copies[0]), None):
             raise CheckpointError(
                 f"replicas is {int(copies[0])} on rank 0 and {int(copies[other])} on rank {other}. "
                 "Give all ranks the same.",
                 ranks=[0, other],
             )
-        decoded = {blob: msgspec.msgpack.decode(blob, type=user_files.Claims) for blob in set(claims)}
-        agreed = user_files.agree([decoded[blob] for blob in claims])
+        agreed = user_files.agree(claims)
         local_plans = [message[3:] for message in messages]
-        planned = self.call.kept["planned"] = plan_globally(local_plans, self.call.kept.get("planned"))
+        planned = self.call.cache["planned"] = plan_globally(local_plans, self.call.cache.get("planned"))
         self._plan = planned.plan
         parts = {} if set(held) == {planned.digest} else planned.parts
-        return Reply(_encode((secrets.token_hex(8), agreed, planned.digest)), parts)
+        return Reply((secrets.token_hex(8), agreed, planned.digest), parts)
 
     def hash_replicas(
         self, compared: replica_check.Compared, fence: Fence, options: SaveOptions
@@ -224,10 +232,11 @@ class Save:
             options.files.copy(call, folder.directory, f"{folder.save_id}/files", self._user_files, folder.leader)
         summary = replica_check.summarise(found)
         vote = Vote(
-            call.host, printable(location), folder.leader, folder.found, self._files, self.seconds["write"], summary
+            call.host, folder.directory.label, folder.leader, folder.found, self._files, self.seconds["write"], summary
         )
-        reply = call.vote([_encode(vote)], lambda votes: self._decide_commit(votes, folder.save_id, options))
-        verdict = self.verdict = msgspec.msgpack.decode(reply, type=Verdict)
+        verdict = self.verdict = call.vote(
+            vote, lambda votes: self._decide_commit(votes, folder.save_id, options), (Vote, Verdict)
+        )
         if verdict.mismatch:
             self._publisher.lost = True
             replica_check.raise_mismatch(call, verdict.mismatch, found)
@@ -235,6 +244,6 @@ class Save:
         self.lap("commit")
         return SaveReport(location, verdict.size, self.seconds, call.global_rank(verdict.slowest))
 
-    def _decide_commit(self, votes: list[Sequence[bytes]], save_id: str, options: SaveOptions) -> Reply:
+    def _decide_commit(self, votes: list[Vote], save_id: str, options: SaveOptions) -> Reply[Verdict]:
         draft = Draft(save_id, self._plan, self._user_files, options.notes, options.not_before, options.committed_at)
         return count_votes(votes, draft)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-import msgspec
 import torch
 import xxhash
 
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._core.union import DIFFER_ADVICE
 from shardkeep._errors import StateError, name_ranks, some
 from shardkeep._io.block_writes import digests
@@ -58,8 +57,8 @@ def find_mismatch(summaries: Sequence[Summary]) -> Mismatch | None:
 def raise_mismatch(call: Collective, mismatch: Mismatch, found: Digests) -> NoReturn:
     """One more round, to name the keys."""
 
-    def name_keys(blobs: list[Sequence[bytes]]) -> Reply:
-        a, b = (msgspec.msgpack.decode(blobs[rank][0]) for rank in mismatch.witnesses)
+    def name_keys(hashes: list[dict[str, bytes]]) -> None:
+        a, b = (hashes[rank] for rank in mismatch.witnesses)
         differing = [repr(key) for key in a if a[key] != b.get(key)]
         raise StateError(
             f"The replicas of {some(differing, 5)} differ between {name_ranks(mismatch.witnesses)}, and only one "
@@ -67,7 +66,6 @@ def raise_mismatch(call: Collective, mismatch: Mismatch, found: Digests) -> NoRe
             ranks=mismatch.ranks,
         )
 
-    call.exchange(
-        [msgspec.msgpack.encode(found[mismatch.shard_id])] if call.rank in mismatch.witnesses else [], name_keys
-    )
+    own = found[mismatch.shard_id] if call.rank in mismatch.witnesses else {}
+    call.gather(own, name_keys, (dict[str, bytes], None))
     raise AssertionError("the coordinator ends this round with an error")

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import msgspec
 import xxhash
 
 from shardkeep._comm.collective import Collective, Reply
@@ -79,15 +78,13 @@ class Replicator:
     """
 
     def __init__(self, call: Collective, folder: SaveFolder, copies: int, size: int, earlier: Directory | None) -> None:
-        def decide(blobs: list[Sequence[bytes]]) -> Reply:
-            members = [msgspec.msgpack.decode(blob, type=Member) for (blob,) in blobs]
-            chosen = choose_partners(members, copies)
-            return Reply(parts={str(rank): msgspec.msgpack.encode(each) for rank, each in enumerate(chosen)})
+        def decide(members: list[Member]) -> Reply[None]:
+            return Reply(None, dict(enumerate(choose_partners(members, copies))))
 
-        call.exchange([msgspec.msgpack.encode(Member(folder.leader, call.host, size))], decide)
+        call.gather(Member(folder.leader, call.host, size), decide, (Member, None))
         assert isinstance(call, StoreCollective)
         self._call, self._folder, self._earlier = call, folder, earlier
-        self._partners: list[int] = msgspec.msgpack.decode(call.parts(str(call.rank))[0])
+        self._partners = call.part(call.rank, list[int])
         self._lock = threading.Lock()
         self._incoming: dict[str, Writer] = {}
         self._buffers = threading.Semaphore(THREADS)

@@ -7,24 +7,25 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import xxhash
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._core import keys
-from shardkeep._errors import CheckpointError, name_ranks, printable
+from shardkeep._errors import CheckpointError, name_ranks
 from shardkeep._formats.native.manifest import UserFile, is_safe_name
 from shardkeep._io.block_writes import write_bytes
 from shardkeep._io.buffer_pool import REQUEST
 from shardkeep._storage.base import Writer
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
 
 _MOST_FROZEN = 32 << 20
 
 #: For each name that a rank gives: the file's record, or its path if the rank has no such file.
 Claims = dict[str, UserFile | str]
+_Copiers = dict[str, tuple[list[int], list[int]]]
 
 
 class UserFiles:
@@ -65,7 +66,7 @@ class UserFiles:
             if os.path.isdir(path):
                 raise CheckpointError(f"files[{name!r}] is the directory {path}. Give each file in it a name.")
             if name not in self._frozen and not os.path.exists(path):
-                self._claims[name] = printable(path)
+                self._claims[name] = directory_at(path).label
                 continue
             if name not in self._frozen and not os.path.isfile(path):
                 raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
@@ -90,8 +91,8 @@ class UserFiles:
     ) -> None:
         """Put the files under `folder` of every directory. `leader` is the rank that stands for this rank's."""
         held = [name for name, claim in self._claims.items() if isinstance(claim, UserFile)]
-        reply = call.exchange([msgspec.msgpack.encode((leader, held))], _choose_copiers)
-        for name, copiers in msgspec.msgpack.decode(reply, type=dict[str, tuple[list[int], list[int]]]).items():
+        chosen = call.gather((leader, held), _choose_copiers, (tuple[int, list[str]], _Copiers))
+        for name, copiers in chosen.items():
             self._copy_one(call, directory, f"{folder}/{name}", name, agreed[name], *copiers)
 
     def _copy_one(
@@ -115,7 +116,7 @@ class UserFiles:
             for offset in range(0, record.size, REQUEST):
                 piece = call.run(lambda: next(source, b""), f"reading {name}") if source else b""
                 if lacking:  # these are small files, so the Store will do
-                    piece = _relay(call, piece, having[0], call.rank in lacking)
+                    piece = call.broadcast(piece, bytes, having[0], wanted=call.rank in lacking) or piece
                 if writer:
                     digest.update(piece)
                     call.run(lambda: write_bytes(writer, offset, piece), f"writing {to}")  # noqa: B023
@@ -131,22 +132,15 @@ def _finish(writer: Writer, directory: Directory, name: str) -> None:
         directory.sync(folder)
 
 
-def _relay(call: Collective, piece: bytes, sender: int, wanted: bool) -> bytes:
-    call.exchange([piece] if call.rank == sender else [], lambda blobs: Reply(parts={"piece": blobs[sender][0]}))
-    return call.parts("piece")[0] if wanted else piece
-
-
-def _choose_copiers(blobs: list[Sequence[bytes]]) -> Reply:
+def _choose_copiers(ranks: list[tuple[int, list[str]]]) -> _Copiers:
     """For each file: one rank in each directory that has it, and the leaders of the directories where none has."""
     copiers: dict[str, dict[int, int]] = {}
     leaders = set()
-    for rank, (blob,) in enumerate(blobs):
-        leader, held = msgspec.msgpack.decode(blob)
+    for rank, (leader, held) in enumerate(ranks):
         leaders.add(leader)
         for name in held:
             copiers.setdefault(name, {}).setdefault(leader, rank)
-    chosen = {name: (list(ranks.values()), sorted(leaders - ranks.keys())) for name, ranks in copiers.items()}
-    return Reply(msgspec.msgpack.encode(chosen))
+    return {name: (list(found.values()), sorted(leaders - found.keys())) for name, found in copiers.items()}
 
 
 def agree(claims: Sequence[Claims]) -> dict[str, UserFile]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from shardkeep import _progress as progress
-from shardkeep._errors import DamageError
+from shardkeep._errors import DamageError, printable
 from shardkeep._storage.base import Reader, Writer
 
 TEMPORARY_PREFIX = ".shardkeep-tmp-"
@@ -21,6 +21,11 @@ class Directory(ABC):
     location: str
     #: If so, all hosts see the same at this location, a file appears whole at `finish`, and requests are dear.
     is_object_store = False
+
+    @property
+    def label(self) -> str:
+        """The location as text that can be sent and stored. It is not a path to open."""
+        return printable(self.location)
 
     def path(self, name: str) -> str:
         return f"{self.location}/{name}" if name else self.location

@@ -49,7 +49,7 @@ def gather_from_ranks(source: Path, target: Path) -> GatherReport | None:
     ):
         peer_files = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory_at(source)))))
         report = _copy(call, peer_files.source, directory_at(target)) if call.rank == 0 else None
-        call.exchange()
+        call.barrier()
         return report
 
 

@@ -11,12 +11,12 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import msgspec
 
 from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective, distinct
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_client import StoreLost
 from shardkeep._comm.store_collective import StoreCollective
@@ -122,7 +122,7 @@ class Agreement:
         assert self._channel is not None
         self._call = call = StoreCollective(self._channel, Identity(operation), self._timeout)
         with call:
-            return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(request)], _combine), type=SaveRequest)
+            return call.gather(request, _combine, (SaveRequest, SaveRequest))
 
     def close(self) -> None:
         self._closing.set()
@@ -133,8 +133,5 @@ class Agreement:
                 self._thread.join(1.0)
 
 
-def _combine(blobs: list[Sequence[bytes]]) -> Reply:
-    requests = [
-        msgspec.structs.astuple(msgspec.msgpack.decode(blob, type=SaveRequest)) for blob in {b[0] for b in blobs}
-    ]
-    return Reply(msgspec.msgpack.encode(SaveRequest(*map(max, zip(*requests, strict=True)))))
+def _combine(requests: list[SaveRequest]) -> SaveRequest:
+    return SaveRequest(*map(max, zip(*map(msgspec.structs.astuple, distinct(requests)), strict=True)))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import msgspec
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import Collective, Reply
-from shardkeep._errors import CheckpointError, printable
+from shardkeep._comm.collective import Collective, distinct, ranks_by_value
+from shardkeep._errors import CheckpointError
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._storage.directory import Directory
@@ -64,21 +64,16 @@ class Catalog:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
         doing = f"listing {self.root.location}"
         stamps = call.run(lambda: self._stamps(), doing) if self.is_first_here(call) else []
-        is_reader = _is_first_with(call, msgspec.msgpack.encode(stamps))
+        is_reader = _is_first_with(call, stamps, list[_Stamp])
         steps = call.run(lambda: self._read(stamps), doing) if is_reader and stamps else []
-
-        def pool(blobs: list[Sequence[bytes]]) -> Reply:
-            lists = [msgspec.msgpack.decode(blob, type=list[Step]) for blob in {each[0] for each in blobs}]
-            return Reply(msgspec.msgpack.encode(merge(lists)))
-
-        return msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(steps)], pool), type=list[Step])
+        return call.gather(steps, lambda lists: merge(distinct(lists)), (list[Step], list[Step]))
 
     def is_first_here(self, call: Collective) -> bool:
         """One round: whether no lower rank of this host has the same directory. An object store has one host."""
         root = self.root
         identity = call.run(root.identity, f"examining {root.location}")
         host = "" if root.is_object_store else call.host
-        return _is_first_with(call, msgspec.msgpack.encode((host, printable(root.location), identity)))
+        return _is_first_with(call, (host, root.label, identity), tuple[str, str, str])
 
     def _stamps(self) -> list[_Stamp]:
         stamps = []
@@ -116,11 +111,7 @@ def merge(lists: Sequence[list[Step]]) -> list[Step]:
     return sorted({step.step: step for step in ranked}.values(), key=lambda step: (step.committed_at, step.step))
 
 
-def _is_first_with(call: Collective, blob: bytes) -> bool:
-    """One round: whether no lower rank gives the same bytes."""
-
-    def choose(blobs: list[Sequence[bytes]]) -> Reply:
-        firsts = {each[0]: rank for rank, each in reversed(list(enumerate(blobs)))}
-        return Reply(msgspec.msgpack.encode(list(firsts.values())))
-
-    return call.rank in msgspec.msgpack.decode(call.exchange([blob], choose))
+def _is_first_with(call: Collective, value: object, kind: type) -> bool:
+    """Run one round, and return whether no lower rank has an equal value."""
+    firsts = call.gather(value, lambda values: [ranks[0] for _, ranks in ranks_by_value(values)], (kind, list[int]))
+    return call.rank in firsts

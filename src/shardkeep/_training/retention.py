@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, check_count, log
 from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.directory import Directory
@@ -93,8 +93,8 @@ def prune(
     gone: Collection[int] = ()
     if expired:
         done = call.run(lambda: attempt(remove_manifests), doing) if leads else True
-        if call.exchange([b"1" * done], lambda blobs: Reply(b"1" * all(each[0] for each in blobs))):
+        if call.gather(done, all, (bool, bool)):
             gone = set(expired)
     if leads:
         call.run(lambda: attempt(remove_data), doing)
-    call.exchange()
+    call.barrier()

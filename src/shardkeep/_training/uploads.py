@@ -12,11 +12,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from shardkeep import _progress as progress
 from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
@@ -24,8 +22,6 @@ from shardkeep._save.pipeline import Save
 from shardkeep._save.upload import Uploaded, upload
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
-
-_encode = msgspec.msgpack.encode
 
 
 class _Standing(NamedTuple):
@@ -60,7 +56,7 @@ class Uploads:
         self._not_due = new
         with self._changed:
             own = _Standing(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
-        standing = msgspec.msgpack.decode(call.exchange([_encode(own)], _pool), type=_Standing)
+        standing = call.gather(own, _pool, (_Standing, _Standing))
         if self._channel and not standing.busy:
             self._channel.calls = standing.calls  # after a failure that only some ranks saw, the counts may differ
         inherited = []
@@ -148,7 +144,7 @@ class Uploads:
         saving, due, error = Save(call), None, None
         try:
             with contextlib.ExitStack() as stack, saving, call:
-                due = msgspec.msgpack.decode(call.exchange([_encode(offered)], _oldest), type=Step)
+                due = call.gather(offered, _oldest, (Step, Step))
                 self._upload(saving, due, stack)
         except BaseException as cause:  # whoever waits for this thread must not wait for ever
             error = as_checkpoint_error(cause)
@@ -194,12 +190,10 @@ class Uploads:
             log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
 
 
-def _oldest(blobs: list[Sequence[bytes]]) -> Reply:
-    offers = {each[0] for each in blobs}
-    return Reply(min(offers, key=lambda blob: msgspec.msgpack.decode(blob, type=Step).committed_at))
+def _oldest(steps: list[Step]) -> Step:
+    return min(steps, key=lambda step: step.committed_at)
 
 
-def _pool(blobs: list[Sequence[bytes]]) -> Reply:
-    ranks = [msgspec.msgpack.decode(blob, type=_Standing) for blob in {each[0] for each in blobs}]
+def _pool(ranks: list[_Standing]) -> _Standing:
     pinned = sorted({step for each in ranks for step in each.pinned})
-    return Reply(_encode(_Standing(any(each.busy for each in ranks), max(each.calls for each in ranks), pinned)))
+    return _Standing(any(each.busy for each in ranks), max(each.calls for each in ranks), pinned)

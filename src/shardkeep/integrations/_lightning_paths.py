@@ -16,7 +16,6 @@ from typing import Any
 import msgspec
 
 import shardkeep as sk
-from shardkeep._comm.collective import Reply
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
 from shardkeep._core.tree import Tree
 from shardkeep._errors import log
@@ -55,7 +54,7 @@ class Paths:
         with open_collective(purpose, "", self.timeout, resolve_group(None, self.collective)) as call:
             check_timeout(self.timeout)
             result = call.run(work, f"working on the path of a {purpose}")
-            return call.exchange([result], lambda blobs: Reply(next((each[0] for each in blobs if each[0]), b"")))
+            return call.gather(result, lambda results: next(filter(None, results), b""), (bytes, bytes))
 
     def save(self, state: dict[Any, Any], given: Path) -> None:
         def choose() -> bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -15,14 +14,14 @@ import torch.distributed as dist
 import xxhash
 
 from shardkeep._comm.collective import Collective, Reply
-from shardkeep._core import gc_pause, keys
+from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
 from shardkeep._formats.megatron import ASIDE, NOTE
 from shardkeep._formats.opening import Path
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
-from shardkeep.megatron._claims import Claim, ShardRegion, check_access, claim_of, decode_claims, side_collective
+from shardkeep.megatron._claims import Claim, ShardRegion, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, storable
 from shardkeep.megatron._saving import Saving
@@ -31,8 +30,6 @@ from shardkeep.megatron.dist_checkpointing.dict_utils import extract_matching_va
 from shardkeep.megatron.dist_checkpointing.mapping import apply_factories
 
 _NOTED_BYTES = 1 << 20
-
-_encode = msgspec.msgpack.encode
 
 
 class NoDirectory(CheckpointingException, FileNotFoundError):
@@ -47,6 +44,22 @@ class _Choice(NamedTuple):
     name: bytes = b""  # of the agreement
     own: Sequence[int] = ()  # the shards that this rank offers
     aside: Sequence[str] = ()  # the names in the common state that a tensor has as its key
+
+
+class _Check(NamedTuple):
+    """What a rank sends at every save."""
+
+    agreement: bytes  # the name of its last one, if that still holds
+    common: dict[str, int]  # a hash of each entry of its common state
+    absent: bool  # whether the directory is missing
+
+
+class _Structure(NamedTuple):
+    """What a rank sends when some rank's shards have changed."""
+
+    claims: list[Claim]
+    names: list[str]  # of the common state, from rank 0
+    team: int | None
 
 
 def sharded_save(
@@ -80,23 +93,25 @@ def choose(
     claims = list(map(claim_of, shards))
     is_first = call.rank == 0
     names = [name for name in common if isinstance(name, str)] if is_first else []
-    structure = [_encode(claims), _encode((names, team))]
-    basis = xxhash.xxh3_128_digest(b"".join(structure))
-    choice: _Choice = call.kept.get("choice", _Choice())
+    structure = _Structure(claims, names, team)
+    basis = xxhash.xxh3_128_digest(msgspec.msgpack.encode(structure))
+    choice: _Choice = call.cache.get("choice", _Choice())
     holds = choice.basis == basis and choice.validated >= validate
     absent = is_first and "://" not in str(path) and not os.path.isdir(path)
     compared = _digests(preprocess(copy.deepcopy(common)) if preprocess else common) if validate else {}
-    reply = call.exchange([choice.name * holds, _encode(compared), _encode(str(path) * absent)], _compare)
-    unchanged, no_directory = msgspec.msgpack.decode(reply)
+    check = _Check(choice.name * holds, compared, absent)
+    unchanged, no_directory = call.gather(check, _compare, (_Check, tuple[bool, bool]), split=True)
     if no_directory:
-        return NoDirectory(f"{no_directory} is not a directory. Create it on rank 0 before the save.")
+        return NoDirectory(f"{path} is not a directory. Create it on rank 0 before the save.")
     if not unchanged:
-        name, aside = msgspec.msgpack.decode(call.exchange(structure, lambda blobs: _decide(blobs, validate)))
-        own = msgspec.msgpack.decode(call.parts(str(call.rank))[0])
-        choice = call.kept["choice"] = _Choice(basis, validate, name, own, aside)
+        name, aside = call.gather(
+            structure, lambda each: _decide(each, validate), (_Structure, tuple[bytes, list[str]]), split=True
+        )
+        own = call.part(call.rank, list[int])
+        choice = call.cache["choice"] = _Choice(basis, validate, name, own, aside)
     state = _lower([(shards[index], claims[index]) for index in choice.own])
     note = _add_common(state, common, choice.aside) if is_first else {}
-    call.exchange()
+    call.barrier()
     return Saving(path, state, {NOTE: note})
 
 
@@ -129,22 +144,17 @@ def _digests(common: dict[Any, Any]) -> dict[str, int]:
     return {repr(name): xxhash.xxh3_64_intdigest(_encoded(value)) for name, value in common.items()}
 
 
-def _compare(blobs: list[Sequence[bytes]]) -> Reply:
-    agreements, commons, absent = zip(*blobs, strict=True)
-    decode = functools.cache(msgspec.msgpack.decode)
-    first = decode(commons[0])
-    if differing := {
-        rank: own.items() ^ first.items() for rank, own in enumerate(map(decode, commons)) if own != first
-    }:
+def _compare(checks: list[_Check]) -> tuple[bool, bool]:
+    agreements, commons, absent = zip(*checks, strict=True)
+    first = commons[0]
+    if differing := {rank: own.items() ^ first.items() for rank, own in enumerate(commons) if own != first}:
         which = some(sorted({name for pairs in differing.values() for name, _ in pairs}))
         log.warning("The common state of %s differs from rank 0's, which is saved: %s.", name_ranks(differing), which)
-    return Reply(_encode((all(agreements) and len(set(agreements)) == 1, decode(absent[0]))))
+    return all(agreements) and len(set(agreements)) == 1, absent[0]
 
 
-@gc_pause.paused()
-def _decide(blobs: list[Sequence[bytes]], validate: bool) -> Reply:
-    names, teams = zip(*(msgspec.msgpack.decode(each[1]) for each in blobs), strict=True)
-    claims = decode_claims(blobs)
+def _decide(structures: list[_Structure], validate: bool) -> Reply[tuple[bytes, list[str]]]:
+    claims, names, teams = zip(*structures, strict=True)
     if validate:
         check_access(claims)
     writers: dict[ShardRegion, int] = {}
@@ -163,9 +173,9 @@ def _decide(blobs: list[Sequence[bytes]], validate: bool) -> Reply:
             helps = team is not None and writer is not None and teams[writer] == team and not region.is_object
             if (main and writer == rank) or (helps and region not in chosen):
                 chosen[region] = index
-        parts[str(rank)] = _encode(list(chosen.values()))
+        parts[rank] = list(chosen.values())
     tensors = {region.key for region in writers if not region.is_object}
-    return Reply(_encode((secrets.token_bytes(8), [name for name in names[0] if name in tensors])), parts)
+    return Reply((secrets.token_bytes(8), [name for name in names[0] if name in tensors]), parts)
 
 
 def _lower(shards: list[tuple[Any, Claim]]) -> dict[Any, Any]:

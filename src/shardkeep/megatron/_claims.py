@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import torch.distributed as dist
 
 from shardkeep._comm.channel import Channel
@@ -86,12 +85,6 @@ def claim_of(shard: Any) -> Claim:
     flat = getattr(shard, "flattened_range", None)
     span = None if flat is None else flat.indices(math.prod(size))[:2]
     return Claim(ShardRegion(shard.key, False, shape, offset, size, span), main, shard.axis_fragmentations is not None)
-
-
-def decode_claims(blobs: Sequence[Sequence[bytes]]) -> list[list[Claim]]:
-    """Each rank's claims, which are its first blob."""
-    decoded = {blob: msgspec.msgpack.decode(blob, type=list[Claim]) for blob in {each[0] for each in blobs}}
-    return [decoded[each[0]] for each in blobs]
 
 
 def check_access(claims: Sequence[Sequence[Claim]]) -> None:

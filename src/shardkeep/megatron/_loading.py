@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed as dist
 
 from shardkeep._api.load import load
-from shardkeep._comm.collective import Reply
 from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import is_lossless
 from shardkeep._errors import StateError, log, some
@@ -19,7 +16,7 @@ from shardkeep._save.async_save import wait_for_pending
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.values import DTYPE_NAMES
 from shardkeep.megatron._catalog import Catalog, find_catalog
-from shardkeep.megatron._claims import Claim, check_access, claim_of, decode_claims, side_collective
+from shardkeep.megatron._claims import Claim, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, OBJECT, is_sharded, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, register_classes, restored
 from shardkeep.megatron.dist_checkpointing.dict_utils import (
@@ -65,13 +62,13 @@ class Loading:
             claims = list(map(claim_of, shards))
             saved = self._catalog.sharded_keys()
             self.unexpected: set[str] = {shard.key for shard in shards} - saved
-            reply = call.exchange([msgspec.msgpack.encode(claims)], lambda blobs: _decide(blobs, saved, validate))
-            self.missing: set[str] = set(msgspec.msgpack.decode(reply) if strict.value.endswith("_all") else ())
+            missing = call.gather(claims, lambda each: _decide(each, saved, validate), (list[Claim], list[str]))
+            self.missing: set[str] = set(missing if strict.value.endswith("_all") else ())
             self._report(strict)
             for shard, claim in zip(shards, claims, strict=True):
                 if shard.key in saved:
                     self._ask_for(shard, claim)
-            call.exchange()
+            call.barrier()
 
     def _report(self, strict: StrictHandling) -> None:
         sentences = [
@@ -160,11 +157,10 @@ def _shards_in(tree: Any) -> list[Any]:
     return shards
 
 
-def _decide(blobs: list[Sequence[bytes]], saved: set[str], validate: bool) -> Reply:
-    claims = decode_claims(blobs)
+def _decide(claims: list[list[Claim]], saved: set[str], validate: bool) -> list[str]:
     if validate:
         check_access([[claim for claim in own if claim.region.key in saved] for own in claims])
-    return Reply(msgspec.msgpack.encode(sorted(saved - {claim.region.key for own in claims for claim in own})))
+    return sorted(saved - {claim.region.key for own in claims for claim in own})
 
 
 def _margins(view: torch.Tensor, box: Box, shape: tuple[int, ...]) -> list[torch.Tensor]:

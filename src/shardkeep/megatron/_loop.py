@@ -9,16 +9,14 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata
 
-from shardkeep._comm.collective import Reply
 from shardkeep._errors import CheckpointError, NotFoundError, log
 from shardkeep._formats.megatron import DCP_NOTE
 from shardkeep._formats.native import discovery
@@ -106,7 +104,7 @@ def _saving_of(state_dict: dict[str, Any], path: Path) -> Saving:
     generators = state_dict.get("rng_state")  # with fsdp_dtensor, a dict with this rank's place in TP and PP
     regions = list(generators) if isinstance(generators, dict) else []
     with side_collective("Megatron save") as call:
-        owners = msgspec.msgpack.decode(call.exchange([msgspec.msgpack.encode(regions)], _first_holders))
+        owners = call.gather(regions, _first_holders, (list[str], dict[str, int]))
     if call.rank == 0:
         state = dict(state_dict)
     elif generators and (own := {region: generators[region] for region in regions if owners[region] == call.rank}):
@@ -114,12 +112,8 @@ def _saving_of(state_dict: dict[str, Any], path: Path) -> Saving:
     return Saving(path, state, {DCP_NOTE: True})
 
 
-def _first_holders(blobs: list[Sequence[bytes]]) -> Reply:
-    owners: dict[str, int] = {}
-    for rank, (regions,) in enumerate(blobs):
-        for region in msgspec.msgpack.decode(regions):
-            owners.setdefault(region, rank)
-    return Reply(msgspec.msgpack.encode(owners))
+def _first_holders(held: list[list[str]]) -> dict[str, int]:
+    return {region: rank for rank, regions in reversed(list(enumerate(held))) for region in regions}
 
 
 class _NoCheckpoint(NotFoundError, FileNotFoundError):

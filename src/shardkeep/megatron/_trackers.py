@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._comm.collective import Collective, Reply
+from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, log, name_ranks
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
@@ -78,8 +78,7 @@ class Tracking:
     def find_nodes(self, saving: Save) -> None:
         """A round of the save's call, after its commit."""
         folder = saving.folder
-        reply = saving.call.exchange([b"%d" % folder.leader], _leaders)
-        first, is_shared = msgspec.msgpack.decode(reply)
+        first, is_shared = saving.call.gather(folder.leader, _leaders, (int, tuple[int, bool]))
         if Tracking.installed and not is_shared:
             self._directory, self._writes = folder.directory, folder.leads and folder.leader != first
 
@@ -98,11 +97,12 @@ class Tracking:
         step = _ITERATION.fullmatch(name)
         previous, previous_name = -1, ""
         with side_collective("Megatron's tracker files") as call:
-            files = _spread(call, _files(root, name, loop.trackers) if loop and step and call.rank == 0 else None)
+            own = _files(root, name, loop.trackers) if loop and step and call.rank == 0 else {}
+            files = call.broadcast(own, Files) or {}
             if self._writes and step:
                 previous, previous_name = _tracked(root, [TRACKER])
                 call.run(lambda: _write(root, files | {TRACKER: _text(step)}), f"writing {root.path(TRACKER)}")
-            call.exchange()
+            call.barrier()
         if loop and step and step[1] and previous_name:
             present = {
                 int(found[1]): found[0] for found in map(_ITERATION.fullmatch, root.names()) if found and found[1]
@@ -133,6 +133,10 @@ class _Latest(NamedTuple):
     run: str
 
 
+#: The rank that is furthest on, what it would load, the ranks that differ, and whether any of them lacks files.
+_Furthest = tuple[int, _Latest, list[int], bool]
+
+
 def agree(path: str, trackers: Sequence[str], step: int | None, group: dist.ProcessGroup | None) -> tuple[bool, str]:
     """Before a load, give every node the files of the one that is furthest on. Every rank calls this.
 
@@ -156,18 +160,17 @@ def _catch_up(call: Collective, root: Directory, trackers: Sequence[str], chosen
         return _Latest(step, sum(data is not None for data in files.values()), name, digest, found.summary, run), files
 
     own, files = call.run(look, f"reading {root.path(TRACKER)}")
-    reply = call.exchange([msgspec.msgpack.encode(own)], _furthest)
-    source, best, behind, lacked = msgspec.msgpack.decode(reply, type=tuple[int, _Latest, list[int], bool])
+    source, best, behind, lacked = call.gather(own, _furthest, (_Latest, _Furthest))
     if behind:
         if own != best:
             call.run(lambda: _check_may_follow(root, trackers, own, best, source), f"looking in {root.location}")
-        files = _spread(call, files if call.rank == source else None)  # no node is changed unless all may be
+        files = call.broadcast(files, Files, source) or {}  # no node is changed unless all may be
         if call.rank == 0:
             log.warning(
                 "In %s, the files of %s differ, and become rank %d's.", root.location, name_ranks(behind), source
             )
         call.run(lambda: _write(root, files), f"writing {root.path(TRACKER)}")
-        call.exchange()
+        call.barrier()
     return lacked, best.run
 
 
@@ -194,23 +197,14 @@ def _check_may_follow(root: Directory, trackers: Sequence[str], own: _Latest, be
         )
 
 
-def _leaders(blobs: list[Sequence[bytes]]) -> Reply:
-    leaders = [int(each[0]) for each in blobs]
-    return Reply(msgspec.msgpack.encode((leaders[0], len(set(leaders)) == 1)))
+def _leaders(leaders: list[int]) -> tuple[int, bool]:
+    return leaders[0], len(set(leaders)) == 1
 
 
-def _furthest(blobs: list[Sequence[bytes]]) -> Reply:
-    seen = [msgspec.msgpack.decode(each[0], type=_Latest) for each in blobs]
+def _furthest(seen: list[_Latest]) -> _Furthest:
     best = max(seen, key=lambda each: each[:2])
     behind = [rank for rank, each in enumerate(seen) if each != best]
-    return Reply(msgspec.msgpack.encode((seen.index(best), best, behind, any(each[:2] < best[:2] for each in seen))))
-
-
-def _spread(call: Collective, files: Files | None) -> Files:
-    """From the one rank that gives any."""
-    blob = b"" if files is None else msgspec.msgpack.encode(files)
-    reply = call.exchange([blob], lambda blobs: Reply(max(each[0] for each in blobs)))
-    return msgspec.msgpack.decode(reply, type=Files) if reply else {}
+    return seen.index(best), best, behind, any(each[:2] < best[:2] for each in seen)
 
 
 def _text(step: re.Match[str]) -> bytes:

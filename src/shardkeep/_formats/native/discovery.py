@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, name_ranks, printable, some
+from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, name_ranks, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.manifest import Manifest
 from shardkeep._storage.directory import Directory
@@ -44,7 +44,7 @@ def look(directory: Directory) -> Found:
                 raise DamageError(f"{directory.path(name)} is not a regular file.")
             manifest = manifests.decode(data, directory.path(name))
         except DamageError as error:
-            return Found(ManifestSummary(generations[-1], damage=printable(str(error))))
+            return Found(ManifestSummary(generations[-1], damage=str(error)))
         summary = ManifestSummary(generations[-1], manifest.save_id, manifest.committed_at, tuple(manifest.supersedes))
         return Found(summary, manifest, data)
     return Found(ManifestSummary())

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Tree, Value

@@ -107,10 +107,10 @@ class ShardkeepReader(StorageReader):
                 filling = Filling(source, view, planner)
                 filling.resolve(names, plan.items)
                 call.run(filling.prepare, doing)
-                call.exchange()  # no rank touches its target until all have found what they need
+                call.barrier()  # no rank touches its target until all have found what they need
                 passed = call.world_size > 1
                 call.run(filling.run, doing)
-                call.exchange()  # until now, other ranks may be reading this one's files
+                call.barrier()  # until now, other ranks may be reading this one's files
         except CheckpointError as error:
             error.target_modified = passed or (filling is not None and filling.touched)
             raise

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardkeep._comm.collective import Reply
 from shardkeep._errors import CheckpointError
 from shardkeep._save.async_save import PendingSave
 from shardkeep.megatron._claims import megatron_errors, side_collective
@@ -135,11 +134,11 @@ class _Task:
             wait([self._future])
         with side_collective("maybe_finalize_async_calls", collective=not no_dist) as call:
             done = self._save.done() if self._save else self._future.done()
-            done = bool(call.exchange([b"1" * done], _all))
+            done = call.gather(done, all, (bool, bool))
         if done and not self._save:
             with side_collective("finalize", collective=not no_dist) as call:
                 self._future.result()
-                call.exchange()
+                call.barrier()
         return done
 
     def finalize(self, no_dist: bool) -> None:
@@ -153,10 +152,6 @@ class _Task:
     def abort(self) -> None:
         if self._save:
             self._save.abort()
-
-
-def _all(blobs: list[Sequence[bytes]]) -> Reply:
-    return Reply(min(each[0] for each in blobs))
 
 
 class AsyncCallsQueue:
