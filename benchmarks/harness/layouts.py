@@ -15,6 +15,7 @@ from shardkeep._formats.native import datafile, manifest
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_writes import file_name
+from shardkeep._io.stored_file import FileSet
 from shardkeep._save.commit import Draft, Vote, count_votes
 
 LAYOUTS = ("fsdp", "hsdp", "3d", "flat", "one-buffer")
@@ -204,7 +205,7 @@ class Headers:
         return _Reader(self._headers[name])
 
     def plan_load(self, data, held):
-        source = NativeSource(manifest.decode(data, self.location), self.location, lambda name: [self])
+        source = NativeSource(manifest.decode(data, self.location), FileSet([self]))
         return [source.chunks(key, source.tree[key], box) for key, boxes in held.items() for box in boxes]
 
 

@@ -13,7 +13,7 @@ from shardkeep import Shard
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_collective import StoreCollective
-from shardkeep._load.locate import locate
+from shardkeep._load.opening import open_manifest
 from shardkeep._load.pipeline import Load
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.pipeline import Save, SaveOptions
@@ -112,7 +112,7 @@ def load(channel, state, path, timeout=120):
         setattr(directory, name, counted(getattr(directory, name)))
     call = StoreCollective(channel, Identity("load"), timeout)
     with Load(call) as loading, call:
-        loading.run(state, locate(call, directory), LoadOptions())
+        loading.run(state, *open_manifest(call, directory), LoadOptions())
     return len(calls)
 
 

@@ -13,7 +13,8 @@ from safetensors import safe_open
 
 import shardkeep as sk
 from shardkeep._cli.drawing import show_layouts
-from shardkeep._tools.layouts import LayoutInfo, ShardInfo
+from shardkeep._io.source import ShardInfo
+from shardkeep._tools.layouts import LayoutInfo
 
 #: For each tensor, its shape and a function from a rank to the offset and shape of each box that it holds.
 CUTS = {

@@ -18,8 +18,8 @@ from states import Holder, bits, exact
 
 import shardkeep as sk
 from shardkeep._core.dtypes import is_lossless
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._state import records
-from shardkeep._state.values import DTYPES
 
 T = TypeVar("T")
 

@@ -68,6 +68,13 @@ def test_names_in_modules(module, name):
     require(found, name)
 
 
+def test_the_name_that_only_cuda_builds_have():
+    if torch.backends.cuda.is_built():
+        require(torch._C, "_cuda_hasPrimaryContext")
+    else:
+        assert "def _cuda_hasPrimaryContext(" in (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+
+
 def test_what_pickles_name():
     layout = ["storage", "storage_offset", "size", "stride", "requires_grad", "backward_hooks"]
     for takes_dtype, expected in (False, layout), (True, [*layout, "dtype"]):

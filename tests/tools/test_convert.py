@@ -27,7 +27,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkeep as sk
-from shardkeep._formats import dcp_writer
+from shardkeep._formats import dcp as dcp_format
 from shardkeep._progress import Progress, reporting_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -94,7 +94,7 @@ def test_hf_export_has_the_model_its_index_and_its_files(tmp_path):
 
 
 def test_dcp_reads_our_export_whose_chunks_are_sound_zip_archives(tmp_path, monkeypatch):
-    monkeypatch.setattr(dcp_writer, "_CHUNK_BYTES", 3 << 20)
+    monkeypatch.setattr(dcp_format, "_CHUNK_BYTES", 3 << 20)
     values = {"step": 7, "betas": (0.9, torch.ones(2)), "log": [{"a": 1}, {"a": 2}], "args": argparse.Namespace(x=[1])}
     sk.save({"model": weights(), **values}, tmp_path / "src")
     sk.convert(tmp_path / "src", tmp_path / "dcp", to="dcp")

@@ -8,19 +8,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.collective import run_alone
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
 from shardkeep._core import keys as keypaths
 from shardkeep._core.tree import Tree
 from shardkeep._errors import CheckpointError, StateError, log, some
-from shardkeep._formats.native.reader import NativeSource
-from shardkeep._formats.opening import Path, Paths, open_source
+from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import check_user_file
 from shardkeep._io.tensor_reads import Reads
-from shardkeep._load.detection import agree_on_foreign
-from shardkeep._load.locate import locate
+from shardkeep._load.opening import open_manifest, open_together
 from shardkeep._load.pipeline import Load, LoadReport
 from shardkeep._mapping.mapping import Saved
 from shardkeep._mapping.rename import Rename
@@ -29,7 +27,7 @@ from shardkeep._state.build import Builder
 from shardkeep._state.options import Extra, LoadOptions, Policy
 from shardkeep._state.records import Classes
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 
 def load(
@@ -84,9 +82,9 @@ def load_from(
     share_reads: bool | None = None,
     storage_options: StorageOptions = None,
     step: int | None = None,
-    behind: Directory | None = None,
+    fallback: Directory | None = None,
 ) -> LoadReport:
-    """`options` are those of `LoadOptions`. `behind` holds the same save as `path`, for the blocks that no node has."""
+    """`options` are those of `LoadOptions`. `fallback` has the same save as `path`, for blocks that no node has."""
     wait_for_pending()
     call = open_collective("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
     with Load(call) as loading, call:
@@ -94,8 +92,8 @@ def load_from(
         check_share_reads(share_reads)
         matching = LoadOptions(**options)
         directory = directory_at(path, storage_options, timeout)
-        foreign = agree_on_foreign(call, directory) if step is None else None
-        return loading.run(state, foreign or locate(call, directory, behind), matching, share_reads)
+        opened = open_together(call, directory) if step is None else open_manifest(call, directory, fallback)
+        return loading.run(state, *opened, matching, share_reads)
 
 
 def check_share_reads(share_reads: object) -> None:
@@ -118,14 +116,11 @@ def read(
 
     def work() -> dict[Any, Any]:
         with contextlib.closing(open_source(path, storage_options)) as source:
-            if keys is None and isinstance(source, NativeSource):
-                for name, record in source.manifest.user_files.items():
-                    file = source.file(source.manifest.user_file_name(name), record.size)
-                    check_user_file(file, record)
+            for name, record in source.records.items() if keys is None else ():
+                check_user_file(source.file(source.user_files[name]), record)
             return read_tree(source, keys)
 
-    with Collective("read", DEFAULT_TIMEOUT) as call:
-        return call.run(work, f"reading {path}")
+    return run_alone("read", work, f"reading {path}")
 
 
 def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any]:

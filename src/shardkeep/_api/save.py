@@ -12,7 +12,6 @@ from shardkeep._comm.collective import Reply
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
 from shardkeep._core.plans import EncodedPlan
 from shardkeep._errors import CheckpointError, check_count
-from shardkeep._formats.opening import Path
 from shardkeep._save.arena import Arena
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.global_plan import part_names, plan_globally
@@ -20,7 +19,7 @@ from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 
 def save(

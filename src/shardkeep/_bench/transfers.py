@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
@@ -31,8 +30,7 @@ from shardkeep._errors import StateError
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
 from shardkeep._io.buffer_pool import REQUEST, THREADS, Buffer
-from shardkeep._load.locate import locate
-from shardkeep._load.peer_files import PeerFiles
+from shardkeep._load.opening import open_manifest
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.pipeline import Save, SaveOptions
 from shardkeep._save.user_files import UserFiles
@@ -120,8 +118,8 @@ class Transfers:
         def count(request: ReadRequest, buffer: Buffer) -> None:
             sizes.append(sum(block_range.stop - block_range.start for block_range in request.ranges))
 
-        with contextlib.ExitStack() as stack, self._call("load", number) as call:
-            source = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory)))).source
+        with self._call("load", number) as call:
+            source, _ = open_manifest(call, directory)
             doing = f"reading {directory.location}"
             call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count), doing)
             done = time.monotonic()

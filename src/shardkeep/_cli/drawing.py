@@ -20,7 +20,8 @@ from shardkeep._core.tiling import Tiling
 from shardkeep._errors import name_ranks
 
 if TYPE_CHECKING:
-    from shardkeep._tools.layouts import LayoutInfo, ShardInfo
+    from shardkeep._io.source import ShardInfo
+    from shardkeep._tools.layouts import LayoutInfo
 
 _LAYOUTS, _NAMES, _LISTED = 8, 3, 8
 _ROWS, _PLANES, _WIDEST_LABEL = 8, 4, 18

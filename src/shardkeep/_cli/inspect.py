@@ -85,12 +85,14 @@ def _read(
     paths: list[str], globs: list[str] | None, layouts: bool
 ) -> tuple[CheckpointInfo, Source, dict[str, EntryInfo], list[LayoutInfo] | None]:
     from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+    from shardkeep._formats.registry import open_source
     from shardkeep._tools.inspect import describe
     from shardkeep._tools.layouts import layouts_of
 
     with Collective("inspect", DEFAULT_TIMEOUT) as call:
         doing = f"opening {some(paths, 4)}"
-        info, source = call.run(lambda: describe(paths), doing)
+        source = call.run(lambda: open_source(paths, whole=False), doing)
+        info = call.run(lambda: describe(source), doing)
         chosen = _matching(info.entries, globs) if globs else info.entries
         cuts = call.run(lambda: layouts_of(source, chosen), doing) if layouts else None
     return info, source, chosen, cuts

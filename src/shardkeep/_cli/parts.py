@@ -10,7 +10,7 @@ from shardkeep._cli.table import table
 from shardkeep._errors import name_ranks
 
 if TYPE_CHECKING:
-    from shardkeep._tools.inspect import PartInfo
+    from shardkeep._io.source import PartInfo
 
 _SHOWN = 8
 

@@ -102,8 +102,8 @@ class SavedTree(Protocol):
     def value(self, key: str, node: Value) -> bytes:
         """A Python value, encoded."""
 
-    def is_sharded(self, node: Tensor) -> bool:
-        """Whether no rank held the whole of a tensor."""
+    def shard_count(self, node: Tensor) -> int:
+        """The number of distinct boxes that the ranks held of a tensor."""
 
 
 class Layout(Struct, gc=False):
@@ -152,3 +152,7 @@ def children_of(tree: Tree) -> dict[str, list[str]]:
         if key:
             children.setdefault(keys.parent(key), []).append(key)
     return children
+
+
+def ranks_with_own_state(tree: Tree) -> set[int]:
+    return {rank for node in tree.values() if isinstance(node, RankLocal) for rank in node.holders()}

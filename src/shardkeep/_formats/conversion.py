@@ -6,17 +6,26 @@ import argparse
 import dataclasses
 import types
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import StateError, log, some
+from shardkeep._formats.registry import TOKENIZER_FOLDER
 from shardkeep._io.source import Source
-from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.families import EMBEDDING
+from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._mapping.mapping import Saved
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes, Record
+from shardkeep._storage.directory import Directory
+from shardkeep._tools.output_directory import Extras, write_extra
+
+#: Names the note of a checkpoint that was saved through Megatron's API.
+MEGATRON_NOTE = "megatron"
+CONFIG = "config.json"
 
 
 class LazyState(Builder):
@@ -114,3 +123,64 @@ def add_once(flat: dict[str, Any], name: str, value: Any) -> None:
     if name in flat:
         raise StateError(f"Two entries get the name {name!r} when their keys are joined by dots. Convert one subtree.")
     flat[name] = value
+
+
+@dataclass
+class Conversion:
+    """What a format's writer is given: the source as Python objects, the user's choices, and a directory to fill."""
+
+    source: Source
+    directory: Directory
+    location: str
+    key: str | None
+    dtype: str | None
+    shard_size: int
+    #: Flags that the writer leaves for the report.
+    flags: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.state, self.reader = LazyState(self.source, self.dtype), Reader(self.source)
+        self.root = self.state.find(self.key)
+
+    @property
+    def from_megatron(self) -> bool:
+        return MEGATRON_NOTE in self.source.notes
+
+    @property
+    def has_gpt(self) -> bool:
+        return keys.join(self.root, EMBEDDING.megatron) in self.source.tree
+
+    def model_files(self) -> dict[str, str]:
+        """Return the user files by their base names. Megatron keeps a tokenizer in a folder, unlike Hugging Face."""
+        files = self.source.local_files
+        moved = {name.removeprefix(f"{TOKENIZER_FOLDER}/"): path for name, path in files.items()}
+        return moved if len(moved) == len(files) else dict(files)
+
+    def model_tensors(self) -> dict[str, MappedTensor]:
+        """Return the model's tensors by their dotted names."""
+        root = self._model_key()
+        flat: dict[str, Any] = flatten(self.state.mapping(root))
+        tensors = {name: value for name, value in flat.items() if isinstance(value, MappedTensor)}
+        if not tensors:
+            raise StateError(f"There is no tensor in {keys.show(root)}.")
+        if others := [repr(name) for name, value in flat.items() if name not in tensors and value is not None]:
+            log.warning("These entries are not tensors, and are left out: %s.", some(others))
+        return tensors
+
+    def _model_key(self) -> str:
+        """A state of nothing but a model's tensors has no container for them."""
+        if self.key is not None:
+            return self.root
+        if isinstance(self.source.tree.get("model"), Branch):
+            return "model"
+        tops = {top: self.source.tree[top] for top in self.state.saved.children(keys.ROOT)}
+        containers = [repr(top) for top, node in tops.items() if isinstance(node, Branch)]
+        if containers and not self.from_megatron and not any(isinstance(node, Tensor) for node in tops.values()):
+            raise StateError(f"{self.source.location} has no 'model'. Give one of these keys: {some(containers)}.")
+        return keys.ROOT
+
+    def add_files(self, extras: Extras) -> None:
+        for name, contents in extras.items():
+            if self.directory.size(name) is not None:
+                raise StateError(f"The saved file {name!r} has a name that this format needs for itself.")
+            write_extra(self.directory, name, contents)

@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import re
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
+
 from shardkeep import _progress as progress
 from shardkeep._core import keys
-from shardkeep._core.boxes import Box, Shape, flat_boxes, intersect
+from shardkeep._core.boxes import Box, Shape, flat_boxes, flat_span, intersect, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tiling import Tiling
 from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._formats.conversion import Conversion, add_once
 from shardkeep._formats.foreign import ForeignSource
 from shardkeep._formats.native.manifest import MAX_RANKS, MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save import pickle_parser
 from shardkeep._formats.torch_save.allow_list import Converter, StorageView, count, dtype_name, extent
 from shardkeep._formats.torch_save.archive_reader import CRC, NO_CRC, Archive
-from shardkeep._io.source import Chunk
-from shardkeep._io.stored_file import StoredFile
+from shardkeep._formats.torch_save.archive_writer import ALIGNMENT, tensor_archive
+from shardkeep._formats.torch_save.pickler import ValuePickler
+from shardkeep._io.buffer_pool import THREADS, run_jobs
+from shardkeep._io.source import Chunk, Conventions
+from shardkeep._io.stored_file import FileSet
+from shardkeep._io.torch_dtypes import DTYPES
+from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
 from shardkeep._storage.directory import Directory
+from shardkeep._tools.output_directory import Part, write_parts
+from shardkeep._torch_internals import dcp_location
 
 METADATA = ".metadata"
 _WRITER = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp\Z")
 _LOOKERS = 16  # requests in flight for shards' headers, where each crosses a network
+
+
+_CHUNK_BYTES = 64 << 20  # DCP loads a whole chunk for any part of it
+_Path = tuple[str | int, ...]
 
 
 class Range(NamedTuple):
@@ -38,7 +54,7 @@ class Range(NamedTuple):
     size: int
 
 
-class Part(NamedTuple):
+class _Shard(NamedTuple):
     """A box of a tensor. If `flat`, it is the elements from `flat[0]` on of a 1-D shard that has `flat[1]`."""
 
     box: Box
@@ -49,16 +65,16 @@ class Part(NamedTuple):
 class DcpSource(ForeignSource):
     format = "dcp"
     checks = CRC
+    conventions = Conventions(torch_optimizers=True, flat_names=True, whole_values=True)
 
-    def __init__(self, directories: Sequence[Directory]) -> None:
-        super().__init__(directories, directories[0].location)
-        self.listing = METADATA
+    def __init__(self, files: FileSet, listing: str, location: str) -> None:
+        super().__init__(files, METADATA, location)
         self._ranges: dict[tuple[str, Shape | None], Range] = {}
         self._stored: dict[str, list[tuple[str, Range]]] = {}
-        self._parts: dict[str, list[Part]] = {}
+        self._parts: dict[str, list[_Shard]] = {}
         self._indexes: dict[tuple[Shape, tuple[Box, ...]], Tiling] = {}
         self._index_of: dict[str, Tiling] = {}
-        self._found: dict[Part, Chunk] = {}
+        self._found: dict[_Shard, Chunk] = {}
         self._lengths: dict[str, int] = {}
         data = self.read_listing(METADATA)
         with self.parsing(METADATA):
@@ -99,13 +115,14 @@ class DcpSource(ForeignSource):
         self._stored.setdefault(stored.name, []).append((name, stored))
         return stored
 
-    def file(self, name: str) -> StoredFile:
-        is_new = name not in self._files
-        file = super().file(name)
-        if is_new and sum(stored.size for _, stored in self._stored.get(name, ())) > file.size:
-            del self._files[name]
+    def check_size(self, name: str, size: int) -> None:
+        super().check_size(name, size)
+        if sum(stored.size for _, stored in self._stored.get(name, ())) > size:
             raise DamageError(f"{self.path(METADATA)} is damaged: it puts more in {name} than that file holds.")
-        return file
+
+    def _writers(self, name: str) -> tuple[int, ...] | None:
+        """DCP names a file after the rank that wrote it, and keeps no note of the ranks that had a copy."""
+        return (int(match[1]),) if (match := _WRITER.match(name)) else None
 
     def key_for(self, name: str) -> str:
         """Add the containers on the way to an entry, from the path that the planner noted for its flat name."""
@@ -154,7 +171,7 @@ class DcpSource(ForeignSource):
         dtype = dtype_name(properties["dtype"] if type(properties) is dict else properties[0])
         shape = extent(fields["size"])
         boxes = dict.fromkeys(Box(extent(c.state["offsets"]), extent(c.state["sizes"])) for c in fields["chunks"])
-        parts = [Part(box, self._range(name, box.offset)) for box in boxes if box.numel]
+        parts = [_Shard(box, self._range(name, box.offset)) for box in boxes if box.numel]
         for box, stored, _ in parts:
             if not box.fits(shape) or box.numel * ITEMSIZE[dtype] > stored.size:
                 raise ValueError(f"the shard {list(box.shape)} of {name[:200]!r} does not fit its tensor or its bytes")
@@ -167,7 +184,7 @@ class DcpSource(ForeignSource):
         self._parts[key] = parts
         self.add_tensor(key, node, functools.partial(self._chunks, key, node), shards)
 
-    def _touching(self, key: str, node: Tensor, box: Box) -> list[Part]:
+    def _touching(self, key: str, node: Tensor, box: Box) -> list[_Shard]:
         parts = self._parts[key]
         if key not in self._index_of:
             layout = node.shape, tuple(part.box for part in parts)
@@ -191,7 +208,7 @@ class DcpSource(ForeignSource):
             if part not in self._found
         }
         ordered = sorted(jobs.values(), key=lambda job: job[2].stored)  # one's end shares a page with the next's start
-        if len(ordered) > 1 and self.directories[0].is_remote:
+        if len(ordered) > 1 and self.file_set.directories[0].is_remote:
             step = -(-len(ordered) // _LOOKERS)
             runs = [ordered[at : at + step] for at in range(0, len(ordered), step)]
             with ThreadPoolExecutor(len(runs), "shardkeep-io") as pool:
@@ -200,7 +217,7 @@ class DcpSource(ForeignSource):
             for job in ordered:
                 self._chunk(*job)
 
-    def _chunk(self, key: str, node: Tensor, part: Part) -> Chunk:
+    def _chunk(self, key: str, node: Tensor, part: _Shard) -> Chunk:
         if part not in self._found:
             with self.parsing(part.stored.name, key):
                 archive = self.archive(part.stored)
@@ -235,7 +252,7 @@ def _view_in(data: bytes) -> StorageView:
 _remembered_view = functools.lru_cache(1024)(_view_in)  # shards of one shape have the same pickle
 
 
-def _unflattened(name: str, parts: list[Part], stored: Shape, shape: Shape) -> list[Part]:
+def _unflattened(name: str, parts: list[_Shard], stored: Shape, shape: Shape) -> list[_Shard]:
     """A grid of blocks is stored with one axis for each of the grid's, and a last one for the elements of a block."""
     grid = stored[:-1]
     if len(grid) != len(shape) or 0 in stored or prod(stored) != prod(shape) or any(map(int.__mod__, shape, grid)):
@@ -247,6 +264,85 @@ def _unflattened(name: str, parts: list[Part], stored: Shape, shape: Shape) -> l
             raise ValueError(f"a flattened shard of {name[:200]!r} spans several blocks")
         done = 0
         for box in flat_boxes(Box(tuple(map(int.__mul__, offset, block)), block), offset[-1], offset[-1] + sizes[-1]):
-            unflattened.append(Part(box, where, (done, sizes[-1])))
+            unflattened.append(_Shard(box, where, (done, sizes[-1])))
             done += box.numel
     return unflattened
+
+
+def write(job: Conversion) -> None:
+    directory, reader, state = job.directory, job.reader, job.state.mapping(job.root)
+    entries: dict[str, Any] = {}
+    paths = {}
+    for name, member in state.items():
+        for path, value in _leaves((str(name),), member):
+            key = ".".join(map(str, path))
+            add_once(entries, key, value)
+            paths[key] = path
+    values = ValuePickler(reader)
+    write_entries(directory, entries, values, reader, {"planner_data": paths})
+    values.warn()
+    job.add_files(job.source.local_files)
+
+
+def _leaves(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
+    """The entries that DCP asks for when it loads such a state: it walks dicts, and lists with a dict or tensor."""
+    if isinstance(value, dict) and value:
+        for name, member in value.items():
+            yield from _leaves((*path, str(name)), member)
+    elif isinstance(value, list) and _is_walked(value):
+        for position, member in enumerate(value):
+            yield from _leaves((*path, position), member)
+    else:
+        yield path, value
+
+
+def _is_walked(value: Any) -> bool:
+    return isinstance(value, MappedTensor | dict) or (isinstance(value, list) and any(map(_is_walked, value)))
+
+
+def write_entries(
+    directory: Directory, entries: dict[str, Any], values: ValuePickler, reader: Reader, extras: dict[str, Any]
+) -> None:
+    from torch.distributed.checkpoint import metadata as dcp
+
+    reader.expect([value for value in entries.values() if isinstance(value, MappedTensor)])
+    # A zip member's checksum is taken front to back, so each thread has a file of its own.
+    names = [f"__0_{number}.distcp" for number in range(THREADS)]
+    files: dict[str, list[Part]] = {name: [] for name in names}
+    sizes = dict.fromkeys(names, 0)
+    described: dict[str, Any] = {}
+    stored = {}
+
+    def store(index: dcp.MetadataIndex, parts: list[Part]) -> None:
+        name, size = min(names, key=sizes.__getitem__), sum(part.size for part in parts)
+        stored[index] = dcp_location(name, sizes[name], size)
+        files[name] += [*parts, Part.of_bytes(bytes(-size % ALIGNMENT))]
+        sizes[name] += size + -size % ALIGNMENT
+
+    for key, value in entries.items():
+        progress.tick()
+        if not isinstance(value, MappedTensor):
+            described[key] = dcp.BytesStorageMetadata()
+            store(dcp.MetadataIndex(key), [Part.of_bytes(values.archive(repr(key), value))])
+            continue
+        chunks = []
+        for box, chunk in _split_into_chunks(value):
+            chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
+            store(dcp.MetadataIndex(key, box.offset), tensor_archive(chunk, reader))
+        properties = dcp.TensorProperties(DTYPES[value.dtype])
+        described[key] = dcp.TensorStorageMetadata(properties, torch.Size(value.shape), chunks)
+    run_jobs(
+        [name for name in names if sizes[name]],
+        lambda name, buffer: write_parts(directory, name, files[name], in_order=True),
+    )
+    metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())))
+    vars(metadata).update(extras, version="1.0.0")  # the same file from every torch: 2.8 has no such field
+    write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))])
+
+
+def _split_into_chunks(view: MappedTensor) -> Iterator[tuple[Box, MappedTensor]]:
+    everything = whole(view.shape)
+    if not view.numel:
+        yield everything, view
+    for box in split_box(everything, _CHUNK_BYTES // ITEMSIZE[view.dtype]):
+        yield box, MappedTensor(view.dtype, box.shape, view.between(*flat_span(box, everything)))

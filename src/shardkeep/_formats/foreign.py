@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import xxhash
@@ -14,11 +13,12 @@ import xxhash
 from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box
-from shardkeep._core.tree import Branch, Node, Tensor, Tree, Value
+from shardkeep._core.tree import Branch, Node, Tensor, Value
 from shardkeep._errors import CheckpointError, DamageError, StateError
 from shardkeep._formats.native.manifest import is_safe_name
-from shardkeep._io.source import Chunk
-from shardkeep._io.stored_file import StoredFile, local_path, read_exactly
+from shardkeep._formats.registry import TOKENIZER_FOLDER
+from shardkeep._io.source import Chunk, Conventions, Inventory, Source, Visitor
+from shardkeep._io.stored_file import FileSet, StoredFile, read_exactly
 from shardkeep._storage.base import ALIGN, align_down, align_up
 from shardkeep._storage.directory import Directory
 
@@ -41,92 +41,95 @@ _COMPANIONS = frozenset(
 )  # fmt: skip
 
 
-class ForeignSource:
-    """Opening one reads what lists its entries. Data files are examined when something in them is asked for."""
+class ForeignSource(Source):
+    """The base of other libraries' formats, which have no block hashes. A subclass adds the entries when it is made.
 
-    format = ""
-    #: What `check` can tell, in words.
-    checks = ""
+    A data file is examined only when something in it is asked for.
+    """
 
-    def __init__(self, directories: Sequence[Directory], location: str) -> None:
-        self.directories, self.location = directories, location
-        self.tree: Tree = {keys.ROOT: Branch("dict")}
-        self.world_size = 1
-        #: The data files, with the least size that each must have.
-        self.data_files: dict[str, int] = {}
-        #: The file that lists the entries, and a hash of all such.
-        self.listing, self.digest = "", xxhash.xxh3_64()
-        self.companions: list[str] = []
-        self.shards: dict[str, int] = {}
+    conventions = Conventions(torch_optimizers=True)
+
+    def __init__(self, files: FileSet, listing: str, location: str) -> None:
+        super().__init__(files, location, {keys.ROOT: Branch("dict")})
+        #: The file that lists the entries, and a hash of all that `read_listing` has read.
+        self.listing, self.digest = listing, xxhash.xxh3_64()
         self._finders: dict[str, Callable[[Box], list[Chunk]]] = {}
-        self._sharded: dict[int, Tensor] = {}
+        self._shard_counts: dict[int, int] = {}  # by the identity of a node
         self._values: list[Callable[[], bytes]] = []
-        self._files: dict[str, StoredFile] = {}
         self._open: dict[StoredFile, None] = {}
         self._kept: dict[tuple[str, int], bytes] = {}
         self._lock = threading.Lock()
 
-    @functools.cached_property
-    def files(self) -> dict[str, str]:
-        return {name: local_path(self.file(name), self.holders(name)[0].path(name)) for name in self.companions}
+    @property
+    def save_id(self) -> str:
+        return self.digest.hexdigest()
 
-    def rank_tree(self, rank: int) -> Tree:
-        return {}
+    @property
+    def committed_at(self) -> float:
+        return max(directory.modified(self.listing) for directory in self.file_set.directories)
 
     def value(self, key: str, node: Value) -> bytes:
         assert node.index is not None
         return self._values[node.index]()
 
-    def is_sharded(self, node: Tensor) -> bool:
-        return id(node) in self._sharded
+    def shard_count(self, node: Tensor) -> int:
+        return self._shard_counts.get(id(node), 1)
 
     def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
         return self._finders[node.same_as or key](box)
 
-    def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
-        """Get ready for `chunks` to be asked for all of these."""
+    def inventory(self) -> Inventory:
+        sizes = {}
+        for name in (*self.data_files, *self.user_files):
+            with contextlib.suppress(DamageError):
+                sizes[name] = self.file(name).size
+        return Inventory(sum(sizes.values()), sizes.keys() >= self.data_files.keys(), [])
 
-    def close(self) -> None:
-        for file in list(self._files.values()):
-            file.release()
+    def absent(self) -> list[str]:
+        problems = []
+        for name in self.data_files:
+            try:
+                if not self.copies(name):
+                    self.file(name)
+            except DamageError as error:
+                problems.append(str(error))
+        return problems
+
+    def check_whole(self) -> None:
+        for name in self.data_files:
+            self.file(name)
+
+    def check_copy(self, name: str, directory: Directory, visitor: Visitor | None = None) -> None:
+        everywhere, self.file_set, self._kept = self.file_set, FileSet([directory]), {}
+        try:
+            self.check(name)
+        finally:
+            self.close()
+            self.file_set, self._kept = everywhere, {}
 
     def check(self, name: str) -> None:
         """Read a data file, and raise `DamageError` for whatever the format lets us find."""
         for _ in self.contents(name):
             pass
 
-    @contextlib.contextmanager
-    def only_in(self, directory: Directory, name: str) -> Iterator[None]:
-        """Read a file from this copy and no other."""
-        everywhere, usual = self.directories, self._files.pop(name, None)
-        self.directories, self._kept = [directory], {}
-        try:
-            yield
-        finally:
-            if file := self._files.pop(name, None):
-                file.release()
-            self.directories, self._kept = everywhere, {}
-            self._files |= {name: usual} if usual else {}
-
     def path(self, name: str) -> str:
-        return self.directories[0].path(name)
-
-    def holders(self, name: str) -> list[Directory]:
-        return [directory for directory in self.directories if directory.size(name) is not None]
+        return self.file_set.path(name)
 
     def file(self, name: str) -> StoredFile:
-        if name not in self._files:
-            if not is_safe_name(name):
-                raise DamageError(f"{self.location} is damaged: {name[:200]!r} is not a file inside its directory.")
-            sizes = [size for directory in self.directories if (size := directory.size(name)) is not None]
-            if not sizes:
-                raise DamageError(f"{self.path(name)} is missing.")
-            if max(sizes) < (least := self.data_files.get(name, 0)):
-                raise DamageError(f"{self.path(name)} is cut short: it has {max(sizes):,} bytes, and needs {least:,}.")
-            places = self.directories if len(self.directories) == 1 else self.holders(name)
-            self._files.setdefault(name, StoredFile(name, max(sizes), lambda: places))
-            progress.tick()
-        return self._files[name]
+        if known := self.file_set.opened.get(name):
+            return known
+        if not is_safe_name(name):
+            raise DamageError(f"{self.location} is damaged: {name[:200]!r} is not a file inside its directory.")
+        size = self.file_set.size(name)
+        if size is None:
+            raise DamageError(f"{self.path(name)} is missing.")
+        self.check_size(name, size)
+        progress.tick()
+        return self._stored_file(name, size)
+
+    def check_size(self, name: str, size: int) -> None:
+        if size < (least := self.data_files.get(name, 0)):
+            raise DamageError(f"{self.path(name)} is cut short: it has {size:,} bytes, and needs {least:,}.")
 
     def read(self, file: StoredFile, offset: int, size: int) -> bytes:
         """Small reads are kept by the page: headers lie side by side, and a request to a store is slow."""
@@ -190,7 +193,7 @@ class ForeignSource:
         self.add(key, node)
         self._finders[key] = find
         if shards > 1:
-            self._sharded[id(node)], self.shards[key] = node, shards
+            self._shard_counts[id(node)] = shards
 
     def add_value(self, key: str, encode: Callable[[], bytes]) -> None:
         self.add(key, Value(len(self._values)))
@@ -198,12 +201,11 @@ class ForeignSource:
 
     def find_companions(self) -> None:
         """Config and tokenizer files. Megatron keeps the latter in a folder."""
-        for directory in self.directories:
-            names = directory.names()
-            found = [name for name in names if name in _COMPANIONS or name.endswith(".tiktoken")]
-            if "tokenizer" in names:
-                found += (f"tokenizer/{name}" for name in directory.names("tokenizer"))
-            self.companions += (n for n in found if n not in self.companions and directory.size(n) is not None)
+        names = self.file_set.names()
+        found = [name for name in names if name in _COMPANIONS or name.endswith(".tiktoken")]
+        if TOKENIZER_FOLDER in names:
+            found += (f"{TOKENIZER_FOLDER}/{name}" for name in self.file_set.names(TOKENIZER_FOLDER))
+        self.user_files = {name: name for name in found if self.file_set.size(name) is not None}
 
 
 def constant(value: Any) -> Callable[..., Any]:

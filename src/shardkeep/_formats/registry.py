@@ -1,54 +1,184 @@
-"""Tell which other format a path holds. This module imports no torch: it runs before any checkpoint is opened."""
+"""The table of formats, how to tell them apart, and `open_source`. This module imports no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from shardkeep._errors import CheckpointError, NotFoundError, some
-from shardkeep._formats.native import manifest
-from shardkeep._io.stored_file import read_exactly
+from shardkeep._formats.native import discovery, manifest
+from shardkeep._io.source import Source
+from shardkeep._io.stored_file import FileSet, read_exactly
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
-if TYPE_CHECKING:
-    from shardkeep._formats.foreign import ForeignSource
+#: One path, or the directories of several nodes.
+Paths = Path | Sequence[Path]
 
-NATIVE = "shardkeep"
+#: In a Megatron run's directory, this file names the iteration that the training loop loads.
+TRACKER = "latest_checkpointed_iteration.txt"
+TOKENIZER_FOLDER = "tokenizer"
 _INDEX = ".safetensors.index.json"
 _USUAL = ("model.safetensors", "model" + _INDEX)  # in the order in which transformers looks for them
 _OLD_TORCH = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-#: In a Megatron run's directory, it names the iteration that the training loop loads.
-TRACKER = "latest_checkpointed_iteration.txt"
 
 
-class Seen(NamedTuple):
-    """`name` is the file of `directory` that lists the entries, and `location` is what the user gave."""
+class Format(NamedTuple):
+    """A row of `FORMATS`. The reader and the writer are given by name, so that they are imported only when used.
 
-    format: str
-    directory: Directory
-    location: str
-    name: str = ""
+    Attributes:
+        reader: Makes a `Source` from a `FileSet`, the name of the listing, and the path that the user gave.
+        writer: Writes a `Conversion`.
+        find_listing: Given a directory and the names in it, returns the file that lists the entries, or None.
+        is_file: Given a file's path and its first bytes, returns whether it is a checkpoint by itself.
+        has_manifest: Whether a save commits with a manifest. Such a format can be written to any storage.
+        has_ranks: Whether the format shows how many ranks saved it.
+        takes_shard_size: Whether `max_shard_size` applies to its writer.
+    """
+
+    title: str
+    reader: str
+    writer: str | None = None
+    find_listing: Callable[[Directory, list[str]], str | None] | None = None
+    is_file: Callable[[str, bytes], bool] | None = None
+    has_manifest: bool = False
+    has_ranks: bool = True
+    takes_shard_size: bool = False
 
 
-def detect(directory: Directory) -> Seen | None:
-    """A shardkeep manifest wins over anything beside it."""
-    names, location = directory.names(), directory.location
-    if not names:
-        return _detect_file(directory)
-    if manifest.generations(names):
-        return Seen(NATIVE, directory, location)
-    if TRACKER in names and ".metadata" in names and _has_trained_on(directory, names):
-        return None
-    if "metadata.json" in names and b'"sharded_backend"' in _head(directory, "metadata.json", 4096):
-        return Seen("megatron", directory, location)
-    if ".metadata" in names:
-        return Seen("megatron" if "common.pt" in names else "dcp", directory, location)
+def _native_listing(directory: Directory, names: list[str]) -> str | None:
+    generations = manifest.generations(names)
+    return manifest.file_name(generations[-1]) if generations else None
+
+
+def _megatron_listing(directory: Directory, names: list[str]) -> str | None:
+    is_marked = "metadata.json" in names and b'"sharded_backend"' in _head(directory, "metadata.json", 4096)
+    return ".metadata" if is_marked or {".metadata", "common.pt"} <= set(names) else None
+
+
+def _dcp_listing(directory: Directory, names: list[str]) -> str | None:
+    return ".metadata" if ".metadata" in names else None
+
+
+def _hf_listing(directory: Directory, names: list[str]) -> str | None:
     indexes = [name for name in names if name.endswith(_INDEX)]
     files = [name for name in names if name.endswith(".safetensors") and not name.startswith(".")]
     for choices in ([name for name in _USUAL if name in names][:1], indexes, files):
         if len(choices) == 1 and "-of-" not in choices[0] and not choices[0].startswith("rank-"):
-            return Seen("hf", directory, location, choices[0])
+            return choices[0]
     return None
+
+
+def _is_hf_file(path: str, head: bytes) -> bool:
+    above, _, name = path.rpartition("/")
+    is_native = name.startswith("rank-") and manifest.SAVE_ID.match(above.rpartition("/")[2])
+    return (name.endswith((".safetensors", _INDEX)) or head[8:10] == b'{"') and not is_native
+
+
+def _is_torch_file(path: str, head: bytes) -> bool:
+    if _OLD_TORCH in head:
+        raise CheckpointError(
+            f"{path} is in the format that torch.save used before PyTorch 1.6, which cannot be read in place. "
+            "Load it with torch, and save it again."
+        )
+    return head.startswith(b"PK\x03\x04") and not path.endswith(".distcp")
+
+
+#: A path has the first format that recognizes it.
+FORMATS = {
+    "shardkeep": Format(
+        "shardkeep", "native.reader:open_native", "native.converter:write", _native_listing, has_manifest=True
+    ),
+    "megatron": Format("Megatron torch_dist", "megatron:MegatronSource", "megatron:write", _megatron_listing),
+    "dcp": Format("PyTorch DCP", "dcp:DcpSource", "dcp:write", _dcp_listing),
+    "torch": Format("torch.save", "torch_save.reader:TorchSource", is_file=_is_torch_file, has_ranks=False),
+    "hf": Format(
+        "Hugging Face safetensors",
+        "hf:HfSource",
+        "hf:write",
+        _hf_listing,
+        _is_hf_file,
+        has_ranks=False,
+        takes_shard_size=True,
+    ),
+}
+
+
+class Detected(NamedTuple):
+    """The format at a path, and the file that lists its entries. With `is_file`, the path is that file's own."""
+
+    format: str
+    listing: str
+    is_file: bool = False
+
+    def directory(self, path: Directory) -> Directory:
+        return path.parent() if self.is_file else path
+
+    def open(self, files: FileSet, location: str) -> Source:
+        source: Source = resolve(FORMATS[self.format].reader)(files, self.listing, location)
+        source.close()
+        return source
+
+
+def resolve(name: str) -> Any:
+    """Import a format's reader or writer."""
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+def directories_of(path: Paths | list[Directory], storage_options: StorageOptions = None) -> list[Directory]:
+    if not isinstance(path, list | tuple):
+        return [directory_at(path, storage_options)]  # type: ignore[arg-type]
+    if not path:
+        raise CheckpointError("The list of directories is empty.")
+    directories = [directory_at(each, storage_options) for each in path]
+    return list({directory.location: directory for directory in directories}.values())
+
+
+def open_source(path: Paths | list[Directory], storage_options: StorageOptions = None, *, whole: bool = True) -> Source:
+    """Open a checkpoint of any format in this process alone. Unless `whole`, it may lack some of its data files."""
+    paths = directories_of(path, storage_options)
+    found = {each: detected for each in paths if (detected := detect(each))}
+    if not found:
+        raise explain(paths[0]) or discovery.not_found(paths[0])
+
+    def open_at(each: Directory) -> Source:
+        others = [other for other in paths if other is not each]
+        return found[each].open(FileSet([found[each].directory(each), *others]), each.location)
+
+    first, *rest = found
+    differing = [each for each in rest if found[each].format != found[first].format]
+    if not differing:
+        if FORMATS[found[first].format].has_manifest:  # the manifests say which save counts
+            source = found[first].open(FileSet(paths), paths[0].location)
+        else:
+            source = open_at(first)
+            differing = [each for each in rest if open_at(each).save_id != source.save_id]
+    if differing:
+        raise CheckpointError(f"{first.location} and {differing[0].location} hold different checkpoints. Give one.")
+    if whole:
+        source.check_whole()
+    return source
+
+
+def detect(path: Directory) -> Detected | None:
+    names = path.names()
+    if not names:
+        return _detect_file(path)
+    for name, row in FORMATS.items():
+        if row.find_listing and (listing := row.find_listing(path, names)):
+            is_run = not row.has_manifest and TRACKER in names and ".metadata" in names and _has_trained_on(path, names)
+            return None if is_run else Detected(name, listing)
+    return None
+
+
+def _detect_file(path: Directory) -> Detected | None:
+    parent, name = path.parent(), path.location.rpartition("/")[2]
+    if parent.location == path.location or parent.size(name) is None:
+        return None
+    head = _head(parent, name, 32)
+    matches = (each for each, row in FORMATS.items() if row.is_file and row.is_file(path.location, head))
+    return next((Detected(each, name, is_file=True) for each in matches), None)
 
 
 def explain(directory: Directory) -> NotFoundError | None:
@@ -92,39 +222,3 @@ def _head(directory: Directory, name: str, limit: int) -> bytes:
         return read_exactly(reader, 0, min(size, limit), directory.path(name))
     finally:
         reader.close()
-
-
-def _detect_file(path: Directory) -> Seen | None:
-    location, parent = path.location, path.parent()
-    above, _, name = location.rpartition("/")
-    if parent.location == location or parent.size(name) is None:
-        return None
-    head = _head(parent, name, 32)
-    if head.startswith(b"PK\x03\x04") and not name.endswith(".distcp"):
-        return Seen("torch", parent, location, name)
-    if _OLD_TORCH in head:
-        raise CheckpointError(
-            f"{location} is in the format that torch.save used before PyTorch 1.6, which cannot be read in place. "
-            "Load it with torch, and save it again."
-        )
-    is_ours = name.startswith("rank-") and manifest.SAVE_ID.match(above.rpartition("/")[2])
-    if (name.endswith((".safetensors", _INDEX)) or head[8:10] == b'{"') and not is_ours:
-        return Seen("hf", parent, location, name)
-    return None
-
-
-def open_foreign(seen: Seen, others: Sequence[Directory]) -> ForeignSource:
-    """`others` are further directories that may hold some of its files."""
-    from shardkeep._formats import dcp, hf, megatron
-    from shardkeep._formats.torch_save import reader
-
-    directories = [seen.directory, *others]
-    source: ForeignSource
-    if seen.format == "torch":
-        source = reader.TorchSource(seen.directory, seen.name)
-    elif seen.format == "hf":
-        source = hf.HfSource(directories, seen.name, seen.location)
-    else:
-        source = (megatron.MegatronSource if seen.format == "megatron" else dcp.DcpSource)(directories)
-    source.close()
-    return source

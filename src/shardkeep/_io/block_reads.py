@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shardkeep import _progress as progress
-from shardkeep._core.boxes import whole
 from shardkeep._errors import DamageError
-from shardkeep._formats.native.datafile import Index, read_index
-from shardkeep._formats.native.manifest import DataFile
 from shardkeep._io.buffer_pool import REQUEST, Buffer, run_jobs
 from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile
@@ -60,23 +57,6 @@ def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest
             if stop > request.stop:
                 request.stop = stop
     return requests
-
-
-def whole_file(file: StoredFile, index: Index, block_size: int) -> list[ReadRequest]:
-    """Requests for all that lies between a data file's header and its table, in order."""
-    step = REQUEST // block_size * block_size
-    ranges = []
-    for name, (offset, size, block, _) in index.entries.items():
-        chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
-        key = name.rpartition("[")[0] or name
-        ranges += [BlockRange(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
-    return merge(ranges)
-
-
-def check_data_file(file: StoredFile, record: DataFile, block_size: int) -> None:
-    """Raise `DamageError` unless the header, the table and every block match their hashes."""
-    index = read_index(file, record, block_size)
-    run_reads(whole_file(file, index, block_size), lambda request, buffer: None)
 
 
 def run_reads(requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffer], None]) -> None:

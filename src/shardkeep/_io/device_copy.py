@@ -16,7 +16,7 @@ import torch
 from shardkeep._core.boxes import Box, flat_boxes, flat_span, whole
 from shardkeep._errors import CheckpointError, log
 from shardkeep._io.buffer_pool import Buffer
-from shardkeep._io.streams import wait_for_copies
+from shardkeep._torch_internals import has_cuda_context
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORT_COPY = 64 << 10  # below this, letting go of the GIL costs more than the copy
@@ -71,6 +71,14 @@ def send_with_gaps(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     reach = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
     flat = source.as_strided((reach,), (1,)).to(device, non_blocking=True, copy=True)
     return flat.as_strided(source.shape, source.stride())
+
+
+def wait_for_copies(tensors: Iterable[torch.Tensor]) -> None:
+    """On the calling thread. `to("cpu", non_blocking=True)` gives a pinned tensor before its bytes have arrived."""
+    if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+        # Asking an unused device for its stream would open a context on it.
+        for device in filter(has_cuda_context, range(torch.cuda.device_count())):
+            torch.cuda.current_stream(device).synchronize()
 
 
 class Fence:

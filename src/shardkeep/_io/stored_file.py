@@ -11,16 +11,25 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import xxhash
+from msgspec import Struct
 
 from shardkeep import _progress as progress
+from shardkeep._core.tree import Count
 from shardkeep._errors import CheckpointError, DamageError, log
-from shardkeep._formats.native.manifest import UserFile
 from shardkeep._storage import buffers
 from shardkeep._storage.base import Files, Reader, align_down, align_up
+from shardkeep._storage.directory import Directory
 
 T = TypeVar("T")
 
 _SMALL_READ = 4 << 20
+
+
+class UserFile(Struct, frozen=True, gc=False):
+    """The record of a file that was saved with `files=`."""
+
+    size: Count
+    hash: str
 
 
 def read_exactly(reader: Reader, offset: int, size: int, where: str) -> bytes:
@@ -78,6 +87,12 @@ class StoredFile:
         # A copy that could not be reached may be sound, so that is not reported as damage.
         raise next((error for error in failures if not isinstance(error, DamageError)), failures[0])
 
+    def attempt_and_release(self, action: Callable[[Reader, str], T]) -> T:
+        try:
+            return self.attempt(action)
+        finally:
+            self.release()
+
     def _open(self, location: Files) -> Reader:
         with self._lock:
             if location.location not in self._readers:
@@ -94,36 +109,72 @@ class StoredFile:
                 self._lock.release()
 
 
+class FileSet:
+    """The files of one checkpoint, in one directory or spread over the directories of several nodes."""
+
+    def __init__(self, directories: Sequence[Directory]) -> None:
+        self.directories = directories
+        self.opened: dict[str, StoredFile] = {}
+
+    def path(self, name: str) -> str:
+        return self.directories[0].path(name)
+
+    def names(self, folder: str = "") -> list[str]:
+        return list(dict.fromkeys(name for directory in self.directories for name in directory.names(folder)))
+
+    def copies(self, name: str) -> dict[Directory, int]:
+        """Return the directories that have a file, each with the size of its copy."""
+        return {directory: size for directory in self.directories if (size := directory.size(name)) is not None}
+
+    def size(self, name: str) -> int | None:
+        return max(self.copies(name).values(), default=None)
+
+    def locations(self, name: str) -> Sequence[Files]:
+        """Return where to look for a file, nearest first."""
+        return self.directories
+
+    def local_path(self, file: StoredFile, record: UserFile | None) -> str:
+        """Return a local path to a file, which is checked if it has a record. A download lasts until exit."""
+        if record:
+            path = check_user_file(file, record)
+        else:
+            path = next((directory.path(file.name) for directory in self.copies(file.name)), "")
+        if os.path.isabs(path):
+            return path
+        folder, owner = tempfile.mkdtemp(prefix="shardkeep-"), os.getpid()
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+
+        def copy(reader: Reader, where: str) -> str:
+            with open(os.path.join(folder, os.path.basename(file.name)), "wb") as local:
+                local.writelines(_pieces(reader, file.size, where))
+            return local.name
+
+        return file.attempt_and_release(copy)
+
+    def release(self) -> None:
+        """Close the files. A later read opens them again."""
+        for file in list(self.opened.values()):
+            file.release()
+
+
 def check_user_file(file: StoredFile, record: UserFile) -> str:
-    """The path of the first sound copy."""
+    """Return the path of the first copy that matches its hash."""
 
     def check(reader: Reader, where: str) -> str:
-        digest = xxhash.xxh3_64()
-        for piece in _pieces(reader, record.size, where):
-            digest.update(piece)
-        if digest.hexdigest() != record.hash:
+        if _hash(reader, record.size, where) != record.hash:
             raise DamageError(f"{where} is damaged: it does not match its hash.")
         return where
 
-    try:
-        return file.attempt(check)
-    finally:
-        file.release()
+    return file.attempt_and_release(check)
 
 
-def local_path(file: StoredFile, path: str) -> str:
-    """`path` if it is on a filesystem, or else that of a copy which lasts as long as this process."""
-    if os.path.isabs(path):
-        return path
-    folder, owner = tempfile.mkdtemp(prefix="shardkeep-"), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+def record_of(file: StoredFile) -> UserFile:
+    """Hash a file that has no record."""
+    return UserFile(file.size, file.attempt_and_release(lambda reader, where: _hash(reader, file.size, where)))
 
-    def copy(reader: Reader, where: str) -> str:
-        with open(os.path.join(folder, os.path.basename(file.name)), "wb") as local:
-            local.writelines(_pieces(reader, file.size, where))
-        return local.name
 
-    try:
-        return file.attempt(copy)
-    finally:
-        file.release()
+def _hash(reader: Reader, size: int, where: str) -> str:
+    digest = xxhash.xxh3_64()
+    for piece in _pieces(reader, size, where):
+        digest.update(piece)
+    return digest.hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,14 +15,22 @@ from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
 from shardkeep._io.buffer_pool import REQUEST, Buffer
 from shardkeep._io.device_copy import Copier, Fence, is_dense
 from shardkeep._io.source import Chunk, Source
-from shardkeep._state.build import ReadItem
-from shardkeep._state.values import DTYPES
+from shardkeep._io.torch_dtypes import DTYPES, torch_dtype
 
 STEP_BYTES = 8 << 20
 
 # A piece's `use` is the tensor that its chunk is copied to as it is, or else a list of these: the position in the
 # chunk of a slab, the slab, the part of it to copy, and where to. For a chunk with strides it is a part and where to.
-_Copy = tuple[int, Box, Box, ReadItem]
+_Copy = tuple[int, Box, Box, "ReadItem"]
+
+
+class ReadItem(NamedTuple):
+    """A box of a saved tensor, and the tensor of that shape which is to receive it."""
+
+    key: str
+    node: Tensor
+    box: Box
+    target: torch.Tensor
 
 
 class Reads:
@@ -33,12 +42,11 @@ class Reads:
         source.look_up([item[:3] for item in read_items])
         for item in read_items:
             key, node, box, target = item
-            if node.dtype not in DTYPES:
-                raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
+            dtype = torch_dtype(key, node.dtype)
             for chunk in source.chunks(key, node, box):
                 if chunk.strides is not None:
                     ranges += _strided_ranges(chunk, item, intersect(box, chunk.box))
-                elif chunk.box == box and target.dtype is DTYPES[node.dtype] and is_dense(target):
+                elif chunk.box == box and target.dtype is dtype and is_dense(target):
                     start = 0
                     while chunk.size - start > REQUEST:
                         ranges.append(BlockRange(key, chunk, start, start + REQUEST, target))

@@ -22,25 +22,18 @@ from shardkeep._state.held import HeldBranch, HeldObject, HeldOptimizer, HeldPar
 from shardkeep._state.optimizers import GROUPS, NOT_OPTIONS, STATE, name_of
 from shardkeep._state.records import Classes
 
-#: The manifest's note for a state that DCP flattened, and that is matched as DCP's own format is.
-THROUGH_DCP = "through_dcp"
-
 _PARAM_GROUPS = "param_groups"
 
 
 class Fitted:
     """A source with some entries under other keys. Ranks with different targets arrange it differently."""
 
-    def __init__(self, base: Source, style: str, read_whole: Callable[[str, Tensor], torch.Tensor]) -> None:
-        self.base, self.format, self.location, self.world_size = base, style, base.location, base.world_size
+    def __init__(self, base: Source, read_whole: Callable[[str, Tensor], torch.Tensor]) -> None:
+        self.base, self.location, self.world_size = base, base.location, base.world_size
         self._read_whole = read_whole
         self.tree: Tree = dict(base.tree)
         self._origins: dict[str, str] = {}
         self._made: dict[str, bytes] = {}
-
-    @property
-    def files(self) -> dict[str, str]:
-        return self.base.files
 
     def origin(self, key: str) -> str:
         return self._origins.get(key, key)
@@ -51,8 +44,8 @@ class Fitted:
     def value(self, key: str, node: Value) -> bytes:
         return self._made[key] if key in self._made else self.base.value(self.origin(key), node)
 
-    def is_sharded(self, node: Tensor) -> bool:
-        return self.base.is_sharded(node)
+    def shard_count(self, node: Tensor) -> int:
+        return self.base.shard_count(node)
 
     def _stored(self, key: str, node: Tensor) -> tuple[str, Tensor]:
         key = self.origin(node.same_as or key)
@@ -72,15 +65,15 @@ class Fitted:
     def fit(self, capture: Capture, rename: Rename | None) -> Fitted:
         held = list(nodes_of(capture.root))
         new_key = None if rename is None else Renamer(rename, {node.key for node in held})
-        if self.format in ("hf", "torch"):
+        if self.base.conventions.bare_weights:
             self._mount(capture, Saved(self, new_key))
-        if self.format == "dcp":
+        if self.base.conventions.flat_names:
             self._match_flat_names(capture, Saved(self, new_key))
         saved = Saved(self, new_key)
         for node in held:
             if isinstance(node, HeldOptimizer) and node.state is None:
                 self._name_optimizer(node, saved)
-        if self.format == "hf":
+        if self.base.conventions.drops_ties:
             self._tie([node for node in held if isinstance(node, HeldTensor)], saved)
         return self
 

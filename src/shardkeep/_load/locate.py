@@ -75,22 +75,27 @@ class Holders:
 
 @dataclass
 class Located:
-    manifest: Manifest
+    """Where the files of a checkpoint are, as one rank sees them."""
+
     directory: Directory
-    is_first: bool  # among the ranks with this host and path; in an object store, each rank is
-    listings: list[FileListing] | None  # None if every rank sees every file
-    behind: Directory | None = None  # a slower place with the same save, tried last
+    sizes: dict[str, int]  # in the order in which all ranks number the files
+    listings: list[FileListing] | None = None  # None if every rank sees every file
+    shares: bool = False  # whether one rank may read for another a file that both can see
+    is_first: bool = True  # among the ranks with this host and path; in an object store, each rank is
+    fallback: Directory | None = None  # a slower directory with the same save, tried last
 
 
-def locate(call: Collective, directory: Directory, behind: Directory | None = None) -> Located:
-    """In an object store, only rank 0 looks, unless the ranks turn out to have given different places."""
-    located = _locate(call, directory, behind, looks=call.rank == 0 or not directory.is_object_store)
-    located = located or _locate(call, directory, behind, looks=True)
-    assert located is not None
-    return located
+def locate(call: Collective, directory: Directory, fallback: Directory | None = None) -> tuple[Manifest, Located]:
+    """Agree on a manifest. In an object store only rank 0 looks, unless the ranks have given different URLs."""
+    found = _locate(call, directory, fallback, looks=call.rank == 0 or not directory.is_object_store)
+    found = found or _locate(call, directory, fallback, looks=True)
+    assert found is not None
+    return found
 
 
-def _locate(call: Collective, directory: Directory, behind: Directory | None, *, looks: bool) -> Located | None:
+def _locate(
+    call: Collective, directory: Directory, fallback: Directory | None, *, looks: bool
+) -> tuple[Manifest, Located] | None:
     doing = f"looking in {directory.location}"
     found = call.run(lambda: discovery.look(directory), doing) if looks else discovery.Found(ManifestSummary())
     absent = call.run(lambda: discovery.not_found(directory), doing) if call.rank == 0 and not found.manifest else None
@@ -120,16 +125,17 @@ def _locate(call: Collective, directory: Directory, behind: Directory | None, *,
     if sender is not None and (data := call.broadcast(found.data, bytes, sender, wanted=lacks)):
         manifest = manifests.decode(data, f"The manifest that rank {sender} sent")
     assert manifest is not None
+    located = Located(directory, manifest.sizes(), shares=True, fallback=fallback)
     if choice.one_store:
-        if call.rank == 0 and behind is None:
+        if call.rank == 0 and fallback is None:
             call.run(lambda: _check_whole(directory, manifest), f"checking the files in {directory.location}")
         call.barrier()
-        return Located(manifest, directory, True, None, behind)
+        return manifest, located
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
-    is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
-    if maybe_shared and _all_is_here(call, directory, manifest, is_first):
-        return Located(manifest, directory, is_first, None, behind)
-    return Located(manifest, directory, is_first, _survey(call, directory, manifest, behind is None), behind)
+    located.is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
+    if not (maybe_shared and _all_is_here(call, directory, manifest, located.is_first)):
+        located.listings = _survey(call, directory, manifest, fallback is None)
+    return manifest, located
 
 
 def _check_whole(directory: Directory, manifest: Manifest) -> None:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
 from shardkeep._core.tree import Ranges
 from shardkeep._errors import DamageError
-from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_reads import ReadRequest
 from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
-from shardkeep._io.stored_file import StoredFile, check_user_file
+from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file
 from shardkeep._load import shared_reads
 from shardkeep._load.locate import Holders, Located
 from shardkeep._load.shared_reads import STRIPE, Shared, Stripes
@@ -29,13 +28,15 @@ def _contains(ranges: Ranges, number: int) -> bool:
     return any(start <= number < stop for start, stop in ranges)
 
 
-class PeerFiles:
-    """Gives a `source` that reads from the nearest place, and serves this rank's files to the others."""
+class PeerFiles(FileSet):
+    """A file set that reads each file from the nearest copy, and serves this rank's files to the other ranks."""
 
     def __init__(self, call: Collective, located: Located) -> None:
+        super().__init__([located.directory])
         self._call, self._located = call, located
-        self._files = list(located.manifest.sizes().items())
-        self._numbers = {name: number for number, (name, _) in enumerate(self._files)}
+        self._sizes = dict(located.sizes)
+        self._names = list(located.sizes)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._locations: dict[str, list[Files]] = {}
         self._open: dict[int, StoredFile] = {}
         self._lock = threading.Lock()
@@ -44,7 +45,6 @@ class PeerFiles:
         self._own = next((each for each in located.listings or () if _contains(each.ranks, call.rank)), None)
         self._holders = Holders(located.listings or ())
         self.peer_bytes = 0
-        self.source = NativeSource(located.manifest, located.directory.location, self.locations)
         self._transport: Transport | None = None
         if len(located.listings or ()) > 1:
             self._start_transport()
@@ -56,58 +56,70 @@ class PeerFiles:
     def close(self) -> None:
         if self._transport:
             self._transport.close()
-        self.source.close()
+        self.release()
         for file in list(self._open.values()):
             file.release()
         self._stripes.clear()
 
-    def user_files(self) -> dict[str, str]:
-        """A checked local path for each file that was saved with `files=`. Those that lie elsewhere are fetched."""
-        located, paths = self._located, {}
-        for name, record in located.manifest.user_files.items():
-            stored = located.manifest.user_file_name(name)
-            path, file = located.directory.path(stored), self.source.file(stored, record.size)
-            is_here = self._sees(stored) and not located.directory.is_object_store
-            if located.listings is None and not located.is_first:
-                paths[name] = path  # another rank checks this very file
-            elif is_here and check_user_file(file, record) == path:
-                paths[name] = path
-            else:
-                paths[name] = fetch_user_file(file, record, located.directory)
-        return paths
+    def names(self, folder: str = "") -> list[str]:
+        prefix = f"{folder}/" if folder else ""
+        elsewhere = (name[len(prefix) :].partition("/")[0] for name in self._located.sizes if name.startswith(prefix))
+        return list(dict.fromkeys([*super().names(folder), *elsewhere]))
+
+    def size(self, name: str) -> int | None:
+        if name not in self._sizes and (size := super().size(name)) is not None:
+            self._sizes[name] = size
+        return self._sizes.get(name)
+
+    def local_path(self, file: StoredFile, record: UserFile | None) -> str:
+        located = self._located
+        if record is None:
+            return super().local_path(file, None)
+        path = located.directory.path(file.name)
+        if located.listings is None and not located.is_first:
+            return path  # another rank checks this very file
+        if self._sees(file.name) and not located.directory.is_object_store and check_user_file(file, record) == path:
+            return path
+        return fetch_user_file(file, record, located.directory)
 
     def _sees(self, name: str) -> bool:
-        return self._own is None or _contains(self._own.files, self._numbers[name])
+        return self._own is None or name not in self._located.sizes or _contains(self._own.files, self._numbers[name])
 
     def locations(self, name: str) -> list[Files]:
         if name not in self._locations:
-            number, rank = self._numbers[name], self._call.rank
-            others = [listing for listing in self._holders.of(number) if listing is not self._own]
-            locations: list[Files] = [self._located.directory] * self._sees(name)
-            # Readers of one file spread over its copies, and over the ranks that see each.
-            for step in range(min(len(others), _MOST_COPIES)):
-                listing = others[(rank + step) % len(others)]
-                ranks = [each for start, stop in listing.ranks for each in range(start, stop)]
-                locations.append(_PeerFile(self, ranks[rank % len(ranks)], listing.path, number))
-            self._locations[name] = [*locations, *filter(None, [self._located.behind])]
+            located, rank = self._located, self._call.rank
+            locations: list[Files] = [located.directory] * self._sees(name)
+            if name in located.sizes and (located.shares or not locations):
+                number = self._numbers[name]
+                others = [listing for listing in self._holders.of(number) if listing is not self._own]
+                # Readers of one file spread over its copies, and over the ranks that see each.
+                for step in range(min(len(others), _MOST_COPIES)):
+                    listing = others[(rank + step) % len(others)]
+                    ranks = [each for start, stop in listing.ranks for each in range(start, stop)]
+                    locations.append(_PeerFile(self, ranks[rank % len(ranks)], listing.path, number))
+            self._locations[name] = [*locations, *filter(None, [located.fallback])]
         return self._locations[name]
 
     def ask(self, peer: int, request: Request, buffer: memoryview) -> int:
         assert self._transport is not None
         self._transport.request(peer, request, buffer)
-        count = max(0, min(len(buffer), self._files[request[0]][1] - request[1]))  # a peer with less raises
+        count = max(0, min(len(buffer), self._sizes[self._names[request[0]]] - request[1]))  # a peer with less raises
         with self._lock:
             self.peer_bytes += count
         return count
 
-    def form_teams(self, requests: list[ReadRequest], forced: bool | None) -> None:
-        """The round that decides which reads are shared."""
+    def form_teams(self, requests: list[ReadRequest], names: Iterable[str], forced: bool | None) -> None:
+        """Run the round that decides which reads are shared. All ranks give the same `names` of data files."""
         call = self._call
         if call.world_size == 1:
             return
+        for name in names:
+            if self._numbers.setdefault(name, len(self._names)) == len(self._names):
+                self._names.append(name)
         ranges = [(self._numbers[request.file.name], request.base, request.stop) for request in requests]
         here = {self._numbers[request.file.name] for request in requests if self._sees(request.file.name)}
-        sizes, remote = [size for _, size in self._files], self._located.directory.is_remote
+        sizes = {self._numbers[request.file.name]: request.file.size for request in requests}
+        remote, forced = self._located.directory.is_remote, forced if self._located.shares else False
         needs = shared_reads.needs(ranges, sizes, here, remote, forced)
         if call.gather(needs, shared_reads.form_teams, (shared_reads.Needs, bool)):
             plan = call.part(call.rank, Shared)
@@ -118,13 +130,13 @@ class PeerFiles:
         self._stripes.expect(plan, self._call.rank)
         self._start_transport()
         for number in {number for number, _ in routes}:
-            name = self._files[number][0]
+            name = self._names[number]
             self._locations[name] = [_SharedFile(self, number, routes, self.locations(name)[0]), *self.locations(name)]
 
         def order(request: ReadRequest) -> tuple[int, int]:
             number = self._numbers[request.file.name]
             shared = any((number, at // STRIPE) in routes for at in (request.base, request.stop - 1))
-            return (number, request.base) if shared else (len(self._files), 0)
+            return (number, request.base) if shared else (len(self._names), 0)
 
         requests.sort(key=order)
 
@@ -146,8 +158,9 @@ class PeerFiles:
                 yield buffer.view[: self._read_here(number, offset, buffer.view[:size])]
 
     def _read_here(self, number: int, offset: int, buffer: memoryview) -> int:
+        name = self._names[number]
+        size = self.size(name) or 0
         with self._lock:
-            name, size = self._files[number]
             file = self._open.pop(number, None) or StoredFile(name, size, lambda: [self._located.directory])
             self._open[number] = file
             if len(self._open) > _MOST_OPEN:

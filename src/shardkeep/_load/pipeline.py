@@ -14,19 +14,16 @@ from shardkeep._comm.collective import Collective
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import Tensor, Tree
 from shardkeep._errors import CheckpointError, log, some
-from shardkeep._formats.foreign import ForeignSource
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import Reads, check_equal, read_box
-from shardkeep._load.conventions import THROUGH_DCP, Fitted
-from shardkeep._load.locate import Located
+from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal, read_box
+from shardkeep._io.torch_dtypes import DTYPES
+from shardkeep._load.conventions import Fitted
 from shardkeep._load.peer_files import PeerFiles
-from shardkeep._state.build import ReadItem
 from shardkeep._state.capture import Capture
 from shardkeep._state.match import Match
 from shardkeep._state.options import LoadOptions
 from shardkeep._state.results import Restorer
-from shardkeep._state.values import DTYPES
 
 
 @dataclass(frozen=True)
@@ -59,26 +56,26 @@ class Load:
         self.call = call
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
-        self._peer_files: PeerFiles | None = None
-        self._foreign: ForeignSource | None = None
 
     def __enter__(self) -> Load:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._peer_files:
-            self._peer_files.close()
-        if self._foreign:
-            self._foreign.close()
         if isinstance(error, CheckpointError):
             error.target_modified = self._touched()
 
     def run(
-        self, state: Any, located: Located | ForeignSource, options: LoadOptions, share_reads: bool | None = None
+        self, state: Any, stored: Source, peer_files: PeerFiles, options: LoadOptions, share_reads: bool | None = None
     ) -> LoadReport:
-        call = self.call
-        capture, source = self._open(state, located, options)
-        peer_files, doing = self._peer_files, f"reading {source.location}"
+        call, doing = self.call, f"reading {stored.location}"
+        capture = Capture(state, loading=True)
+        source: Any = stored
+
+        def read_whole(key: str, node: Tensor) -> torch.Tensor:
+            return read_box(stored, key, node, whole(node.shape), DTYPES[node.dtype])
+
+        if any(stored.conventions):
+            source = call.run(lambda: Fitted(stored, read_whole).fit(capture, options.rename), doing)
 
         def read_now(read_items: list[ReadItem]) -> None:
             Reads(source, read_items).run(Fence())
@@ -88,16 +85,13 @@ class Load:
 
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
             skipped, reads = match.add_extras(asked_by_any), Reads(source, match.read_items, call.rank)
-            return skipped, reads, peer_files.user_files() if peer_files else source.files
+            return skipped, reads, stored.local_files
 
         skipped, reads, files = call.run(prepare, doing)
         targets = [item.target for item in match.read_items]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.
-        if peer_files:
-            peer_files.form_teams(reads.requests, share_reads)
-        else:
-            call.barrier()
+        peer_files.form_teams(reads.requests, stored.data_files, share_reads)
         planned = time.monotonic()
 
         def read() -> None:
@@ -117,29 +111,10 @@ class Load:
         self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
         loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
-        peer_bytes = peer_files.peer_bytes if peer_files else 0
+        peer_bytes = peer_files.peer_bytes
         return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
-    def _open(self, state: Any, located: Located | ForeignSource, options: LoadOptions) -> tuple[Capture, Source]:
-        """Another format's tree is first given the target's form."""
-        source: Source
-        if isinstance(located, Located):
-            self._peer_files = PeerFiles(self.call, located)
-            source, style = self._peer_files.source, "dcp"
-        else:
-            source = self._foreign = located
-            style = source.format
-        capture = Capture(state, loading=True)
-        if isinstance(located, Located) and not located.manifest.notes.get(THROUGH_DCP):
-            return capture, source
-
-        def read_whole(key: str, node: Tensor) -> torch.Tensor:
-            return read_box(source, key, node, whole(node.shape), DTYPES[node.dtype])
-
-        doing = f"reading {source.location}"
-        return capture, self.call.run(lambda: Fitted(source, style, read_whole).fit(capture, options.rename), doing)
-
-    def _pool_requests(self, match: Match, source: Source) -> Callable[[str], bool]:
+    def _pool_requests(self, match: Match, source: Source | Fitted) -> Callable[[str], bool]:
         """A test for the saved keys that any rank asks for."""
         asked = set(map(match.saved.origin, match.asked))
         if not isinstance(source, Fitted):

@@ -11,7 +11,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -65,7 +65,7 @@ def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe,
 
 
 def needs(
-    requests: list[tuple[int, int, int]], sizes: list[int], here: set[int], remote: bool, forced: bool | None
+    requests: list[tuple[int, int, int]], sizes: Mapping[int, int], here: set[int], remote: bool, forced: bool | None
 ) -> Needs:
     """The stripes of which requests of (file, start, stop) take a good part."""
     wanted: Counter[Stripe] = Counter()

@@ -15,8 +15,7 @@ import xxhash
 from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError
-from shardkeep._formats.native.manifest import UserFile
-from shardkeep._io.stored_file import StoredFile
+from shardkeep._io.stored_file import StoredFile, UserFile
 from shardkeep._save.checkpoint_copy import copy_user_file, is_valid, replacing
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.paths import directory_at

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardkeep._errors import StateError, some
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.families import (
     FAMILIES,
     FEATURE_ARGS,
@@ -19,8 +19,6 @@ from shardkeep._mapping.families import (
     Family,
 )
 from shardkeep._mapping.model_config import Config
-from shardkeep._state.values import DTYPES
-from shardkeep._storage.posix import reporting
 
 VOCABULARY_MULTIPLE = 128
 
@@ -57,12 +55,6 @@ class Architecture:
     @property
     def padded_vocabulary(self) -> int:
         return self.vocabulary + -self.vocabulary % VOCABULARY_MULTIPLE
-
-
-def is_plain_utf8(path: str) -> bool:
-    """Whether transformers can open a JSON file: it takes no byte order mark and no other encoding."""
-    with reporting("read", path), open(path, "rb") as file:
-        return json.detect_encoding(file.read(4)) == "utf-8"
 
 
 def family_of(config: Mapping[str, Any]) -> Family | None:

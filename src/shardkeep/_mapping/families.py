@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+#: The name under which Megatron stores one cell of a `ShardedObject`.
+OBJECT_KEY = re.compile(r".+/shard_[0-9.]*_[0-9.]*\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)

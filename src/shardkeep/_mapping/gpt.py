@@ -12,10 +12,9 @@ import msgspec
 
 from shardkeep._core.boxes import Shape
 from shardkeep._errors import StateError, log, some
-from shardkeep._formats.dcp_writer import OBJECT_KEY
 from shardkeep._mapping import architecture
 from shardkeep._mapping.architecture import Architecture
-from shardkeep._mapping.families import EMBEDDING, FINAL_NORM, HEAD, LINEARS, WEIGHTS, Weight
+from shardkeep._mapping.families import EMBEDDING, FINAL_NORM, HEAD, LINEARS, OBJECT_KEY, WEIGHTS, Weight
 from shardkeep._mapping.mapped_tensors import FLOATS, MappedTensor, Reader, concatenate
 from shardkeep._mapping.model_config import Config, read_config
 from shardkeep._storage.posix import reporting

@@ -20,9 +20,8 @@ from shardkeep._errors import StateError
 from shardkeep._io.block_writes import Fill
 from shardkeep._io.device_copy import Fence, copy_memory
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import Reads
-from shardkeep._state.build import ReadItem
-from shardkeep._state.values import DTYPES
+from shardkeep._io.tensor_reads import ReadItem, Reads
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._storage import buffers
 
 #: The types that `dtype=` takes and changes. Those of 8 bits come with scales, and mean nothing when cast alone.

@@ -39,6 +39,16 @@ def read_config(path: str) -> dict[str, Any]:
     return config
 
 
+def is_plain_json(path: str) -> bool:
+    """Return whether transformers can open a JSON file. It takes UTF-8 with no byte order mark, and nothing else."""
+    try:
+        with reporting("read", path), open(path, encoding="utf-8") as file:
+            json.load(file)
+    except ValueError:
+        return False
+    return True
+
+
 class Config:
     """Typed access to a model's settings. Of several names, later ones are those of other versions or families."""
 

@@ -17,13 +17,13 @@ from shardkeep._core import keys
 from shardkeep._errors import DamageError, ExistsError
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
-from shardkeep._formats.native.datafile import read_header
-from shardkeep._formats.native.manifest import DataFile, SavedDirectory, UserFile
+from shardkeep._formats.native.datafile import check_data_file, read_header, whole_file
+from shardkeep._formats.native.manifest import DataFile, SavedDirectory
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._io.block_reads import ReadRequest, check_data_file, fetch, whole_file
+from shardkeep._io.block_reads import ReadRequest, fetch
 from shardkeep._io.block_writes import write_bytes
 from shardkeep._io.buffer_pool import REQUEST, Buffer, run_jobs
-from shardkeep._io.stored_file import StoredFile, check_user_file, read_exactly
+from shardkeep._io.stored_file import StoredFile, UserFile, check_user_file, read_exactly
 from shardkeep._save.folder import SaveFolder
 from shardkeep._storage.base import ALIGN, Reader, Writer, align_down
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
@@ -52,7 +52,7 @@ def duplicate(
                 continue
             with replacing(target, name) as scratch:
                 if isinstance(record, UserFile):
-                    copy_user_file(source.file(name, record.size), record, target, scratch)
+                    copy_user_file(source.file(name), record, target, scratch)
                 else:
                     copy_data_file(source, record, target, scratch)
             copied += record.size
@@ -97,7 +97,7 @@ def is_valid(directory: Directory, name: str, record: DataFile | UserFile, block
 
 
 def copy_data_file(source: NativeSource, record: DataFile, target: Directory, name: str) -> None:
-    index, file = source.index(record), source.file(record.name, record.size)
+    index, file = source.index(record), source.file(record.name)
     requests = whole_file(file, index, source.manifest.block_size)
     table = array("Q", index.hashes).tobytes()
 

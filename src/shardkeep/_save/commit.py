@@ -15,7 +15,8 @@ from shardkeep._core.tree import as_ranges
 from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
-from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory, UserFile
+from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory
+from shardkeep._io.stored_file import UserFile
 from shardkeep._save import replica_check
 from shardkeep._save.folder import SaveFolder
 

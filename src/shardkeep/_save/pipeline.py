@@ -15,9 +15,10 @@ from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.plans import EncodedPlan
 from shardkeep._errors import CheckpointError, ExistsError
-from shardkeep._formats.native.manifest import DataFile, Manifest, UserFile
+from shardkeep._formats.native.manifest import DataFile, Manifest
 from shardkeep._io import block_writes
 from shardkeep._io.device_copy import Fence
+from shardkeep._io.stored_file import UserFile
 from shardkeep._save import replica_check, user_files
 from shardkeep._save.commit import Draft, Publisher, Verdict, Vote, count_votes
 from shardkeep._save.folder import SaveFolder

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from shardkeep._core import keys
 from shardkeep._formats.native.manifest import DataFile, Manifest
-from shardkeep._load.locate import locate
-from shardkeep._load.peer_files import PeerFiles
+from shardkeep._load.opening import open_manifest
 from shardkeep._save.checkpoint_copy import copy_data_file, copy_user_file
 from shardkeep._save.incremental import link_file
 from shardkeep._save.pipeline import Save, SaveOptions
@@ -18,13 +15,11 @@ from shardkeep._storage.directory import Directory
 Uploaded = dict[tuple[str, str], tuple[Directory, str]]
 
 
-def upload(
-    saving: Save, source: Directory, target: Directory, earlier: Uploaded, stack: contextlib.ExitStack
-) -> tuple[Manifest, Uploaded]:
-    """There are as many ranks as made the save, and each copies the files of its number. `stack` outlives the call."""
+def upload(saving: Save, source: Directory, target: Directory, earlier: Uploaded) -> tuple[Manifest, Uploaded]:
+    """There are as many ranks as made the save, and each copies the files of its number."""
     call = saving.call
-    located = locate(call, source)
-    manifest, reader = located.manifest, stack.enter_context(contextlib.closing(PeerFiles(call, located))).source
+    reader, _ = open_manifest(call, source)
+    manifest = reader.manifest
     saving.adopt(manifest, target)
     folder, own = saving.folder, [file for file in manifest.data_files if file.rank == call.rank]
 
@@ -41,7 +36,7 @@ def upload(
                 copy_data_file(reader, file, target, file.name)
         for name, record in manifest.user_files.items() if folder.leads else ():
             stored = manifest.user_file_name(name)
-            copy_user_file(reader.file(stored, record.size), record, target, stored)
+            copy_user_file(reader.file(stored), record, target, stored)
             for name in keys.lineage(keys.parent(stored)):
                 target.sync(name)
         folder.sync()

@@ -13,9 +13,10 @@ from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, name_ranks
-from shardkeep._formats.native.manifest import UserFile, is_safe_name
+from shardkeep._formats.native.manifest import is_safe_name
 from shardkeep._io.block_writes import write_bytes
 from shardkeep._io.buffer_pool import REQUEST
+from shardkeep._io.stored_file import UserFile
 from shardkeep._storage.base import Writer
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import directory_at

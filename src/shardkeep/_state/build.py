@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardkeep._core import keys
-from shardkeep._core.boxes import Box, whole
+from shardkeep._core.boxes import whole
 from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import DamageError, StateError
+from shardkeep._io.tensor_reads import ReadItem
+from shardkeep._io.torch_dtypes import torch_dtype
 from shardkeep._mapping.mapping import Saved
 from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.records import Classes
-
-
-class ReadItem(NamedTuple):
-    """A box of a saved tensor, and the tensor of that shape which is to receive it."""
-
-    key: str
-    node: Tensor
-    box: Box
-    target: torch.Tensor
-
 
 #: What `per_rank` gives for an entry that this rank does not get.
 NOTHING: Any = object()
@@ -96,9 +88,7 @@ class Builder:
 
 
 def allocate(key: str, node: Tensor, dtype: str, device: torch.device) -> torch.Tensor:
-    if dtype not in values.DTYPES:
-        raise StateError(f"{key!r} has the dtype {dtype}, which this version of torch lacks.")
     try:
-        return torch.empty(node.shape, dtype=values.DTYPES[dtype], device=device)
+        return torch.empty(node.shape, dtype=torch_dtype(key, dtype), device=device)
     except RuntimeError as error:
         raise StateError(f"There is no memory for {key!r}, of {node.nbytes:,} bytes, on {device}.") from error

@@ -14,9 +14,10 @@ from shardkeep._core.dtypes import can_cast, is_lossless
 from shardkeep._core.plans import Rule
 from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
 from shardkeep._errors import StateError, some
+from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._mapping.mapping import Saved
 from shardkeep._mapping.rename import Renamer
-from shardkeep._state.build import NOTHING, Builder, ReadItem
+from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
@@ -254,7 +255,7 @@ class Match:
     def _sharded_in(self, key: str) -> Iterator[str]:
         for leaf in self.saved.leaves(key):
             node = self.saved.nodes[leaf]
-            if isinstance(node, Tensor) and self.saved.source.is_sharded(node):
+            if isinstance(node, Tensor) and self.saved.source.shard_count(node) > 1:
                 yield leaf
 
     def add_extras(self, asked_by_any: Callable[[str], bool]) -> list[str]:

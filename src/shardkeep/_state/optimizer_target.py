@@ -10,6 +10,7 @@ from shardkeep import _torch_internals as internals
 from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import some
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._state.build import allocate
 from shardkeep._state.held import HeldBranch, HeldOptimizer, HeldValue, Parameter
 from shardkeep._state.optimizers import (
@@ -26,7 +27,7 @@ from shardkeep._state.optimizers import (
 )
 from shardkeep._state.optimizers import name_of as name_for_key
 from shardkeep._state.results import Filled, Installed, Result, Supplied
-from shardkeep._state.values import DTYPE_NAMES, DTYPES, Encoder
+from shardkeep._state.values import Encoder
 
 if TYPE_CHECKING:
     from shardkeep._state.match import Match

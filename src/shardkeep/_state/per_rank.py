@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep._core.tree import RankLocal, Value
 from shardkeep._errors import StateError, name_ranks
+from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._state import rng
-from shardkeep._state.build import NOTHING, Builder, ReadItem
+from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.results import Supplied
 
 if TYPE_CHECKING:

@@ -17,10 +17,11 @@ from shardkeep._core.boxes import Box, Shape, flat_boxes, whole
 from shardkeep._core.plans import Cut, Rule
 from shardkeep._core.tree import MAX_AXES
 from shardkeep._errors import StateError
+from shardkeep._io.torch_dtypes import DTYPE_NAMES
 from shardkeep._state.held import HeldTensor
 from shardkeep._state.markers import Shard
 from shardkeep._state.placements import Split, local_boxes
-from shardkeep._state.values import DTYPE_NAMES, is_tensor_like
+from shardkeep._state.values import is_tensor_like
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

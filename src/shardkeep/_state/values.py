@@ -19,12 +19,11 @@ import torch
 from shardkeep._core import keys
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._errors import DamageError, StateError
-from shardkeep._io.streams import wait_for_copies
+from shardkeep._io.device_copy import wait_for_copies
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
 from shardkeep._state.records import Classes, Record
 
-DTYPE_NAMES = {dtype: name for name in ITEMSIZE if isinstance(dtype := getattr(torch, name, None), torch.dtype)}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str, Counter, OrderedDict)}
 _PATHS = {"path": pathlib.Path, "posix_path": pathlib.PurePosixPath, "windows_path": pathlib.PureWindowsPath}
 

@@ -13,6 +13,7 @@ from shardkeep._storage.directory import Directory
 from shardkeep._storage.objects import ObjectDirectory
 from shardkeep._storage.posix import PosixDirectory
 
+Path = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 

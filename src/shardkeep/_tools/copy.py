@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
-from shardkeep._errors import CheckpointError
-from shardkeep._formats.native.reader import NativeSource
-from shardkeep._formats.opening import Path, Paths, open_source
+from shardkeep._formats.native.reader import NativeSource, require_native
+from shardkeep._formats.registry import Paths, open_source
 from shardkeep._save.checkpoint_copy import duplicate
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import directory_at
+from shardkeep._storage.paths import Path, directory_at
 
 
 @dataclass(frozen=True)
@@ -28,27 +26,18 @@ def gather(sources: Paths, target: Path) -> GatherReport:
     directory = directory_at(target)
     with Collective("gather", DEFAULT_TIMEOUT) as call:
         source = call.run(lambda: open_source(sources), f"opening {sources}")
-        if not isinstance(source, NativeSource):
-            source.close()
-            raise CheckpointError(
-                f"{source.location} is not in shardkeep's format, and only that can be copied. "
-                "`shardkeep convert SRC DST --to shardkeep` takes any format."
-            )
-        return _copy(call, source, directory)
+        advice = "only that can be copied. `shardkeep convert SRC DST --to shardkeep` takes any format."
+        return _copy(call, require_native(source, advice), directory)
 
 
 def gather_from_ranks(source: Path, target: Path) -> GatherReport | None:
     """Every rank of a job calls this with its node's directory. Rank 0 writes `target`, and gets the report."""
     from shardkeep._comm.process_groups import open_collective, resolve_group
-    from shardkeep._load.locate import locate
-    from shardkeep._load.peer_files import PeerFiles
+    from shardkeep._load.opening import open_manifest
 
-    with (
-        contextlib.ExitStack() as stack,
-        open_collective("gather", "", DEFAULT_TIMEOUT, resolve_group(None, True)) as call,
-    ):
-        peer_files = stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory_at(source)))))
-        report = _copy(call, peer_files.source, directory_at(target)) if call.rank == 0 else None
+    with open_collective("gather", "", DEFAULT_TIMEOUT, resolve_group(None, True)) as call:
+        opened, _ = open_manifest(call, directory_at(source))
+        report = _copy(call, opened, directory_at(target)) if call.rank == 0 else None
         call.barrier()
         return report
 

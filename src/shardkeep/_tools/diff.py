@@ -10,24 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.collective import run_alone
 from shardkeep._core import keys
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE, can_cast
-from shardkeep._core.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value
-from shardkeep._errors import StateError
-from shardkeep._formats.foreign import ForeignSource
-from shardkeep._formats.native.manifest import UserFile
-from shardkeep._formats.native.reader import NativeSource
-from shardkeep._formats.opening import Paths, open_source
+from shardkeep._core.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value, ranks_with_own_state
+from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.source import Source
+from shardkeep._io.stored_file import UserFile, record_of
 from shardkeep._io.tensor_reads import read_box
-from shardkeep._state.values import DTYPES
+from shardkeep._io.torch_dtypes import torch_dtype
 from shardkeep._storage.paths import StorageOptions
-from shardkeep._tools.inspect import ranks_with_own_state
 
 _STEP_BYTES = 8 << 20
 _WIDENED = 1 << 17  # elements compared as doubles at a time
@@ -102,8 +97,7 @@ def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffR
         only_in_a, only_in_b = _only_in(left, right), _only_in(right, left)
         return DiffReport(only_in_a, only_in_b, [change for change in changes if change], len(both))
 
-    with Collective("diff", DEFAULT_TIMEOUT) as call:
-        return call.run(work, f"comparing {a} with {b}")
+    return run_alone("diff", work, f"comparing {a} with {b}")
 
 
 def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
@@ -117,29 +111,18 @@ def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
 
 def _leaves(source: Source, other: Source) -> dict[_Name, _Leaf]:
     """Hugging Face's bare weights are compared with the other side's "model"."""
-    prefix = "model/" if source.format == "hf" and isinstance(other.tree.get("model"), Branch) else ""
+    is_model = source.conventions.bare_weights and source.conventions.drops_ties
+    prefix = "model/" if is_model and isinstance(other.tree.get("model"), Branch) else ""
     found: dict[_Name, _Leaf] = {}
     for key, node in _tips(source.tree):
         if not isinstance(node, RankLocal):
             found[prefix + key, _SHARED] = _Leaf(source, key, node)
     for rank in sorted(ranks_with_own_state(source.tree)):
         found |= {(f"{key}@{rank}", rank): _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
-    for name, file in _files(source).items():
-        found[f"files[{name!r}]", _FILE] = _Leaf(source, name, file)
+    for name, stored in source.user_files.items():
+        record = source.records.get(name) or record_of(source.file(stored))
+        found[f"files[{name!r}]", _FILE] = _Leaf(source, name, record)
     return found
-
-
-def _files(source: Source) -> dict[str, UserFile]:
-    if isinstance(source, NativeSource):
-        return source.manifest.user_files
-    assert isinstance(source, ForeignSource)
-    records = {}
-    for name in source.companions:
-        digest = xxhash.xxh3_64()
-        for piece in source.contents(name):
-            digest.update(piece)
-        records[name] = UserFile(source.file(name).size, digest.hexdigest())
-    return records
 
 
 def _tips(tree: Tree) -> Iterator[tuple[str, Node]]:
@@ -182,7 +165,7 @@ def _compare(key: str, a: _Leaf, b: _Leaf) -> Change | None:
     count, first, largest = 0, None, 0.0
     for sub_box in split_box(whole(a.node.shape), _STEP_BYTES // max(ITEMSIZE[a.node.dtype], ITEMSIZE[b.node.dtype])):
         left, right = (
-            read_box(leaf.source, leaf.key, node, sub_box, _dtype(key, node)).view(-1)
+            read_box(leaf.source, leaf.key, node, sub_box, torch_dtype(key, node.dtype)).view(-1)
             for leaf, node in ((a, a.node), (b, b.node))
         )
         if left.dtype == right.dtype and np.array_equal(_bytes(left), _bytes(right)):
@@ -197,12 +180,6 @@ def _compare(key: str, a: _Leaf, b: _Leaf) -> Change | None:
     if not count and a.node.dtype == b.node.dtype:
         return None
     return Change(key, "elements" if a.node.dtype == b.node.dtype else "dtype", *sides, count, first, largest)
-
-
-def _dtype(key: str, node: Tensor) -> torch.dtype:
-    if node.dtype not in DTYPES:
-        raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
-    return DTYPES[node.dtype]
 
 
 def _bytes(flat: torch.Tensor) -> np.ndarray:

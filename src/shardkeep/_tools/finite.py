@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import math
 import struct
 from collections import Counter
@@ -17,16 +16,10 @@ from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
-from shardkeep._core.tree import Tensor, Tree, Value
+from shardkeep._core.tree import Tensor, Tree, Value, ranks_with_own_state
 from shardkeep._errors import DamageError
-from shardkeep._formats.native.datafile import RANK_TREE, read_index
-from shardkeep._formats.native.manifest import DataFile
-from shardkeep._formats.native.reader import NativeSource
-from shardkeep._io.block_reads import ReadRequest, run_reads, whole_file
-from shardkeep._io.buffer_pool import Buffer
 from shardkeep._io.source import Source
-from shardkeep._io.stored_file import StoredFile
-from shardkeep._tools.inspect import ranks_with_own_state
+from shardkeep._storage.directory import Directory
 
 _STEP_BYTES = 8 << 20
 _STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
@@ -79,32 +72,19 @@ class Scan:
         self._inf: Counter[tuple[str, int]] = Counter()
         self._keepers = ranks_with_own_state(source.tree)
 
-    def check_data_file(self, file: StoredFile, record: DataFile) -> None:
-        """Verify a file of our format, and count in the same pass. A damaged file adds nothing."""
-        source = self._source
-        assert isinstance(source, NativeSource)
-        block_size = source.manifest.block_size
-        index = read_index(file, record, block_size)
-        own: Tree = {}
-        if record.rank in self._keepers:
-            with contextlib.suppress(DamageError):  # it may lie in another file, and `findings` reports that
-                own = source.rank_tree(record.rank)
-        offsets = {entry[0] for name, entry in index.entries.items() if name != RANK_TREE}
+    def check_copy(self, name: str, directory: Directory) -> None:
+        """Verify a file of a format with hashes, and count in the same pass. A damaged file adds nothing."""
         found: list[tuple[tuple[str, int], int, int]] = []
 
-        def count(request: ReadRequest, buffer: Buffer) -> None:
-            for key, chunk, start, stop, _ in request.ranges:
-                node = own.get(key) or source.tree.get(key)
-                if isinstance(node, Tensor) and chunk.offset in offsets:
-                    at = chunk.offset - request.base
-                    nan, inf = _count_bits(node.dtype, buffer.view[at + start : at + stop])
-                    if nan or inf:
-                        found.append(((key, record.rank if key in own else _SHARED), nan, inf))
+        def count(key: str, node: Tensor, rank: int | None, data: memoryview) -> None:
+            nan, inf = _count_bits(node.dtype, data)
+            if nan or inf:
+                found.append(((key, _SHARED if rank is None else rank), nan, inf))
 
-        run_reads(whole_file(file, index, block_size), count)
-        for name, nan, inf in found:
-            self._nan[name] += nan
-            self._inf[name] += inf
+        self._source.check_copy(name, directory, count)
+        for entry, nan, inf in found:
+            self._nan[entry] += nan
+            self._inf[entry] += inf
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Those that could hold NaN or Inf, each under one of its names."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from shardkeep._errors import NotFoundError
 from shardkeep._formats.native import manifest as manifests
-from shardkeep._formats.opening import Paths, directories_of
+from shardkeep._formats.registry import Paths, directories_of
 from shardkeep._save.leftovers import Leftover, find_leftovers, remove_leftovers
 from shardkeep._storage.directory import Directory
 

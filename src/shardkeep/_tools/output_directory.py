@@ -18,9 +18,9 @@ import xxhash
 from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, ExistsError
-from shardkeep._formats.native.manifest import UserFile
 from shardkeep._io.block_writes import Fill
 from shardkeep._io.buffer_pool import REQUEST, THREADS, Buffer, run_jobs
+from shardkeep._io.stored_file import UserFile
 from shardkeep._storage.base import align_up
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.posix import PosixDirectory, reporting

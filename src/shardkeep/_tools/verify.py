@@ -8,22 +8,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.collective import run_alone
 from shardkeep._core.boxes import whole
-from shardkeep._core.tree import Tensor, Value
+from shardkeep._core.tree import Tensor, Value, ranks_with_own_state
 from shardkeep._errors import CheckpointError, DamageError, log, some
 from shardkeep._formats.native import discovery
-from shardkeep._formats.opening import Opened, Paths, directories_of, open_any
-from shardkeep._formats.registry import detect
-from shardkeep._io.block_reads import check_data_file
-from shardkeep._io.source import Source
-from shardkeep._io.stored_file import StoredFile, check_user_file
+from shardkeep._formats.registry import Paths, detect, directories_of, open_source
+from shardkeep._io.source import PartInfo, Source
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import StorageOptions
-from shardkeep._tools.inspect import PartInfo, parts_of, ranks_with_own_state
 
 if TYPE_CHECKING:
-    from shardkeep._formats.foreign import ForeignSource
     from shardkeep._tools.finite import Scan
 
 _Summaries = dict[Directory, discovery.ManifestSummary]
@@ -86,85 +81,56 @@ def verify(path: Paths, *, finite: bool = False, storage_options: StorageOptions
         summaries = {each: discovery.look(each).summary for each in directories} if len(directories) > 1 else {}
         try:
             _check_one_checkpoint(summaries)
-            opened = open_any(path, storage_options)
+            source = open_source(path, storage_options, whole=False)
         except DamageError as error:
             return VerifyReport([str(error)], non_finite=[] if finite else None)
-        with contextlib.closing(opened.source if isinstance(opened, Opened) else opened) as source:
-            verifier = _Verifier(source, finite)
-            return verifier.native(opened, summaries) if isinstance(opened, Opened) else verifier.foreign(opened)
+        with contextlib.closing(source):
+            return _Verifier(source, finite).run([summary.damage for summary in summaries.values() if summary.damage])
 
-    with Collective("verify", DEFAULT_TIMEOUT) as call:
-        return call.run(work, f"verifying {path}")
+    return run_alone("verify", work, f"verifying {path}")
 
 
 class _Verifier:
     def __init__(self, source: Source, finite: bool) -> None:
         self._source = source
         self._problems: list[str] = []
-        self._valid = 0
+        self._valid_bytes = 0
         self._scan: Scan | None = None
         if finite:
-            from shardkeep._tools import finite as numbers
+            from shardkeep._tools import finite as numbers  # it imports NumPy
 
             self._scan = numbers.Scan(source)
 
-    def native(self, opened: Opened, summaries: _Summaries) -> VerifyReport:
-        manifest, parts = opened.manifest, parts_of(opened)
-        self._problems += _absent_or_cut(opened, parts)
-        self._problems += [summary.damage for summary in summaries.values() if summary.damage]
-        progress.expect(sum(size * len(opened.copies[name]) for name, size in manifest.sizes().items()))
-
-        def only(directory: Directory, name: str, size: int) -> StoredFile:
-            return StoredFile(name, size, lambda: [directory])
-
-        counts = []
-        for record in manifest.data_files:
-            good: list[Directory] = []
-            for directory in opened.copies[record.name]:
-                with progress.reading(record.size), self._noting():
-                    file = only(directory, record.name, record.size)
-                    if self._scan and not good:
-                        self._scan.check_data_file(file, record)
-                    else:
-                        check_data_file(file, record, manifest.block_size)
-                    self._valid += record.size
-                    good.append(directory)
-            counts.append(_distinct(good))
-        for name, user_file in manifest.user_files.items():
-            stored = manifest.user_file_name(name)
-            for directory in opened.copies[stored]:
-                with progress.reading(user_file.size), self._noting():
-                    check_user_file(only(directory, stored, user_file.size), user_file)
-                    self._valid += user_file.size
-        self._check_tree()
-        if not counts:  # all that was saved is in the manifest
-            found = [(each, discovery.look(each).summary.save_id) for each in opened.directories]
-            counts.append(_distinct([each for each, save_id in found if save_id == manifest.save_id]))
-        return VerifyReport(self._problems, self._valid, parts, min(counts), non_finite=self._non_finite())
-
-    def foreign(self, source: ForeignSource) -> VerifyReport:
-        copies = {name: source.holders(name) or source.directories[:1] for name in source.data_files}
-        sizes = {name: [directory.size(name) or 0 for directory in copies[name]] for name in copies}
-        tensors = self._scan.tensors() if self._scan else []
-        progress.expect(sum(map(sum, sizes.values())) + sum(node.nbytes for _, node in tensors))
-        counts = []
-        for name, directories in copies.items():
-            good = []
-            for directory, size in zip(directories, sizes[name], strict=True):
-                with progress.reading(size), self._noting(), source.only_in(directory, name):
-                    source.check(name)
-                    self._valid += size
-                    good.append(directory)
-            counts.append(_distinct(good))
+    def run(self, damaged_manifests: list[str]) -> VerifyReport:
+        source, scan = self._source, self._scan
+        self._problems += [*source.absent(), *damaged_manifests]
+        names = [*source.data_files, *map(source.user_files.__getitem__, source.records)]
+        copies = {name: source.copies(name) for name in names}
+        # A format with hashes is scanned as it is checked. Another's tensors may be strided, and are read again.
+        tensors = scan.tensors() if scan and not source.has_hashes else []
+        tensor_bytes = sum(node.nbytes for _, node in tensors)
+        progress.expect(sum(sum(sizes.values()) for sizes in copies.values()) + tensor_bytes)
+        valid = {name: self._check_copies(name, sizes) for name, sizes in copies.items()}
+        counts = [_distinct(valid[name]) for name in source.data_files] or [_distinct(source.listing_copies())]
         self._check_tree()
         non_finite = None
-        if self._scan:
-            is_valid = all(counts)  # these formats do not say which entries of a damaged file can be trusted
-            with progress.reading(sum(node.nbytes for _, node in tensors)), self._noting():
-                for key, node in tensors if is_valid else ():
-                    self._scan.read_tensor(key, node)
-            non_finite = self._non_finite() if is_valid else []
-        return VerifyReport(self._problems, self._valid, [], min(counts, default=1), source.checks, non_finite)
+        if scan:
+            is_trusted = source.has_hashes or all(counts)  # only hashes say which entries of a damaged file are right
+            with progress.reading(tensor_bytes), self._noting():
+                for key, node in tensors if is_trusted else ():
+                    scan.read_tensor(key, node)
+            non_finite = [NonFinite(*each) for each in scan.findings(self._note_if_first)] if is_trusted else []
+        parts = source.inventory().parts
+        return VerifyReport(self._problems, self._valid_bytes, parts, min(counts), source.checks, non_finite)
+
+    def _check_copies(self, name: str, sizes: dict[Directory, int]) -> list[Directory]:
+        valid: list[Directory] = []
+        for directory, size in sizes.items():
+            with progress.reading(size), self._noting():
+                (self._scan if self._scan and not valid else self._source).check_copy(name, directory)
+                self._valid_bytes += size
+                valid.append(directory)
+        return valid
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -178,9 +144,6 @@ class _Verifier:
         if not self._problems:
             self._problems.append(str(error))
 
-    def _non_finite(self) -> list[NonFinite] | None:
-        return [NonFinite(*each) for each in self._scan.findings(self._note_if_first)] if self._scan else None
-
     def _check_tree(self) -> None:
         """Every entry that the manifest lists must be in the files."""
         if self._problems:
@@ -190,18 +153,10 @@ class _Verifier:
             for key, node in source.tree.items():
                 if isinstance(node, Tensor) and node.nbytes:
                     source.chunks(key, node, whole(node.shape))
-                elif isinstance(node, Value) and (node.index is None or source.format != "shardkeep"):
+                elif isinstance(node, Value):
                     source.value(key, node)
             for rank in sorted(ranks_with_own_state(source.tree)):
                 source.rank_tree(rank)
-
-
-def _absent_or_cut(opened: Opened, parts: list[PartInfo]) -> Iterator[str]:
-    origins = {name: f" It was saved on host {part.host}, to {part.path}." for part in parts for name in part.absent}
-    for name in opened.lost:
-        if name not in opened.faults:
-            yield f"{opened.directories[0].path(name)} is missing.{origins.get(name, '')}"
-    yield from opened.faults.values()
 
 
 def _check_one_checkpoint(summaries: _Summaries) -> None:

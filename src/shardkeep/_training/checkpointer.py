@@ -18,13 +18,12 @@ from shardkeep._api.load import check_share_reads, load_from
 from shardkeep._api.save import check_staging_bytes, save_options, warm_staging
 from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group, side_channel
 from shardkeep._errors import CheckpointError, check_count, log, some
-from shardkeep._formats.opening import Path
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.pipeline import SaveOptions
 from shardkeep._state.options import LoadOptions
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._training.agreement import Agreement
 from shardkeep._training.catalog import Catalog
 from shardkeep._training.restoring import Candidates
@@ -213,9 +212,16 @@ class Checkpointer:
         share_reads = options.pop("share_reads", None)
         self._series.note_restore(candidates.latest_commit)
 
-        def load(number: int, folder: Directory, behind: Directory | None) -> None:
+        def load(number: int, folder: Directory, fallback: Directory | None) -> None:
             load_from(
-                state, folder, options, self._group, self._timeout, share_reads=share_reads, step=number, behind=behind
+                state,
+                folder,
+                options,
+                self._group,
+                self._timeout,
+                share_reads=share_reads,
+                step=number,
+                fallback=fallback,
             )
             self._pending_step = None
             if self._agreement:

@@ -34,7 +34,7 @@ class Candidates:
         failures: list[CheckpointError] = []
         for step, tier in chosen:
             try:
-                load(step.step, tier.folder(step.step), self._behind(step, tier))
+                load(step.step, tier.folder(step.step), self._fallback(step, tier))
                 return step.step
             except CheckpointError as error:
                 error.target_modified |= any(failure.target_modified for failure in failures)
@@ -54,6 +54,6 @@ class Candidates:
             )
         return None
 
-    def _behind(self, step: Step, tier: Tier) -> Directory | None:
+    def _fallback(self, step: Step, tier: Tier) -> Directory | None:
         in_root = (each.save_id for each, where in self._found if where is self._root and not each.damage)
         return self._root.folder(step.step) if tier is not self._root and step.save_id in in_root else None

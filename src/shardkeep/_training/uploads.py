@@ -6,7 +6,6 @@ by its number or its metric, so a slow root neither stops training nor fills the
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -143,9 +142,9 @@ class Uploads:
     def _upload_next(self, call: Collective, offered: Step) -> None:
         saving, due, error = Save(call), None, None
         try:
-            with contextlib.ExitStack() as stack, saving, call:
+            with saving, call:
                 due = call.gather(offered, _oldest, (Step, Step))
-                self._upload(saving, due, stack)
+                self._upload(saving, due)
         except BaseException as cause:  # whoever waits for this thread must not wait for ever
             error = as_checkpoint_error(cause)
             self._root.failed.add(saving.save_id)
@@ -169,7 +168,7 @@ class Uploads:
     def _is_inherited(self, step: Step) -> bool:
         return self._first is not None and step.committed_at < self._first.committed_at
 
-    def _upload(self, saving: Save, due: Step, stack: contextlib.ExitStack) -> None:
+    def _upload(self, saving: Save, due: Step) -> None:
         call, root, started = saving.call, self._root, time.monotonic()
         root.sweep_once(call)
         steps = root.catalog.everywhere(call)
@@ -182,7 +181,7 @@ class Uploads:
                 return
         source, target = self._local.folder(due.step), root.folder(due.step)
         known = self._uploaded
-        manifest, uploaded = upload(saving, source, target, known, stack)
+        manifest, uploaded = upload(saving, source, target, known)
         self._uploaded = uploaded if self._link and known is self._uploaded else {}
         new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
         root.prune(call, saving.folder.leads, merge([[each for each in steps if each.step != due.step], [new]]))

@@ -16,10 +16,10 @@ import shardkeep as sk
 from shardkeep._core import keys
 from shardkeep._core.tree import Branch, RankLocal
 from shardkeep._errors import some
-from shardkeep._formats.opening import Path
 from shardkeep._state.loaders import counts_own_data, current_state, load_state
 from shardkeep._state.options import Policy
 from shardkeep._state.values import is_stateful
+from shardkeep._storage.paths import Path
 from shardkeep.integrations import _lightning_state as states
 from shardkeep.integrations._lightning_loading import Reading, Route, dig, name_of, route_of
 from shardkeep.integrations._lightning_options import WithOptions
@@ -151,7 +151,7 @@ def _like(state: Mapping[str, Any], present: Mapping[str, Any], route: Route) ->
 def _is_model_or_optimizer(found: Found, name: Any) -> bool:
     key = keys.component(name)
     node = found.tree.get(key)
-    return found.format == "dcp" or node == Branch("module") or keys.join(key, "param_groups") in found.tree
+    return found.kind == "distributed" or node == Branch("module") or keys.join(key, "param_groups") in found.tree
 
 
 def _restore(obj: Any, data: Any, state: Mapping[str, Any], strict: bool) -> bool:

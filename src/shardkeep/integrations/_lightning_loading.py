@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 import shardkeep as sk
 from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor, Unsaved, children_of
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.options import Extra
 from shardkeep._state.records import Classes
-from shardkeep._state.values import DTYPES
 from shardkeep.integrations._lightning_paths import LIGHTNING_EXTRAS, Found, Paths
 
 #: The names on the way to a saved entry.
@@ -40,7 +40,7 @@ class Reading:
     def run(self, paths: Paths, per_rank: Any, weights_only: bool | None, live: Mapping[Any, Any]) -> dict[Any, Any]:
         """Entries of `live` are loaded in place. One that `per_rank` says to keep is left out of the result."""
         found = self._found
-        if found.format == "torch":
+        if found.kind == "file":
             return _read_file(found.path, weights_only, mapped=not self._is_replicated)
         target = self._entries(keys.ROOT, (), skip=live)
         # "restore" is for the objects of `live`, whose state may have grown. It refuses weights that are left unread.
@@ -51,7 +51,7 @@ class Reading:
             *above, name = route_of(key)
             if route_of(key)[0] not in live and isinstance(parent := dig(target, tuple(above)), dict):
                 parent.pop(name, None)
-        if found.format == "dcp":
+        if found.kind == "distributed":
             target |= _read_file(f"{found.path}/{LIGHTNING_EXTRAS}", weights_only, mapped=False)
         return target
 

@@ -11,7 +11,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -19,22 +19,21 @@ import shardkeep as sk
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
 from shardkeep._core.tree import Tree
 from shardkeep._errors import log
-from shardkeep._formats.opening import Opened, Path, open_any
-from shardkeep._formats.registry import detect
+from shardkeep._formats.registry import detect, open_source
 from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.bucket import SCHEMES
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 #: Where Lightning's distributed checkpoints keep all but the model and the optimizers.
 LIGHTNING_EXTRAS = "meta.pt"
 
 
 class Found(msgspec.Struct):
-    """`format` is "shardkeep", "dcp" for a directory of Lightning's, or "torch" for a file, which has no `tree`."""
+    """A checkpoint: one of Lightning's own two kinds, or any other. Lightning reads a file, so that has no `tree`."""
 
     path: str
-    format: str
+    kind: Literal["file", "distributed", "other"]
     tree: Tree = {}
 
 
@@ -78,20 +77,21 @@ class Paths:
         # With node-local disks, rank 0 may be on a new node.
         seen = self.meet("load", lambda: look(self.rank == 0)) or self.meet("load", lambda: look(self.leads_node))
         if not seen:
-            return Found(path, "shardkeep")  # the load says what is there instead
+            return Found(path, "other")  # the load says what is there instead
         return msgspec.msgpack.decode(seen, type=Found)
 
     def _look(self, path: str) -> Found | None:
         if os.path.isfile(path) or ("://" in path and path.partition("://")[0].lower() not in SCHEMES):
-            return Found(path, "torch")
+            return Found(path, "file")
         directory = directory_at(path, self.storage_options, self.timeout)
-        seen = detect(directory)
-        if seen is None or seen.format == "torch":
-            return seen and Found(path, "torch")
-        opened = open_any(path, self.storage_options)
-        if isinstance(opened, Opened):
-            return Found(path, "shardkeep", opened.manifest.tree)
-        return Found(path, "dcp" if directory.size(LIGHTNING_EXTRAS) else seen.format, opened.tree)
+        detected = detect(directory)
+        if detected is None:
+            return None
+        if detected.is_file and not directory.location.endswith((".safetensors", ".json")):
+            return Found(path, "file")
+        source = open_source([directory], whole=False)
+        has_extras = not source.has_hashes and directory.size(LIGHTNING_EXTRAS)
+        return Found(path, "distributed" if has_extras else "other", source.tree)
 
     def remove(self, given: Path) -> None:
         """Remove this node's part. A failure is only logged: the run's newer checkpoints are sound."""

@@ -18,11 +18,11 @@ from torch.optim import Optimizer
 
 import shardkeep as sk
 from shardkeep._errors import log, some
-from shardkeep._formats.opening import Path
 from shardkeep._state.modules import plain_name
 from shardkeep._state.options import Policy
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
+from shardkeep._storage.paths import Path
 from shardkeep.integrations import _lightning_state as states
 from shardkeep.integrations._lightning_loading import Reading, Route, dig
 from shardkeep.integrations._lightning_options import WithOptions
@@ -169,11 +169,11 @@ class TrainerCheckpoints(WithOptions, Strategy):
         def wanted(route: Route) -> bool:
             if len(route) == 2 and route[0] == "state_dict":
                 return reads_all or route[1] in present
-            return is_fitting or not (route == ("optimizer_states",) or _is_lightnings_optimizer(found.format, route))
+            return is_fitting or not (route == ("optimizer_states",) or _is_lightnings_optimizer(found.kind, route))
 
         reading = Reading(found, like, wanted, self._is_replicated)
         checkpoint = reading.run(paths, self._resume_policies(found, is_fitting), weights_only, {})
-        for key in [key for key in checkpoint if _is_lightnings_optimizer(found.format, (key,))]:
+        for key in [key for key in checkpoint if _is_lightnings_optimizer(found.kind, (key,))]:
             checkpoint.setdefault("optimizer_states", {})[int(key.removeprefix("optimizer_"))] = checkpoint.pop(key)
         if isinstance(numbered := checkpoint.get("optimizer_states"), dict):
             checkpoint["optimizer_states"] = [numbered[number] for number in sorted(numbered)]
@@ -210,9 +210,9 @@ class TrainerCheckpoints(WithOptions, Strategy):
             states.load_optimizer(optimizer, saved, names)
 
 
-def _is_lightnings_optimizer(format: str, route: Route) -> bool:
+def _is_lightnings_optimizer(kind: str, route: Route) -> bool:
     """Lightning's distributed checkpoints have `optimizer_0`, `optimizer_1` and so on in place of a list."""
-    return format == "dcp" and len(route) == 1 and str(route[0]).removeprefix("optimizer_").isdecimal()
+    return kind == "distributed" and len(route) == 1 and str(route[0]).removeprefix("optimizer_").isdecimal()
 
 
 def _plain(value: Any) -> Any:

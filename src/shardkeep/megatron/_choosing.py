@@ -17,10 +17,10 @@ from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
 from shardkeep._formats.megatron import ASIDE, NOTE
-from shardkeep._formats.opening import Path
 from shardkeep._state.markers import Parts, Shard
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
+from shardkeep._storage.paths import Path
 from shardkeep.megatron._claims import Claim, ShardRegion, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, storable

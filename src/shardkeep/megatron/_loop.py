@@ -21,8 +21,7 @@ from shardkeep._errors import CheckpointError, NotFoundError, log
 from shardkeep._formats.megatron import DCP_NOTE
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
-from shardkeep._formats.opening import Path
-from shardkeep._storage.paths import directory_at
+from shardkeep._storage.paths import Path, directory_at
 from shardkeep.integrations.dcp import ShardkeepReader
 from shardkeep.megatron import _trackers
 from shardkeep.megatron._claims import refuse_msc, side_collective

@@ -9,18 +9,17 @@ import tempfile
 import torch
 
 from shardkeep._api.load import load
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective, run_alone
 from shardkeep._core.tree import Tensor
-from shardkeep._errors import CheckpointError
 from shardkeep._formats.megatron import NOTE
-from shardkeep._formats.opening import Path
+from shardkeep._formats.native.reader import require_native
+from shardkeep._formats.registry import open_source
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.pipeline import Save, SaveOptions
 from shardkeep._save.user_files import UserFiles
-from shardkeep._state.values import DTYPES
 from shardkeep._storage.base import ALIGN
-from shardkeep._storage.paths import directory_at
-from shardkeep._tools.inspect import inspect
+from shardkeep._storage.paths import Path, directory_at
 from shardkeep.megatron._catalog import Catalog
 
 
@@ -30,9 +29,8 @@ def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
     objects = [name for name in catalog.objects if not name.startswith(prefix)]
     if len(tensors) + len(objects) == len(catalog.tensors) + len(catalog.objects):
         return
-    info = inspect(path)
-    if info.format != "shardkeep":
-        raise CheckpointError(f"{path} is not in shardkeep's format, and is only read. Convert it first.")
+    source = run_alone("inspect", lambda: open_source(path, whole=False), f"opening {path}")
+    require_native(source, "is only read. Convert it first.")
     state = dict.fromkeys([*catalog.common, *objects]) | _file_backed(tensors, None if "://" in str(path) else path)
     files = load(state, path, collective=False).files
     options = SaveOptions(directory_at(path), UserFiles(files), overwrite=True, notes={NOTE: catalog.note})

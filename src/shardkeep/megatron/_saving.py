@@ -7,12 +7,11 @@ from typing import Any
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._comm.process_groups import open_collective, resolve_group
-from shardkeep._formats.opening import Path
 from shardkeep._save.async_save import Hooks, PendingSave, start_async, wait_for_pending
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.pipeline import Save, SaveOptions
 from shardkeep._save.user_files import UserFiles
-from shardkeep._storage.paths import directory_at
+from shardkeep._storage.paths import Path, directory_at
 from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
 

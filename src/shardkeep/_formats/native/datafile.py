@@ -11,11 +11,14 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from shardkeep._core.boxes import Shape
+from shardkeep._core.boxes import Shape, whole
 from shardkeep._core.dtypes import SAFETENSORS_NAME
 from shardkeep._core.tree import Count
 from shardkeep._errors import DamageError
 from shardkeep._formats.native.manifest import DataFile
+from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.buffer_pool import REQUEST
+from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile, read_exactly
 from shardkeep._storage.base import Reader, align_up
 
@@ -39,6 +42,11 @@ class _Span(msgspec.Struct, gc=False):
 
 def value_entry(key: str) -> str:
     return f"{key}[value]"
+
+
+def key_of_entry(name: str) -> str:
+    """Return the key that an entry of a data file belongs to."""
+    return name.rpartition("[")[0] or name
 
 
 def build_header(entries: Sequence[tuple[str, str, Shape, int]], block_size: int) -> bytes:
@@ -71,10 +79,7 @@ class Index:
 
 def read_index(file: StoredFile, record: DataFile, block_size: int) -> Index:
     """From the first copy whose header and table match their hashes."""
-    try:
-        return file.attempt(lambda reader, where: _read_index(reader, record, block_size, where))
-    finally:
-        file.release()
+    return file.attempt_and_release(lambda reader, where: _read_index(reader, record, block_size, where))
 
 
 def read_header(reader: Reader, record: DataFile, where: str) -> bytes:
@@ -107,3 +112,20 @@ def _read_index(reader: Reader, record: DataFile, block_size: int, where: str) -
     if xxhash.xxh3_64_hexdigest(table) != record.table_hash:
         raise DamageError(f"{where} is damaged: its table of hashes does not match its hash.")
     return Index(entries, array("Q", table))
+
+
+def whole_file(file: StoredFile, index: Index, block_size: int) -> list[ReadRequest]:
+    """Requests for all that lies between a data file's header and its table, in order."""
+    step = REQUEST // block_size * block_size
+    ranges = []
+    for name, (offset, size, block, _) in index.entries.items():
+        chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
+        key = key_of_entry(name)
+        ranges += [BlockRange(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
+    return merge(ranges)
+
+
+def check_data_file(file: StoredFile, record: DataFile, block_size: int) -> None:
+    """Raise `DamageError` unless the header, the table and every block match their hashes."""
+    index = read_index(file, record, block_size)
+    run_reads(whole_file(file, index, block_size), lambda request, buffer: None)

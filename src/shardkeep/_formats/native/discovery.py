@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log, name_ranks, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.manifest import Manifest
+from shardkeep._io.source import PartInfo
 from shardkeep._storage.directory import Directory
 
 
@@ -119,6 +121,49 @@ def _checkpoints_in(directory: Directory) -> list[str]:
         return []
     names.sort(key=lambda name: (len(name), name))
     return [directory.path(name) for name in names if _is_checkpoint(directory.child(name))]
+
+
+class Presence:
+    """Which of some directories have each file of a save, at its right size."""
+
+    def __init__(self, manifest: Manifest, directories: Sequence[Directory]) -> None:
+        self._manifest, self._first = manifest, directories[0]
+        self.copies: dict[str, list[Directory]] = {}
+        #: What is wrong with copies that are there.
+        self.faults: dict[str, str] = {}
+        listed = [(directory, set(directory.names(manifest.save_id))) for directory in directories]
+        for name, size in manifest.sizes().items():
+            self.copies[name] = []
+            for directory, names in listed:
+                if not name.startswith(f"{manifest.save_id}/") or name.split("/")[1] in names:
+                    progress.tick()
+                    try:
+                        directory.check(name, size)
+                        self.copies[name].append(directory)
+                    except DamageError as error:
+                        if directory.size(name) is not None:
+                            self.faults[name] = str(error)
+        self.lost = [name for name, copies in self.copies.items() if not copies]
+
+    def parts(self) -> list[PartInfo]:
+        written: dict[int, list[tuple[str, int]]] = {}
+        for file in self._manifest.data_files:
+            written.setdefault(file.rank, []).append((file.name, file.size))
+        parts = []
+        for saved in self._manifest.places:
+            ranks = [rank for start, stop in saved.ranks for rank in range(start, stop)]
+            files = dict(file for rank in ranks for file in written.pop(rank, ()))
+            absent = [name for name in files if not self.copies[name]]
+            parts.append(PartInfo(saved.host, saved.path, ranks, sum(files.values()), absent))
+        return parts
+
+    def problems(self) -> list[str]:
+        where = {name: f" It was saved on host {p.host}, to {p.path}." for p in self.parts() for name in p.absent}
+        missing = [name for name in self.lost if name not in self.faults]
+        return [
+            *(f"{self._first.path(name)} is missing.{where.get(name, '')}" for name in missing),
+            *self.faults.values(),
+        ]
 
 
 def lost_files(manifest: Manifest, location: str, names: Sequence[str], faults: dict[str, str]) -> DamageError:

@@ -14,6 +14,7 @@ from shardkeep._core import keys
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import Branch, Count, Layout, RankLocal, Tensor, Tree, Value
 from shardkeep._errors import CheckpointError, DamageError, some
+from shardkeep._io.stored_file import UserFile
 
 VERSION = 1
 FEATURES: frozenset[str] = frozenset()
@@ -43,11 +44,6 @@ class DataFile(Struct, frozen=True, gc=False):
     header_size: Count
     header_hash: str
     table_hash: str
-
-
-class UserFile(Struct, frozen=True, gc=False):
-    size: Count
-    hash: str
 
 
 class SavedDirectory(Struct, gc=False):
@@ -85,10 +81,13 @@ class Manifest(Struct, kw_only=True):
         spans = ((host, start, stop) for host, ranges in self.hosts.items() for start, stop in ranges)
         return next((host for host, start, stop in spans if start <= rank < stop), "unknown")
 
+    def records(self) -> dict[str, DataFile | UserFile]:
+        """Return every file of the checkpoint by name, data files first."""
+        user_files = {self.user_file_name(name): file for name, file in self.user_files.items()}
+        return {file.name: file for file in self.data_files} | user_files
+
     def sizes(self) -> dict[str, int]:
-        """Every file of the checkpoint by name, data files first."""
-        user_files = {self.user_file_name(name): file.size for name, file in self.user_files.items()}
-        return {file.name: file.size for file in self.data_files} | user_files
+        return {name: record.size for name, record in self.records().items()}
 
 
 class RankTree(Struct):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+import contextlib
+from collections.abc import Hashable
+from functools import cached_property
 
 import xxhash
 
@@ -11,63 +12,128 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
 from shardkeep._core.tiling import Tiling
-from shardkeep._core.tree import Tensor, Tree, Value
-from shardkeep._errors import DamageError
-from shardkeep._formats.native import datafile
+from shardkeep._core.tree import Layout, Tensor, Tree, Value, ranks_with_own_state
+from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._formats.native import datafile, discovery
 from shardkeep._formats.native.datafile import Index
 from shardkeep._formats.native.manifest import DataFile, Manifest, decode_rank_tree
-from shardkeep._io.source import Chunk
-from shardkeep._io.stored_file import StoredFile, check_user_file, local_path, read_exactly
-from shardkeep._storage.base import Files, Reader
+from shardkeep._io.block_reads import ReadRequest, run_reads
+from shardkeep._io.buffer_pool import Buffer
+from shardkeep._io.source import Chunk, Conventions, Inventory, ShardInfo, Source, Visitor
+from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file, read_exactly
+from shardkeep._storage.base import Reader
+from shardkeep._storage.directory import Directory
 
 # A box of a tensor: the rank that wrote it, the box, the end of its entry's name, and its element count.
 _Stored = list[tuple[int, Box, str, int]]
 
 
-class NativeSource:
-    """Reads headers as they are needed. `places` says where to look for a file, nearest first."""
+#: Names the manifest's note for a state that DCP flattened, and that is therefore matched as DCP matches it.
+THROUGH_DCP = "through_dcp"
+
+
+def open_native(files: FileSet, listing: str, location: str) -> NativeSource:
+    """Open the newest save that the directories hold together."""
+    manifest = discovery.find(files.directories).manifest
+    assert manifest is not None
+    return NativeSource(manifest, files)
+
+
+def require_native(source: Source, problem: str) -> NativeSource:
+    """Return `source` for work that only this format allows. `problem` ends the error's first sentence."""
+    if not isinstance(source, NativeSource):
+        raise CheckpointError(f"{source.location} is not in shardkeep's format, and {problem}")
+    return source
+
+
+class NativeSource(Source):
+    """A checkpoint in shardkeep's format. The header of a data file is read when it is first needed."""
 
     format = "shardkeep"
+    checks = "every byte, against its hash"
+    has_hashes = True
 
-    def __init__(self, manifest: Manifest, location: str, locations: Callable[[str], Sequence[Files]]) -> None:
-        self.manifest, self.location = manifest, location
-        self.tree, self.world_size = manifest.tree, manifest.world_size
-        self._locations = locations
-        self._records: dict[int, list[DataFile]] = {}
+    def __init__(self, manifest: Manifest, files: FileSet) -> None:
+        super().__init__(files, files.directories[0].location, manifest.tree)
+        self.manifest = manifest
+        self.version, self.world_size, self.notes = manifest.version, manifest.world_size, manifest.notes
+        self.data_files = {record.name: record.size for record in manifest.data_files}
+        self.user_files = {name: manifest.user_file_name(name) for name in manifest.user_files}
+        self.records = manifest.user_files
+        if manifest.notes.get(THROUGH_DCP):
+            self.conventions = Conventions(torch_optimizers=True, flat_names=True)
+        self._by_name = manifest.records()
+        self._by_rank: dict[int, list[DataFile]] = {}
         for record in manifest.data_files:
-            self._records.setdefault(record.rank, []).append(record)
-        self._files: dict[str, StoredFile] = {}
+            self._by_rank.setdefault(record.rank, []).append(record)
         self._indexes: dict[str, Index] = {}
         self._values = list(manifest.values)
         self._rank_trees: dict[int, Tree] = {}
         self._layouts: dict[int, Tiling] = {}
         self._stored: dict[tuple[object, ...], _Stored] = {}
 
+    @property
+    def save_id(self) -> str:
+        return self.manifest.save_id
+
+    @property
+    def committed_at(self) -> float:
+        return self.manifest.committed_at
+
+    def file(self, name: str) -> StoredFile:
+        return self._stored_file(name, self._by_name[name].size)
+
+    def copies(self, name: str) -> dict[Directory, int]:
+        return dict.fromkeys(self._presence.copies[name], self._by_name[name].size)
+
+    def listing_copies(self) -> list[Directory]:
+        return [each for each in self.file_set.directories if discovery.look(each).summary.save_id == self.save_id]
+
     @cached_property
-    def files(self) -> dict[str, str]:
-        paths = {}
-        for name, record in self.manifest.user_files.items():
-            file = self.file(self.manifest.user_file_name(name), record.size)
-            paths[name] = local_path(file, check_user_file(file, record))
-        return paths
+    def _presence(self) -> discovery.Presence:
+        return discovery.Presence(self.manifest, self.file_set.directories)
 
-    def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
-        """Nothing to do: one header serves all of a file's chunks."""
+    def inventory(self) -> Inventory:
+        return Inventory(sum(self.manifest.sizes().values()), not self._presence.lost, self._presence.parts())
 
-    def file(self, name: str, size: int) -> StoredFile:
-        if name not in self._files:
-            self._files[name] = StoredFile(name, size, partial(self._locations, name))
-        return self._files[name]
+    def absent(self) -> list[str]:
+        return self._presence.problems()
+
+    def check_whole(self) -> None:
+        if lost := self._presence.lost:
+            raise discovery.lost_files(self.manifest, self.location, lost, self._presence.faults)
+
+    def check_copy(self, name: str, directory: Directory, visitor: Visitor | None = None) -> None:
+        record, block_size = self._by_name[name], self.manifest.block_size
+        file = StoredFile(name, record.size, lambda: [directory])
+        if isinstance(record, UserFile):
+            check_user_file(file, record)
+            return
+        index, rank = datafile.read_index(file, record, block_size), record.rank
+        offsets = {entry[0] for entry_name, entry in index.entries.items() if entry_name != datafile.RANK_TREE}
+        own: Tree = {}
+        if visitor and rank in self._ranks_with_own_state:
+            with contextlib.suppress(DamageError):  # that tree may lie in another file, whose own check reports it
+                own = self.rank_tree(rank)
+
+        def visit(request: ReadRequest, buffer: Buffer) -> None:
+            for key, chunk, start, stop, _ in request.ranges:
+                node = own.get(key) or self.tree.get(key)
+                if visitor and isinstance(node, Tensor) and chunk.offset in offsets:
+                    at = chunk.offset - request.base
+                    visitor(key, node, rank if key in own else None, buffer.view[at + start : at + stop])
+
+        run_reads(datafile.whole_file(file, index, block_size), visit)
+
+    @cached_property
+    def _ranks_with_own_state(self) -> set[int]:
+        return ranks_with_own_state(self.tree)
 
     def index(self, record: DataFile) -> Index:
         if record.name not in self._indexes:
-            file, block_size = self.file(record.name, record.size), self.manifest.block_size
+            file, block_size = self.file(record.name), self.manifest.block_size
             self._indexes[record.name] = datafile.read_index(file, record, block_size)
         return self._indexes[record.name]
-
-    def close(self) -> None:
-        for file in list(self._files.values()):
-            file.release()
 
     def rank_tree(self, rank: int) -> Tree:
         if rank not in self._rank_trees:
@@ -88,9 +154,32 @@ class NativeSource:
             return bytes(self._values[node.index])
         return self._bytes(self._entry(node.rank, datafile.value_entry(key), whole(())))
 
-    def is_sharded(self, node: Tensor) -> bool:
-        node = self._resolve("", node)[1]
-        return node.layout is not None and len(self.manifest.layouts[node.layout].holders) > 1
+    def inline_value(self, node: Value) -> bytes | None:
+        return None if node.index is None else bytes(self._values[node.index])
+
+    def shard_count(self, node: Tensor) -> int:
+        layout = self.layout(self._resolve("", node)[1])
+        return 1 if layout is None else len(layout.holders)
+
+    def layout(self, node: Tensor) -> Layout | None:
+        return None if node.layout is None else self.manifest.layouts[node.layout]
+
+    def layout_id(self, key: str, node: Tensor) -> Hashable:
+        return node.shape, node.layout
+
+    def shards(self, tensors: dict[str, Tensor]) -> list[ShardInfo]:
+        key, node = next(iter(tensors.items()))
+        if node.layout is None:
+            return [ShardInfo(*whole(node.shape), None, tuple(sorted({each.rank for each in tensors.values()})))]
+        layout = self.manifest.layouts[node.layout]
+        self.tiling(key, node.layout)  # raises if the layout is damaged
+        turns = {(each.turn, each.split) for each in tensors.values()}
+        shards = []
+        for index, holders in enumerate(layout.holders):
+            writers = {rank for turn, split in turns for _, rank in layout.chunks(index, turn, split)}
+            box = Box(layout.offsets[index], layout.shapes[index])
+            shards.append(ShardInfo(*box, tuple(sorted(set(holders))), tuple(sorted(writers))))
+        return shards
 
     def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
         if node.same_as is not None:
@@ -134,7 +223,7 @@ class NativeSource:
         return [(rank, part, str(part), part.numel) for part, rank in parts if intersect(part, box)]
 
     def _entry(self, rank: int, name: str, box: Box, dtype: str = "U8") -> Chunk:
-        for record in self._records.get(rank, ()):
+        for record in self._by_rank.get(rank, ()):
             index = self._indexes.get(record.name) or self.index(record)
             found = index.entries.get(name)
             if found:
@@ -144,8 +233,8 @@ class NativeSource:
                         f"{self.location}/{record.name} is damaged: it has {name!r} as {stored_as[:40]!r}, and the "
                         f"manifest as {dtype!r}."
                     )
-                return Chunk(self._files[record.name], offset, size, box, index.hashes, block, self.manifest.block_size)
-        files = ", ".join(record.name for record in self._records.get(rank, ())) or f"the files of rank {rank}"
+                return Chunk(self.file(record.name), offset, size, box, index.hashes, block, self.manifest.block_size)
+        files = ", ".join(record.name for record in self._by_rank.get(rank, ())) or f"the files of rank {rank}"
         raise DamageError(f"{self.location} is damaged: the manifest lists {name!r}, but it is not in {files}.")
 
     def _bytes(self, chunk: Chunk) -> bytes:
@@ -156,7 +245,4 @@ class NativeSource:
                     raise DamageError(f"{where} is damaged: the block at byte {chunk.offset + at:,} fails its hash.")
             return data
 
-        try:
-            return chunk.file.attempt(read)
-        finally:
-            chunk.file.release()
+        return chunk.file.attempt_and_release(read)

@@ -22,8 +22,9 @@ from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import MAX_AXES
 from shardkeep._formats.native.manifest import MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save.pickle_parser import PERSISTENT, Obj
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._state.records import BYTES_IO, Record
-from shardkeep._state.values import DTYPES, FACTORIES
+from shardkeep._state.values import FACTORIES
 
 _STORAGES = {
     "torch:BoolStorage": "bool",

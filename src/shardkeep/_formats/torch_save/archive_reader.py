@@ -21,7 +21,7 @@ from shardkeep._formats.torch_save import pickle_parser
 from shardkeep._formats.torch_save.allow_list import Converter, StorageView
 from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile
-from shardkeep._state.values import DTYPES
+from shardkeep._io.torch_dtypes import DTYPES
 
 #: What `Archive.check` can tell, in words.
 CRC = "the structure, and the CRC-32 that torch.save gives each tensor and value"

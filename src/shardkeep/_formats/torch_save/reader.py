@@ -13,18 +13,21 @@ from shardkeep._core.tree import Branch, Tensor
 from shardkeep._formats.foreign import ForeignSource, constant
 from shardkeep._formats.torch_save.allow_list import StorageView
 from shardkeep._formats.torch_save.archive_reader import CRC, NO_CRC, Archive
+from shardkeep._io.source import Conventions
+from shardkeep._io.stored_file import FileSet
 from shardkeep._state.containers import is_always_opened, open_container
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
-from shardkeep._storage.directory import Directory
 
 
 class TorchSource(ForeignSource):
     format = "torch"
+    checks = ""  # known once the archive has been checked
+    conventions = Conventions(torch_optimizers=True, bare_weights=True)
 
-    def __init__(self, directory: Directory, name: str) -> None:
-        super().__init__([directory], directory.path(name))
-        self.listing, self.data_files = name, {name: 0}
+    def __init__(self, files: FileSet, name: str, location: str) -> None:
+        super().__init__(files, name, files.path(name))
+        self.data_files = {name: 0}
         file = self.file(name)
         with self.parsing(name):
             archive = Archive(self, file, 0, file.size)

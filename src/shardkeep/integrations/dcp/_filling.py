@@ -19,10 +19,9 @@ from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import Reads, read_box
-from shardkeep._state.build import ReadItem
+from shardkeep._io.tensor_reads import ReadItem, Reads, read_box
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._state.records import Classes, Record
-from shardkeep._state.values import DTYPES
 from shardkeep.integrations.dcp._items import keeps_methods
 from shardkeep.integrations.dcp._names import Entry, Members, Names, View
 

@@ -18,11 +18,11 @@ from shardkeep._core import keys
 from shardkeep._core.tree import STATEFUL, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import CheckpointError, DamageError, StateError, name_ranks
 from shardkeep._io.source import Source
+from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.mapping import Saved
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes
-from shardkeep._state.values import DTYPES
 
 Steps = tuple[str | int, ...]
 
@@ -107,9 +107,9 @@ class _Listing(dict[str, Any]):
 class Names:
     """DCP walks dicts, and lists that hold a dict or a tensor. All else is one value to it."""
 
-    def __init__(self, view: View, source_format: str) -> None:
+    def __init__(self, view: View, source: Source) -> None:
         self._view, self._saved = view, view.saved
-        self._opens_values = source_format != "dcp"  # whose values are what DCP left whole
+        self._opens_values = not source.conventions.whole_values
         self._entries: dict[str, Entry | Members] = {}
         self._listing = _Listing()
         self._paths: dict[str, Steps] = {}

@@ -11,17 +11,14 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from shardkeep._comm.collective import Collective
+from shardkeep._comm.collective import run_alone
 from shardkeep._comm.process_groups import check_timeout
 from shardkeep._errors import CheckpointError, log, some
-from shardkeep._formats import registry
-from shardkeep._formats.foreign import ForeignSource
-from shardkeep._formats.native import discovery
-from shardkeep._formats.native.reader import NativeSource
-from shardkeep._load.detection import agree_on_foreign
-from shardkeep._load.locate import locate
-from shardkeep._load.peer_files import PeerFiles
+from shardkeep._formats.registry import open_source
+from shardkeep._io.source import Source
+from shardkeep._load.opening import open_together
 from shardkeep._save.async_save import wait_for_pending
+from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import StorageOptions, directory_at
 from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
@@ -73,11 +70,10 @@ class ShardkeepReader(StorageReader):
         wait_for_pending()
 
         def read() -> tuple[str, Names]:
-            with contextlib.closing(self._open_alone()) as source:
-                return _identity(source), Names(self._view(source), source.format)
+            with contextlib.closing(open_source([self._directory()], whole=False)) as source:
+                return source.save_id, Names(self._view(source), source)
 
-        with Collective("load", self._timeout) as call:
-            save_id, names = self._listed = call.run(read, f"reading {self._path}")
+        save_id, names = self._listed = run_alone("load", read, f"reading {self._path}", self._timeout)
         names.metadata.storage_meta = StorageMeta(self._path, save_id)
         return names.metadata
 
@@ -96,9 +92,9 @@ class ShardkeepReader(StorageReader):
         save_id, names = self._listed
         filling, passed = None, False
         try:
-            with _rendezvous.new_call("load", self._timeout) as call, contextlib.ExitStack() as stack, call:
-                source = self._open_together(call, stack)
-                if _identity(source) != save_id:
+            with _rendezvous.new_call("load", self._timeout) as call, call:
+                source, _ = open_together(call, self._directory())
+                if source.save_id != save_id:
                     raise CheckpointError(
                         f"This rank listed another save at {source.location} than the ranks now agree on. It was "
                         "overwritten meanwhile, or this node's copy is stale. Load again, or use shardkeep.load."
@@ -120,29 +116,10 @@ class ShardkeepReader(StorageReader):
         done.set_result(None)
         return done
 
-    def _view(self, source: NativeSource | ForeignSource) -> View:
+    def _directory(self) -> Directory:
+        return directory_at(self._path, self._storage_options, self._timeout)
+
+    def _view(self, source: Source) -> View:
         world = _rendezvous.job()
         rank, size = (0, 1) if world is None else (world.rank(), world.size())
         return View(source, rank, size, self._per_rank)
-
-    def _open_alone(self) -> NativeSource | ForeignSource:
-        directory = directory_at(self._path, self._storage_options, self._timeout)
-        seen = registry.detect(directory)
-        if seen and seen.format != registry.NATIVE:
-            return registry.open_foreign(seen, [])
-        if not seen and (error := registry.explain(directory)):
-            raise error
-        manifest = discovery.find([directory]).manifest
-        assert manifest is not None
-        source = NativeSource(manifest, directory.location, lambda name: [directory])
-        return source
-
-    def _open_together(self, call: Collective, stack: contextlib.ExitStack) -> NativeSource | ForeignSource:
-        directory = directory_at(self._path, self._storage_options, self._timeout)
-        if foreign := agree_on_foreign(call, directory):
-            return stack.enter_context(contextlib.closing(foreign))
-        return stack.enter_context(contextlib.closing(PeerFiles(call, locate(call, directory)))).source
-
-
-def _identity(source: NativeSource | ForeignSource) -> str:
-    return source.manifest.save_id if isinstance(source, NativeSource) else source.digest.hexdigest()

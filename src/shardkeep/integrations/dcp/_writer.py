@@ -13,7 +13,7 @@ from torch.futures import Future
 from shardkeep._api.save import save_options
 from shardkeep._comm.process_groups import check_timeout
 from shardkeep._errors import CheckpointError
-from shardkeep._load.conventions import THROUGH_DCP
+from shardkeep._formats.native.reader import THROUGH_DCP
 from shardkeep._save.async_save import wait_for_pending
 from shardkeep._save.pipeline import Save
 from shardkeep._storage.paths import StorageOptions, directory_at

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from shardkeep._errors import CheckpointError
 from shardkeep._formats.native import manifest as manifests
-from shardkeep._formats.opening import Path
-from shardkeep._storage.paths import directory_at
+from shardkeep._storage.paths import Path, directory_at
 
 __all__ = ["CheckpointingException", "check_is_distributed_checkpoint"]
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from shardkeep._api.load import load as load_state
 from shardkeep._core import keys
-from shardkeep._formats.opening import Path
 from shardkeep._state import values
 from shardkeep._state.records import Classes
+from shardkeep._storage.paths import Path
 from shardkeep.megatron._catalog import Catalog, find_catalog, peek_catalog
 from shardkeep.megatron._choosing import sharded_save
 from shardkeep.megatron._claims import megatron_errors, side_collective

@@ -15,19 +15,17 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Tree, Value
 from shardkeep._errors import CheckpointError, StateError, printable
-from shardkeep._formats.conversion import LazyState
-from shardkeep._formats.megatron import NOTE, note_of
+from shardkeep._formats.conversion import Conversion, LazyState
+from shardkeep._formats.megatron import NOTE
 from shardkeep._formats.native import datafile
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.manifest import Manifest, RankTree, SavedDirectory
-from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io import block_writes
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._save.folder import SaveFolder, remove_save
-from shardkeep._storage.directory import Directory
-from shardkeep._tools.output_directory import Extras, write_extra
+from shardkeep._tools.output_directory import write_extra
 
 _LARGEST_INLINE = 4096
 _RECORDS = ("namespace", "simple_namespace", "dataclass", "namedtuple")
@@ -82,14 +80,16 @@ class _Plan:
 
 
 def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
-    notes = dict(source.manifest.notes) if isinstance(source, NativeSource) else {}
-    if note := note_of(source):
+    notes = dict(source.notes)
+    if note := source.notes.get(NOTE):
         notes[NOTE] = {"names": note.get("names", [])} if dtype else note  # its copy of the common state is not cast
     return notes
 
 
-def write(directory: Directory, location: str, contents: LazyState, root: str, extras: Extras, reader: Reader) -> None:
+def write(job: Conversion) -> None:
     """The manifest comes last, so this is whole or absent on any storage. `location` is where it will be found."""
+    directory, location, contents, root, reader = job.directory, job.location, job.state, job.root, job.reader
+    extras = job.source.local_files
     top = contents.saved.nodes[root]
     if isinstance(top, Branch) and top.type in (*SEQUENCES, *_RECORDS):
         raise StateError(f"{keys.show(root)} is a {top.type}. Only a dict or a module can be converted.")
