@@ -72,7 +72,7 @@ def test_the_name_that_only_cuda_builds_have():
     if torch.backends.cuda.is_built():
         require(torch._C, "_cuda_hasPrimaryContext")
     else:
-        assert "def _cuda_hasPrimaryContext(" in (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+        assert "_cuda_hasPrimaryContext" in (Path(torch.__file__).parent / "_dynamo/trace_rules.py").read_text()
 
 
 def test_what_pickles_name():
