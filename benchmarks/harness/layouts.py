@@ -14,7 +14,7 @@ from shardkeep._core.plans import UNKNOWN_TIE, BranchItem, Cut, Rule, TensorItem
 from shardkeep._formats.native import datafile, manifest
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._io.block_writes import file_name
+from shardkeep._formats.native.writer import file_name
 from shardkeep._io.stored_file import FileSet
 from shardkeep._save.commit import Draft, Vote, count_votes
 

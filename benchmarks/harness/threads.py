@@ -16,8 +16,9 @@ from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._load.opening import open_manifest
 from shardkeep._load.pipeline import Load
 from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions
-from shardkeep._save.user_files import UserFiles
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.pipeline import Save
 from shardkeep._state.options import LoadOptions
 from shardkeep._storage.paths import directory_at
 
@@ -90,7 +91,7 @@ class ThreadJob:
 def save(channel, state, path, timeout=120):
     call = StoreCollective(channel, Identity("save"), timeout)
     with Save(call) as saving, call:
-        return saving.run(LocalPlan(state), SaveOptions(directory_at(path), UserFiles(None), overwrite=True))
+        return saving.run(StatePayload(LocalPlan(state)), SaveOptions(directory_at(path), overwrite=True))
 
 
 def load(channel, state, path, timeout=120):

@@ -90,7 +90,7 @@ def test_offers_replies_and_a_manifest_beyond_the_stores_limit_travel_in_pieces(
 
     def job(channel):
         state = {name: Shard(torch.tensor([n + channel.rank]), (2,), (channel.rank,)) for n, name in enumerate(names)}
-        assert len(LocalPlan(state).blobs(False)[0]) > STORE_LIMIT
+        assert len(LocalPlan(state).encode(False)[0]) > STORE_LIMIT
         threads.save(channel, state, tmp_path)
         with StoreCollective(channel, Identity("save"), 60) as call:
             return call.gather(None, lambda _: common, (None, bytes)) == common
@@ -138,15 +138,14 @@ def test_ranges_of_a_flat_buffer_share_one_outline_and_are_each_written_once():
         return LocalPlan(state | {"tied": state["t3"]})
 
     local_plans = list(map(local_plan, range(16)))
-    blobs = [each.blobs(False) for each in local_plans]
+    blobs = [each.encode(False) for each in local_plans]
     assert len({each[0] for each in blobs}) == 1
     planned = plan_globally(blobs)
     assert planned.plan.tree["tied"].same_as == "t3"
     written = {key: torch.zeros(shape) for key, shape in shapes.items()}
     for rank, each in enumerate(local_plans):
-        for item in each.share(*map(planned.parts.get, part_names(blobs[rank], rank)), rank).items:
-            key, _, spans = item.name[:-1].partition("[")
-            written[key][tuple(slice(*map(int, span.split(":"))) for span in spans.split(","))] += item.data
+        for item in each.writes(*map(planned.parts.get, part_names(blobs[rank], rank)), rank).items:
+            written[item.key][item.box.within(whole(shapes[item.key]))] += item.data
     assert all(torch.equal(written[key], wholes[key]) for key in shapes)
     with pytest.raises(StateError, match="gap"):
         plan_globally(blobs[:7] + blobs[8:])

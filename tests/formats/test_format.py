@@ -171,7 +171,7 @@ def test_entries_of_many_blocks_follow_the_docs(tmp_path):
 
 def test_a_rank_writes_several_files_when_a_header_is_full(tmp_path, monkeypatch):
     limit = 3 * 4096
-    monkeypatch.setattr("shardkeep._io.block_writes.MAX_HEADER_BYTES", limit)
+    monkeypatch.setattr("shardkeep._formats.native.writer.MAX_HEADER_BYTES", limit)
     names = ["\1" * 100 + str(n) for n in range(40)]  # JSON spells each of these characters with six
     state = {name: torch.full((2,), n) for n, name in enumerate(names)}
     sk.save(state | {"own": sk.PerRank(5), "large": "x" * 9000}, tmp_path)

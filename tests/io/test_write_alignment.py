@@ -12,7 +12,8 @@ from ranks import run_ranks
 
 import shardkeep
 from shardkeep._core import gc_pause
-from shardkeep._io.block_writes import WriteItem, write_file
+from shardkeep._core.boxes import whole
+from shardkeep._formats.native.writer import WriteItem, write_file
 from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN
 from shardkeep._io.device_copy import Fence
 from shardkeep._storage import buffers
@@ -20,7 +21,7 @@ from shardkeep._storage.paths import directory_at
 
 
 def write(tmp_path, tensors):
-    items = [WriteItem(name, "uint8", (len(data),), len(data), data) for name, data in tensors.items()]
+    items = [WriteItem(name, whole(data.shape), name, "uint8", len(data), data) for name, data in tensors.items()]
     write_file(directory_at(tmp_path), "file", 0, items, Fence())
     return safetensors.torch.load_file(tmp_path / "file")
 

@@ -22,7 +22,7 @@ from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
 from shardkeep import _progress as progress
-from shardkeep._io import block_writes
+from shardkeep._formats.native import writer
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.pipeline import Save
 from shardkeep._torch_internals import group_store
@@ -44,7 +44,7 @@ def until(condition):
 
 
 def full_disk():
-    return mock.patch.object(block_writes, "write_file", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    return mock.patch.object(writer, "write_file", side_effect=OSError(errno.ENOSPC, "No space left on device"))
 
 
 def test_it_commits_by_itself_and_a_timed_wait_leaves_it_running(tmp_path):
@@ -101,7 +101,7 @@ def test_a_writer_that_exits_is_named(tmp_path):
     def rank(rank):
         sk.save(sharded(rank, 1), tmp_path)
         if rank == 1:
-            block_writes.write_file = lambda *_: os._exit(9)
+            writer.write_file = lambda *_: os._exit(9)
         with pytest.raises(sk.CheckpointError, match=r"Rank 1 .*dead") as caught:
             sk.save_async(sharded(rank, 2), tmp_path, overwrite=True, timeout=1).wait()
         sk.save_async({"alone": 1}, tmp_path / "next", collective=False).wait()
@@ -176,7 +176,7 @@ def test_an_abort_on_one_rank_stops_all_and_leaves_the_earlier_checkpoint(aborte
         sk.save(state, tmp_path)
         before, store = files_in(tmp_path), group_store(dist.group.WORLD).clone()
         dist.barrier()
-        write_file, block_writes.write_file = block_writes.write_file, endless
+        write_file, writer.write_file = writer.write_file, endless
         state["x"].tensor.zero_()
         pending = sk.save_async(state, tmp_path, overwrite=True)
         if rank == aborter:

@@ -18,7 +18,7 @@ from models import Net, assert_equal, plain
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
-from shardkeep._io import block_writes
+from shardkeep._formats.native import writer
 from shardkeep._save import arena, replica_check, staging
 from shardkeep._save.pipeline import Save
 from shardkeep._torch_internals import group_store
@@ -55,7 +55,7 @@ def test_a_kept_handle_does_not_keep_the_state(overlap, fails, tmp_path):
     alive = [weakref.ref(tensor), weakref.ref(run.optimizer.state[run.model.head.weight]["exp_avg"])]
     gc.disable()
     try:
-        with mock.patch.object(block_writes, "write_file", (lambda *_: 1 / 0) if fails else block_writes.write_file):
+        with mock.patch.object(writer, "write_file", (lambda *_: 1 / 0) if fails else writer.write_file):
             pending = sk.save_async(run.state() | {"x": tensor}, tmp_path, overlap=overlap)
             del tensor
             run.optimizer.state.clear()

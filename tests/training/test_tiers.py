@@ -20,7 +20,7 @@ from soak import soak_tiers
 
 import shardkeep as sk
 from shardkeep._save import incremental
-from shardkeep._training import uploads
+from shardkeep._save.payloads import UploadPayload
 
 
 def tiered(folder, node="local", **options):
@@ -55,23 +55,23 @@ def save_and_upload(ckpt, step, state=None, **options):
 @contextlib.contextmanager
 def slow_root():
     """Uploads make progress, but do not end until the block does. Gives an event that is set when one has begun."""
-    entered, released, real = threading.Event(), threading.Event(), uploads.upload
+    entered, released, real = threading.Event(), threading.Event(), UploadPayload.plan
 
-    def upload(saving, *args):
+    def plan(payload, call, options):
         def dawdle():
             entered.set()
             while not released.wait(0.01):
-                saving.call.progress.tick()
+                call.progress.tick()
 
-        saving.call.run(dawdle, "dawdling")
-        return real(saving, *args)
+        call.run(dawdle, "dawdling")
+        return real(payload, call, options)
 
-    uploads.upload = upload
+    UploadPayload.plan = plan
     try:
         yield entered
     finally:
         released.set()
-        uploads.upload = real
+        UploadPayload.plan = real
 
 
 def full_root(folder, step):
@@ -195,13 +195,13 @@ def test_a_preempted_job_uploads_before_it_stops(tmp_path):
 
 def test_a_script_that_ends_finishes_its_uploads(tmp_path):
     def rank(rank):
-        real = uploads.upload
+        real = UploadPayload.plan
 
         def after_main(*args):
             threading.main_thread().join()
             return real(*args)
 
-        uploads.upload = after_main
+        UploadPayload.plan = after_main
         ckpt = tiered(tmp_path, "ab"[rank], keep_every=1)
         for step in (1, 2):
             ckpt.save(step, state_at(step))

@@ -8,17 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._comm.collective import Reply
 from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
-from shardkeep._core.plans import EncodedPlan
-from shardkeep._errors import CheckpointError, check_count
+from shardkeep._errors import CheckpointError
 from shardkeep._save.arena import Arena
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
-from shardkeep._save.global_plan import part_names, plan_globally
 from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.pipeline import Save, SaveReport
 from shardkeep._save.user_files import UserFiles
-from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 
@@ -56,8 +54,10 @@ def save(
     call = open_collective("save", path, timeout, resolve_group(group, collective))
     with Save(call) as saving, call:
         check_timeout(timeout)
-        options = save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
-        return saving.run(LocalPlan(state), options)
+        options = SaveOptions(
+            directory_at(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
+        )
+        return saving.run(StatePayload(LocalPlan(state)), options)
 
 
 def save_async(
@@ -93,7 +93,9 @@ def save_async(
     def options() -> SaveOptions:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
-        return save_options(directory_at(path, storage_options, timeout), overwrite, files, replicas, check_replicas)
+        return SaveOptions(
+            directory_at(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
+        )
 
     return start_async(pending, state, options, overlap, staging_bytes, since)
 
@@ -114,17 +116,9 @@ def warm_staging(
     with open_collective("warm_staging", "", timeout, resolve_group(group, collective)) as call:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
-        local_plan = LocalPlan(state)
-        blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
-        call.gather(
-            blobs,
-            lambda plans: Reply(None, plan_globally(plans).parts),
-            (EncodedPlan, None),
-            split=True,
-            cache_as="plan",
-        )
-        assignments, replica_indexes = (call.part(name, bytes) for name in part_names(blobs, call.rank))
-        items = local_plan.share(assignments, replica_indexes, call.rank).items
+        payload = StatePayload(LocalPlan(state))
+        payload.assign(call, 1, {})
+        items = payload.writes(call.rank).items
         arena = Arena.take(staging_bytes)
         with call.progress.waiting():
             call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
@@ -135,10 +129,3 @@ def warm_staging(
 def check_staging_bytes(cap: object) -> None:
     if cap is not None and (not isinstance(cap, int) or isinstance(cap, bool) or cap < 0):
         raise CheckpointError(f"staging_bytes must be None or an int from 0 up, not {cap!r}.")
-
-
-def save_options(
-    directory: Directory, overwrite: bool, files: object, replicas: int, check_replicas: bool
-) -> SaveOptions:
-    check_count("replicas", replicas)
-    return SaveOptions(directory, UserFiles(files), overwrite, check_replicas, replicas)

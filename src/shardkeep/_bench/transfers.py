@@ -31,9 +31,10 @@ from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
 from shardkeep._io.buffer_pool import REQUEST, THREADS, Buffer
 from shardkeep._load.opening import open_manifest
-from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions
-from shardkeep._save.user_files import UserFiles
+from shardkeep._save.local_plan import LocalPlan, LocalWrites
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.pipeline import Hooks, Save
 from shardkeep._state.markers import Shard
 from shardkeep._storage.directory import Directory
 
@@ -72,6 +73,27 @@ class _SimulatedCall(StoreCollective):
             self._turns.release()
 
 
+class _Generated(StatePayload):
+    """A state whose bytes come from `Data`."""
+
+    def __init__(self, local_plan: LocalPlan, data: Data) -> None:
+        super().__init__(local_plan)
+        self._data = data
+
+    def writes(self, rank: int) -> LocalWrites:
+        items = super().writes(rank).items
+        return LocalWrites([item._replace(data=partial(self._data.fill, item.name)) for item in items])
+
+
+class _Timer(Hooks):
+    """Notes when this rank's last byte was written."""
+
+    written = 0.0
+
+    def before_commit(self, saving: Save, options: SaveOptions) -> None:
+        self.written = time.monotonic()
+
+
 class Transfers:
     def __init__(self, settings: Settings, rank: int, parts: list[Part], host: str, store: Store) -> None:
         self._settings, self._parts, self._host = settings, parts, host
@@ -98,18 +120,12 @@ class Transfers:
         data = Data()
         self.moved = lambda: data.made
         call = self._call("save", number)
-        with Save(call) as save, call:
-            options, local_plan = SaveOptions(directory, UserFiles(None)), LocalPlan(self._state)
-            blobs = call.run(lambda: local_plan.blobs(call.world_size == 1), "describing the state")
-            share = local_plan.share(*save.plan(blobs, options), call.rank)
-            items = [item._replace(data=partial(data.fill, item.name)) for item in share.items]
-            save.size = sum(item.size for item in items)
-            save.write(items, local_plan.fence, options)
-            written = time.monotonic()
-            save.commit({}, options)
-        threads = max(1, min(THREADS, -(-save.size // REQUEST)))
+        with Save(call, timer := _Timer()) as save, call:
+            payload = _Generated(LocalPlan(self._state), data)
+            save.run(payload, SaveOptions(directory))
+        threads = max(1, min(THREADS, -(-payload.size // REQUEST)))
         seconds = time.monotonic() - started
-        return Measured(save.size, seconds, written - started, data.seconds, threads, os.cpu_count() or 1)
+        return Measured(payload.size, seconds, timer.written - started, data.seconds, threads, os.cpu_count() or 1)
 
     def read(self, directory: Directory, number: int, started: float) -> Measured:
         sizes: list[int] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import StateError, log, some
 from shardkeep._formats.registry import TOKENIZER_FOLDER
+from shardkeep._io.file_copy import write_small_file
 from shardkeep._io.source import Source
 from shardkeep._mapping.families import EMBEDDING
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
@@ -21,7 +22,6 @@ from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes, Record
 from shardkeep._storage.directory import Directory
-from shardkeep._tools.output_directory import Extras, write_extra
 
 #: Names the note of a checkpoint that was saved through Megatron's API.
 MEGATRON_NOTE = "megatron"
@@ -131,7 +131,6 @@ class Conversion:
 
     source: Source
     directory: Directory
-    location: str
     key: str | None
     dtype: str | None
     shard_size: int
@@ -179,8 +178,8 @@ class Conversion:
             raise StateError(f"{self.source.location} has no 'model'. Give one of these keys: {some(containers)}.")
         return keys.ROOT
 
-    def add_files(self, extras: Extras) -> None:
+    def add_files(self, extras: Mapping[str, str | bytes]) -> None:
         for name, contents in extras.items():
             if self.directory.size(name) is not None:
                 raise StateError(f"The saved file {name!r} has a name that this format needs for itself.")
-            write_extra(self.directory, name, contents)
+            write_small_file(self.directory, name, contents)

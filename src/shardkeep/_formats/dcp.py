@@ -28,6 +28,7 @@ from shardkeep._formats.torch_save.allow_list import Converter, StorageView, cou
 from shardkeep._formats.torch_save.archive_reader import CRC, NO_CRC, Archive
 from shardkeep._formats.torch_save.archive_writer import ALIGNMENT, tensor_archive
 from shardkeep._formats.torch_save.pickler import ValuePickler
+from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.buffer_pool import THREADS, run_jobs
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
@@ -36,7 +37,6 @@ from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
 from shardkeep._storage.directory import Directory
-from shardkeep._tools.output_directory import Part, write_parts
 from shardkeep._torch_internals import dcp_location
 
 METADATA = ".metadata"

@@ -17,6 +17,7 @@ from shardkeep._formats.foreign import BLOCK, ForeignSource, constant
 from shardkeep._formats.native.datafile import Entry, frame_header
 from shardkeep._formats.native.manifest import MAX_HEADER_BYTES, MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save.allow_list import extent
+from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
@@ -24,7 +25,6 @@ from shardkeep._mapping.families import EMBEDDING, HEAD
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._mapping.model_config import is_plain_json, parse_json, read_config
 from shardkeep._storage.directory import Directory
-from shardkeep._tools.output_directory import Part, write_parts
 
 _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
     "F8_E8M0": "float8_e8m0fnu",

@@ -22,6 +22,7 @@ from shardkeep._formats.torch_save.allow_list import extent
 from shardkeep._formats.torch_save.archive_reader import Archive
 from shardkeep._formats.torch_save.pickler import ValuePickler
 from shardkeep._formats.torch_save.reader import Grafter
+from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.source import Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
@@ -30,7 +31,6 @@ from shardkeep._mapping.families import OBJECT_KEY
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
 from shardkeep._mapping.model_config import read_config
 from shardkeep._storage.directory import Directory
-from shardkeep._tools.output_directory import Part, write_parts
 
 MARKER = "metadata.json"
 _COMMON_FILE, _COMMON_OBJECT = "common.pt", "common_state/shard_0_1"

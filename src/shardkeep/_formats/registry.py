@@ -29,7 +29,7 @@ class Format(NamedTuple):
 
     Attributes:
         reader: Makes a `Source` from a `FileSet`, the name of the listing, and the path that the user gave.
-        writer: Writes a `Conversion`.
+        writer: Writes the files of a `Conversion`, or returns items for the save pipeline.
         find_listing: Given a directory and the names in it, returns the file that lists the entries, or None.
         is_file: Given a file's path and its first bytes, returns whether it is a checkpoint by itself.
         has_manifest: Whether a save commits with a manifest. Such a format can be written to any storage.

@@ -1,7 +1,7 @@
-"""Write a rank's data files through the ring.
+"""Write files through the buffer pool, in aligned requests.
 
-A file is cut into jobs of whole blocks. A job copies its blocks to a slot, hashes them there, and writes the stripes
-that it completes. Its last, partial stripe is handed to the next job, so that every write is aligned.
+A file is cut into jobs of whole blocks. A job copies its blocks to a buffer, hashes them there, and writes as far as
+the last aligned offset. The bytes after that are carried over to the next job.
 """
 
 from __future__ import annotations
@@ -17,10 +17,9 @@ import xxhash
 
 from shardkeep import _progress as progress
 from shardkeep._core import gc_pause
-from shardkeep._formats.native import datafile
-from shardkeep._formats.native.manifest import BLOCK_SIZE, MAX_HEADER_BYTES, DataFile
-from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN, Buffer, run_jobs
+from shardkeep._io.buffer_pool import REQUEST, THREADS, WRITE_ALIGN, Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, is_flat
+from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
 
@@ -32,18 +31,28 @@ class Creator(Protocol):
     def create(self, name: str, size: int) -> Writer: ...
 
 
-class WriteItem(NamedTuple):
-    """One entry of a data file."""
+Data = torch.Tensor | bytes | Fill
 
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
+
+class Part(NamedTuple):
+    """Some bytes of a file. A tensor must start at a multiple of its element size."""
+
     size: int
-    data: torch.Tensor | bytes | Fill
+    data: Data
 
     @classmethod
-    def of_bytes(cls, name: str, data: bytes) -> WriteItem:
-        return cls(name, "uint8", (len(data),), len(data), data)
+    def of_bytes(cls, data: bytes) -> Part:
+        return cls(len(data), data)
+
+
+class HasData(Protocol):
+    """A `Part`, or anything else with its two fields."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def data(self) -> Data: ...
 
 
 @dataclass(slots=True)
@@ -51,7 +60,7 @@ class _Job:
     offset: int
     first_block: int
     size: int = 0
-    ranges: list[tuple[WriteItem, int, int]] = field(default_factory=list)
+    ranges: list[tuple[HasData, int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -68,51 +77,41 @@ class _Carry:
         return data
 
 
-def file_name(save_id: str, rank: int, number: int) -> str:
-    return f"{save_id}/rank-{rank:05d}-{number}.safetensors"
+def write_parts(
+    directory: Creator,
+    name: str,
+    parts: Sequence[HasData],
+    *,
+    fence: Fence | None = None,
+    header: bytes = b"",
+    hashed: bool = False,
+    in_order: bool = False,
+) -> array[int]:
+    """Write and sync one file: a `header` of whole pages, and then the parts. The caller syncs the directory.
 
-
-@gc_pause.paused()
-def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
-    """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
-    files: list[list[WriteItem]] = []
-    room = 0
-    for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
-        cost = 6 * len(item.name) + 21 * len(item.shape) + 128  # the most that JSON can make of it
-        if cost > room:
-            files.append([])
-            room = MAX_HEADER_BYTES - 2 * ALIGN
-        files[-1].append(item)
-        room -= cost
-    return files
-
-
-def write_file(
-    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence
-) -> tuple[DataFile, array[int]]:
-    """Write and sync one file, and give its record and the hashes of its blocks. The caller syncs its directory."""
+    With `hashed`, the file ends with the hashes of the parts' blocks, which are also returned. With `in_order`, one
+    thread fills the parts from front to back.
+    """
     with gc_pause.paused():
-        header = datafile.build_header([item[:4] for item in items], BLOCK_SIZE)
-        jobs, hashes = _plan(items, len(header))
+        jobs, hashes = _plan(parts, len(header))
+    hashes, copies_after = hashes if hashed else hashes[:0], fence or Fence()
     end = len(header) + sum(job.size for job in jobs)
-    size = end + 8 * len(hashes)
     carries = _carries(jobs, len(header), end)
 
     def write_job(number: int, buffer: Buffer) -> None:
-        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, fence)
+        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, copies_after)
 
     progress.tick()
-    writer = directory.create(name, size)
+    writer = directory.create(name, end + 8 * len(hashes))
     try:
         write_bytes(writer, 0, header)
-        run_jobs(range(len(jobs)), write_job)
-        table = hashes.tobytes()
-        write_bytes(writer, carries[-1].offset, carries[-1].receive() + table)
+        run_jobs(range(len(jobs)), write_job, 1 if in_order else THREADS)
+        write_bytes(writer, carries[-1].offset, carries[-1].receive() + hashes.tobytes())
         progress.tick()
         writer.finish()
     finally:
         writer.close()
-    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table))), hashes
+    return hashes
 
 
 def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
@@ -127,12 +126,12 @@ def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
 def digests(tensors: Sequence[torch.Tensor], fence: Fence) -> list[bytes]:
     """A hash of each tensor's row-major bytes."""
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].element_size())  # keeps each aligned
-    items = [WriteItem("", "", (), tensors[number].nbytes, tensors[number]) for number in order]
-    jobs, hashes = _plan(items, 0)
+    parts = [Part(tensors[number].nbytes, tensors[number]) for number in order]
+    jobs, hashes = _plan(parts, 0)
 
     def hash_job(job: _Job, buffer: Buffer) -> None:
         progress.tick()
-        in_place = [_own_memory(item, start, stop) for item, start, stop in job.ranges]
+        in_place = [_own_memory(part, start, stop) for part, start, stop in job.ranges]
         if any(view is None for view in in_place):
             _fill(job, buffer, 0, fence)
             _hash(job, buffer.view, hashes)
@@ -142,30 +141,30 @@ def digests(tensors: Sequence[torch.Tensor], fence: Fence) -> list[bytes]:
             hashes[number] = xxhash.xxh3_64_intdigest(block)
 
     run_jobs(jobs, hash_job)
-    return [digest for _, digest in sorted(zip(order, item_digests(items, hashes), strict=True))]
+    return [digest for _, digest in sorted(zip(order, part_digests(parts, hashes), strict=True))]
 
 
-def item_digests(items: Sequence[WriteItem], hashes: array[int]) -> list[bytes]:
-    """One digest for each item, from the hashes of all their blocks."""
+def part_digests(parts: Sequence[HasData], hashes: array[int]) -> list[bytes]:
+    """One digest for each part, from the hashes of all their blocks."""
     found, first = [], 0
-    for item in items:
-        count = -(-item.size // BLOCK_SIZE)
+    for part in parts:
+        count = -(-part.size // BLOCK_SIZE)
         found.append(xxhash.xxh3_128_digest(hashes[first : first + count]))
         first += count
     return found
 
 
-def _plan(items: Sequence[WriteItem], offset: int) -> tuple[list[_Job], array[int]]:
+def _plan(parts: Sequence[HasData], offset: int) -> tuple[list[_Job], array[int]]:
     jobs: list[_Job] = []
     blocks = room = 0
-    for item in items:
-        start, left = 0, item.size
+    for part in parts:
+        start, left = 0, part.size
         while left:
             size = left if left < REQUEST else REQUEST
             if size > room:
                 job, room = _Job(offset, blocks), REQUEST
                 jobs.append(job)
-            job.ranges.append((item, start, start + size))
+            job.ranges.append((part, start, start + size))
             job.size += size
             start, left, room, offset = start + size, left - size, room - size, offset + size
             blocks += -(-size // BLOCK_SIZE)
@@ -210,21 +209,22 @@ def _write_job(
     except BaseException as error:
         after.carried.put(error)
         raise
-    _hash(job, view[lead:], hashes)
+    if hashes:
+        _hash(job, view[lead:], hashes)
     if size:
         writer.write(before.offset, view[:size])
 
 
-def _own_memory(item: WriteItem, start: int, stop: int) -> memoryview | None:
-    if isinstance(item.data, torch.Tensor) and is_flat(item.data):
-        return buffers.view_of(item.data.data_ptr() + start, stop - start)
+def _own_memory(part: HasData, start: int, stop: int) -> memoryview | None:
+    if isinstance(part.data, torch.Tensor) and is_flat(part.data):
+        return buffers.view_of(part.data.data_ptr() + start, stop - start)
     return None
 
 
 def _fill(job: _Job, buffer: Buffer, at: int, fence: Fence) -> None:
     with Copier(buffer, fence) as copier:
-        for item, start, stop in job.ranges:
-            data = item.data
+        for part, start, stop in job.ranges:
+            data = part.data
             if isinstance(data, torch.Tensor):
                 copier.from_tensor(data, start, stop, at)
             elif isinstance(data, bytes):

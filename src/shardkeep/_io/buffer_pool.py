@@ -35,7 +35,7 @@ _idle: list[Buffer] = []
 os.register_at_fork(after_in_child=_idle.clear)  # a driver may leave pinned memory out of the child
 
 
-def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], None], threads: int = THREADS) -> None:
+def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], object], threads: int = THREADS) -> None:
     """Start the jobs in order, each with a slot to itself. After an error no more start, and the first is raised."""
     pending = iter(jobs)
     lock = threading.Lock()

@@ -14,6 +14,8 @@ from shardkeep._io.stored_file import FileSet, StoredFile, UserFile
 from shardkeep._storage.base import Files
 from shardkeep._storage.directory import Directory
 
+#: The bytes under one hash, in the files that we write.
+BLOCK_SIZE = 1 << 20
 #: Is shown verified bytes of a tensor, with its key, its node, and the rank whose own state it is, if any.
 Visitor = Callable[[str, Tensor, int | None, memoryview], None]
 

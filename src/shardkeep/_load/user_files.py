@@ -14,9 +14,9 @@ import xxhash
 
 from shardkeep import _progress as progress
 from shardkeep._core import keys
-from shardkeep._errors import CheckpointError
-from shardkeep._io.stored_file import StoredFile, UserFile
-from shardkeep._save.checkpoint_copy import copy_user_file, is_valid, replacing
+from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._io.file_copy import copy_user_file, replacing
+from shardkeep._io.stored_file import StoredFile, UserFile, check_user_file
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
@@ -54,12 +54,19 @@ def _download(file: StoredFile, record: UserFile) -> str:
         while not _try_lock(lock):
             progress.tick()  # the holder has a deadline of its own
             time.sleep(0.02)
-        if not is_valid(directory, name, record, 0):
+        if not _is_valid(directory, name, record):
             with replacing(directory, name) as scratch:
                 copy_user_file(file, record, directory, scratch)
     finally:
         os.close(lock)
     return directory.path(name)
+
+
+def _is_valid(directory: Directory, name: str, record: UserFile) -> bool:
+    try:
+        return bool(check_user_file(StoredFile(name, record.size, lambda: [directory]), record))
+    except DamageError:
+        return False
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -11,17 +11,17 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardkeep._comm.collective import Collective
-from shardkeep._core import gc_pause
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
-from shardkeep._save.incremental import Reuse
 from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
-from shardkeep._save.staging import Staging
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.pipeline import Hooks, Save, SaveReport
+from shardkeep._save.staging import StagedPayload
 
 _under_way: list[PendingSave] = []  # more than one only if several threads save
 _gated: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -54,30 +54,14 @@ def _before_step(*_: object) -> None:
         pending._hold_step()
 
 
-class Hooks:
-    """What a Checkpointer, or Megatron's API, adds to a save. These run on the save's thread."""
-
-    def before_plan(self, saving: Save) -> None:
-        pass
-
-    def before_commit(self, saving: Save, options: SaveOptions) -> None:
-        pass
-
-    def after_commit(self, saving: Save) -> None:
-        pass
-
-    def ended(self, saving: Save, report: SaveReport | None) -> None:
-        pass
-
-
 class PendingSave:
     """A save that is under way. It commits by itself, and the program does not exit before it has ended."""
 
     def __init__(self, call: Collective, path: object, hooks: Hooks | None = None) -> None:
         self._call, self._path, self._hooks = call, path, hooks or Hooks()
-        self._saving = Save(call)
+        self._saving = Save(call, hooks)
         self._thread: threading.Thread | None = None
-        self._staging: Staging | None = None
+        self._staging: StagedPayload | None = None
         self._returned, self._ended = threading.Event(), threading.Event()
         self._report: SaveReport | None = None
         self._error: CheckpointError | None = None
@@ -172,26 +156,9 @@ class PendingSave:
             self._ended.wait()  # Python no longer waits for threads once it runs `atexit` functions
 
     def _prepare(self, state: Any, options: SaveOptions, overlap: bool, cap: int | None) -> Callable[[], SaveReport]:
-        saving, call = self._saving, self._call
-        local_plan = LocalPlan(state)
-        blobs = local_plan.blobs(call.world_size == 1)
-        options.files.freeze()
-        with gc_pause.paused():
-            saving.reuse = Reuse(options.earlier, options.directory, local_plan) if options.earlier else None
-            staging = Staging(local_plan, _gate if overlap else None, cap, call.world_size)
-        staging.copy_if_little()
-        self._staging = staging
-
-        def work() -> SaveReport:
-            self._hooks.before_plan(saving)
-            assignments, replica_indexes = saving.plan(blobs, options)
-            found = staging.write(saving, lambda: local_plan.share(assignments, replica_indexes, call.rank), options)
-            self._hooks.before_commit(saving, options)
-            report = saving.commit(found, options)
-            self._hooks.after_commit(saving)
-            return report
-
-        return work
+        gate = _gate if overlap else None
+        self._staging = StagedPayload(LocalPlan(state), options, gate, cap, self._call.world_size)
+        return partial(self._saving.run, self._staging, options)
 
     def _run(self, ambient: BaseException | None) -> None:
         report = None
@@ -212,7 +179,7 @@ class PendingSave:
             if report:
                 self._report = dataclasses.replace(report, seconds={"pause": self._pause, **report.seconds})
             self._log_if_unseen()
-            self._hooks.ended(self._saving, self._report)
+            self._hooks.after_async(self._saving, self._report)
         finally:
             self._ended.set()
             _under_way.remove(self)

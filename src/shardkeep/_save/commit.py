@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -54,9 +54,10 @@ class Draft:
     save_id: str
     plan: Plan
     user_files: dict[str, UserFile]
-    notes: dict[str, Any]
-    not_before: float
-    committed_at: float | None
+    notes: dict[str, Any] = field(default_factory=dict)
+    not_before: float = 0.0
+    #: Changes the finished manifest, for a save that stands for another one or for other ranks.
+    amend: Callable[[Manifest], Manifest] | None = None
 
 
 def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
@@ -81,8 +82,7 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
     manifest = Manifest(
         save_id=draft.save_id,
         generation=found[0].generation + 1,
-        committed_at=draft.committed_at
-        or max(time.time(), draft.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
+        committed_at=max(time.time(), draft.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),
         supersedes=list(dict.fromkeys(older + ancestors)),
         world_size=len(votes),
         hosts={host: as_ranges(ranks) for host, ranks in hosts.items()},
@@ -96,10 +96,12 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
         values=list(map(msgspec.Raw, draft.plan.values)),
         tree=draft.plan.tree,
     )
+    supersedes = manifest.supersedes
+    manifest = draft.amend(manifest) if draft.amend else manifest
     data = manifests.encode(manifest)
     verdict = Verdict(
         generation=manifest.generation,
-        supersedes=manifest.supersedes,
+        supersedes=supersedes,
         arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
         places=len(members),
         size=len(data) + sum(manifest.sizes().values()),

@@ -141,11 +141,11 @@ class SaveFolder:
         except CheckpointError as error:
             log.warning("The new checkpoint is whole, but the one before it could not be removed. %s", error)
 
-    def abandon(self) -> None:
+    def abandon(self, timeout: float | None) -> None:
         """Remove what a save that can no longer commit has written. Stalled storage does not hold up the error."""
         thread = threading.Thread(target=self._remove_own, name="shardkeep-clean-up", daemon=True)
         thread.start()
-        thread.join(_CLEAN_UP_WAIT)
+        thread.join(timeout or _CLEAN_UP_WAIT)
 
     def _remove_own(self) -> None:
         for name in [*self.own_files, *self.copies]:

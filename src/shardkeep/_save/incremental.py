@@ -6,21 +6,20 @@ every tensor is the same is linked. Expectation only decides the grouping; conte
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._formats.native.manifest import DataFile
-from shardkeep._io.block_writes import WriteItem, digests
+from shardkeep._formats.native.writer import WriteItem
+from shardkeep._io.block_writes import digests, part_digests
 from shardkeep._io.device_copy import Fence
 from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.sinks import Batch, DirectorySink
 from shardkeep._state.held import HeldOptimizer, nodes_of
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.posix import PosixDirectory
 
 _WORTH_A_FILE = 256 << 10
 _MOST_GUESSES = 4  # files for tensors of which nothing is known yet
@@ -38,39 +37,47 @@ class SavedFiles:
     files: list[tuple[DataFile, list[_Entry]]] = field(default_factory=list)
 
 
-def link_file(target: Directory, name: str, size: int, source: Directory, source_name: str) -> bool:
-    """An object store copies in one long request, with a deadline of its own. A filesystem has none."""
-    with contextlib.nullcontext() if isinstance(target, PosixDirectory) else progress.waiting():
-        return target.link(name, size, source, source_name)
-
-
 def _entry(item: WriteItem) -> _Entry:
-    return item.name, item.dtype, item.shape
+    return item.name, item.dtype, item.box.shape
 
 
-class Reuse:
-    """For one save. Its `memory` serves the next one, if this one commits."""
+def guess_unchanged(local_plan: LocalPlan) -> dict[str, str]:
+    """Return the group that each tensor is first stored with. Those that are taken to change have the group ""."""
+    held = [node for node in nodes_of(local_plan.capture.root) if isinstance(node, HeldOptimizer)]
+    optimizers = tuple(each.key + "/" for each in held)
+    return {t.key: "" if t.key.startswith(optimizers) else _guess(t.key, t.obj) for t in local_plan.tensors}
 
-    def __init__(self, earlier: SavedFiles, directory: Directory, local_plan: LocalPlan) -> None:
-        self.earlier, self.memory = earlier, SavedFiles(directory)
-        held = [node for node in nodes_of(local_plan.capture.root) if isinstance(node, HeldOptimizer)]
-        optimizers = tuple(each.key + "/" for each in held)
-        # What each tensor is grouped with at first: "" if it is taken to change.
-        self._guesses = {
-            each.key: "" if each.key.startswith(optimizers) else _guess(each.key, each.obj)
-            for each in local_plan.tensors
-        }
 
-    def sort(
+class IncrementalSink:
+    """Links the files of the `earlier` save that still hold, and passes the other items to `inner`."""
+
+    def __init__(self, inner: DirectorySink, earlier: SavedFiles, guesses: dict[str, str]) -> None:
+        self._inner, self._earlier, self._guesses = inner, earlier, guesses
+        #: What the next save needs to know, if this one commits.
+        self.saved = SavedFiles(inner.folder.directory)
+
+    def write(self, batch: Batch) -> None:
+        unchanged, groups = self._sort(batch.items, batch.fence or Fence())
+        for earlier, items in unchanged:
+            assert self._earlier.directory is not None
+            if linked := self._inner.reuse(earlier, self._earlier.directory):
+                self._stored(linked, items, None)
+            else:
+                groups.append(items)
+        for group in groups:
+            for file, items, hashes in self._inner.write(batch._replace(items=group)):
+                self._stored(file, items, part_digests(items, hashes))
+
+    def _sort(
         self, items: Sequence[WriteItem], fence: Fence
     ) -> tuple[list[tuple[DataFile, list[WriteItem]]], list[list[WriteItem]]]:
         """The earlier files that still hold, each with its items, and the other items in groups."""
         tensors = {_entry(item): item for item in items if isinstance(item.data, torch.Tensor)}
-        steady = [entry for entry, item in tensors.items() if entry in self.earlier.digests and self._group(item)]
+        steady = [entry for entry, item in tensors.items() if entry in self._earlier.digests and self._group(item)]
         data = [tensor for entry in steady if isinstance(tensor := tensors[entry].data, torch.Tensor)]
         self._note(steady, digests(data, fence))
-        same = {entry for entry in steady if not self.memory.changing[entry]}
-        kept = [(file, entries) for file, entries in self.earlier.files if same.issuperset(entries)]
+        same = {entry for entry in steady if not self.saved.changing[entry]}
+        kept = [(file, entries) for file, entries in self._earlier.files if same.issuperset(entries)]
         linked = {entry for _, entries in kept for entry in entries}
         groups: dict[str, list[WriteItem]] = {}
         for item in items:
@@ -84,16 +91,16 @@ class Reuse:
 
     def _group(self, item: WriteItem) -> str:
         entry = _entry(item)
-        changing = self.memory.changing.get(entry, self.earlier.changing.get(entry))
+        changing = self.saved.changing.get(entry, self._earlier.changing.get(entry))
         if changing is not None:
             return "" if changing else "/steady"
-        guess = self._guesses.get(item.name.rpartition("[")[0], "")
+        guess = self._guesses.get(item.key, "")
         return guess if guess == "/frozen" or item.size >= _WORTH_A_FILE else ""
 
-    def stored(self, file: DataFile, items: Sequence[WriteItem], found: Sequence[bytes] | None) -> None:
+    def _stored(self, file: DataFile, items: Sequence[WriteItem], found: Sequence[bytes] | None) -> None:
         """Note a file of this save, with its items' digests if it was written and not linked."""
         if all(isinstance(item.data, torch.Tensor) for item in items):
-            self.memory.files.append((file, list(map(_entry, items))))
+            self.saved.files.append((file, list(map(_entry, items))))
         if found is not None:
             pairs = zip(items, found, strict=True)
             tensors = {_entry(item): digest for item, digest in pairs if isinstance(item.data, torch.Tensor)}
@@ -101,9 +108,9 @@ class Reuse:
 
     def _note(self, entries: Sequence[_Entry], found: Sequence[bytes]) -> None:
         for entry, digest in zip(entries, found, strict=True):
-            self.memory.digests[entry] = digest
-            if entry in self.earlier.digests:
-                self.memory.changing[entry] = self.earlier.digests[entry] != digest
+            self.saved.digests[entry] = digest
+            if entry in self._earlier.digests:
+                self.saved.changing[entry] = self._earlier.digests[entry] != digest
 
 
 def _guess(key: str, tensor: object) -> str:

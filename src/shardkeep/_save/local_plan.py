@@ -1,4 +1,4 @@
-"""A rank's side of a save's first round: what it offers, and the share that the plan then gives it to write."""
+"""A rank's side of a save's first round: what it offers, and the writes that the plan then gives it to write."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ from shardkeep._core.plans import (
     Rule,
     Structure,
 )
-from shardkeep._formats.native import datafile
 from shardkeep._formats.native.manifest import RankTree
-from shardkeep._io.block_writes import WriteItem, digests
+from shardkeep._formats.native.writer import WriteItem
+from shardkeep._io.block_writes import digests
 from shardkeep._io.device_copy import Fence
 from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Entry, Ties, flatten
@@ -61,7 +61,7 @@ class LocalPlan:
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
 
     @gc_pause.paused()
-    def blobs(self, alone: bool) -> EncodedPlan:
+    def encode(self, alone: bool) -> EncodedPlan:
         flat, ties = self.flat, Ties()
         structure: Structure = {}
         cuts: dict[object, tuple[int, Cut]] = {}
@@ -107,10 +107,10 @@ class LocalPlan:
         return EncodedPlan(*map(_encode, (structure, [cut for _, cut in cuts.values()], contents, overlay)))
 
     @gc_pause.paused()
-    def share(self, encoded_assignments: bytes, encoded_indexes: bytes, rank: int) -> LocalWrites:
+    def writes(self, encoded_assignments: bytes, encoded_indexes: bytes, rank: int) -> LocalWrites:
         assignments = msgspec.msgpack.decode(encoded_assignments, type=Assignments)
         replica_indexes = msgspec.msgpack.decode(encoded_indexes, type=ReplicaIndexes)
-        share = LocalWrites()
+        writes = LocalWrites()
         tasks: dict[tuple[int, int, int], list[_Task]] = {}  # most tensors have one of a few duties
         for key, held in self.flat.entries.items():
             assignment = assignments.tensors.get(key)
@@ -122,26 +122,26 @@ class LocalPlan:
                 for number, replica_index, chunk, suffix, numel, index in tasks[kind]:
                     piece = held.pieces[number]
                     if replica_index.compare and held.rule == Rule.STRICT:
-                        share.compared.setdefault((assignment.group, replica_index.box), {})[key] = piece
+                        writes.compared.setdefault((assignment.group, replica_index.box), {})[key] = piece
                     if chunk is not None:
                         data = piece if index is None else piece.detach()[index]
                         size = numel * ITEMSIZE[held.dtype]
-                        share.items.append(WriteItem(key + suffix, held.dtype, chunk.shape, size, data))
+                        writes.items.append(WriteItem(key, chunk, key + suffix, held.dtype, size, data))
             elif isinstance(held, HeldValue) and assignments.values.get(key) == rank:
-                share.items.append(WriteItem.of_bytes(datafile.value_entry(key), held.encoded))
+                writes.items.append(WriteItem.of_value(key, held.encoded))
         if assignments.rank_local:
-            self._add_rank_tree(share, set(assignments.rank_local), rank)
-        return share
+            self._add_rank_tree(writes, set(assignments.rank_local), rank)
+        return writes
 
-    def _add_rank_tree(self, share: LocalWrites, roots: set[str], rank: int) -> None:
+    def _add_rank_tree(self, writes: LocalWrites, roots: set[str], rank: int) -> None:
         local = RankTree([], {})
         for key, held in self.flat.entries.items():
             if key in roots or (key and keys.parent(key) in local.tree):
                 local.tree[key] = self._rank_node(held, local, rank)
                 if isinstance(held, HeldTensor) and held.pieces:
                     box, piece = held.cut.boxes[0], held.pieces[0]
-                    share.items.append(WriteItem(f"{key}{box}", held.dtype, box.shape, piece.nbytes, piece))
-        share.items.append(WriteItem.of_bytes(datafile.RANK_TREE, msgspec.json.encode(local)))
+                    writes.items.append(WriteItem.of_box(key, box, held.dtype, piece.nbytes, piece))
+        writes.items.append(WriteItem.of_rank_tree(msgspec.json.encode(local)))
 
     def _rank_node(self, held: Entry, local: RankTree, rank: int) -> tree.Node:
         if isinstance(held, HeldTensor):

@@ -16,7 +16,7 @@ from shardkeep._errors import CheckpointError
 from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
 from shardkeep._progress import Stopped
 from shardkeep._save.folder import SaveFolder
-from shardkeep._save.incremental import link_file
+from shardkeep._save.sinks import DirectorySink
 from shardkeep._storage.base import ALIGN, Writer
 from shardkeep._storage.directory import Directory
 
@@ -71,19 +71,21 @@ def _rounded(size: int) -> int:
     return (size + unit // 2) // unit * unit
 
 
-class Replicator:
-    """Creates files in this rank's directory and its partners' at once, and takes in the files of other ranks.
+class ReplicatedSink(DirectorySink):
+    """Writes each file to this rank's directory and to its partners' at once, and takes in other ranks' files.
 
-    `earlier` is this rank's directory of the save before, from which unchanged files are linked.
+    Making one is a round. `size` is what this rank will write, and `earlier` is its directory of the save before.
     """
 
     def __init__(self, call: Collective, folder: SaveFolder, copies: int, size: int, earlier: Directory | None) -> None:
+        super().__init__(folder)
+
         def decide(members: list[Member]) -> Reply[None]:
             return Reply(None, dict(enumerate(choose_partners(members, copies))))
 
         call.gather(Member(folder.leader, call.host, size), decide, (Member, None))
         assert isinstance(call, StoreCollective)
-        self._call, self._folder, self._earlier = call, folder, earlier
+        self._call, self._earlier = call, earlier
         self._partners = call.part(call.rank, list[int])
         self._lock = threading.Lock()
         self._incoming: dict[str, Writer] = {}
@@ -91,16 +93,15 @@ class Replicator:
         self._transport = Transport(call, self._serve)
 
     def create(self, name: str, size: int) -> Writer:
-        return _Tee(self, self._folder.directory.create(name, size), name, size)
+        return _Tee(self, super().create(name, size), name, size)
 
-    def link(self, name: str, size: int, source: str) -> bool:
-        """Whether every copy could be made from an earlier file. If not, there is none."""
-        directory = self._folder.directory
-        if self._earlier and link_file(directory, name, size, self._earlier, source):
-            if self.tell("link", name, size, source):
+    def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
+        """Link every copy of a file, or none."""
+        if super().link(name, size, source, source_name):
+            if self.tell("link", name, size, source_name):
                 return True
             self.tell("remove", name, size)
-            directory.remove(name)
+            self.folder.directory.remove(name)
         return False
 
     def tell(self, *request: int | str, data: memoryview | None = None) -> bool:
@@ -114,7 +115,7 @@ class Replicator:
     @contextlib.contextmanager
     def _serve(self, caller: int, request: Request, receive: Receive) -> Iterator[memoryview]:
         action, name, size, *rest = request
-        directory, done = self._folder.directory, True
+        directory, done = self.folder.directory, True
         if action == "write":
             offset, digest = rest
             with self._buffers, borrowed_buffer() as buffer:
@@ -126,12 +127,12 @@ class Replicator:
             self._writer(name, size).finish()
             self._incoming.pop(name).close()
         elif action == "link":
-            self._folder.copies.append(name)
+            self.folder.copies.append(name)
             done = self._earlier is not None and directory.link(name, size, self._earlier, rest[0])
         else:
             directory.remove(name)
         if action != "write":
-            directory.sync(self._folder.save_id)
+            directory.sync(self.folder.save_id)
         yield memoryview(bytearray([done]))
 
     def _writer(self, name: str, size: int) -> Writer:
@@ -139,8 +140,8 @@ class Replicator:
             if self._call.progress.stopped:
                 raise Stopped
             if name not in self._incoming:
-                self._folder.copies.append(name)
-                self._incoming[name] = self._folder.directory.create(name, size)
+                self.folder.copies.append(name)
+                self._incoming[name] = self.folder.directory.create(name, size)
             return self._incoming[name]
 
     def close(self) -> None:
@@ -151,16 +152,16 @@ class Replicator:
 
 
 class _Tee:
-    def __init__(self, replicator: Replicator, own: Writer, name: str, size: int) -> None:
-        self._replicator, self._own, self._name, self._size = replicator, own, name, size
+    def __init__(self, sink: ReplicatedSink, own: Writer, name: str, size: int) -> None:
+        self._sink, self._own, self._name, self._size = sink, own, name, size
 
     def write(self, offset: int, data: memoryview) -> None:
-        self._replicator.tell("write", self._name, self._size, offset, xxhash.xxh3_64_intdigest(data), data=data)
+        self._sink.tell("write", self._name, self._size, offset, xxhash.xxh3_64_intdigest(data), data=data)
         self._own.write(offset, data)
 
     def finish(self) -> None:
         self._own.finish()
-        self._replicator.tell("finish", self._name, self._size)
+        self._sink.tell("finish", self._name, self._size)
 
     def close(self) -> None:
         self._own.close()

@@ -18,14 +18,17 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective
-from shardkeep._core import keys
+from shardkeep._core import gc_pause, keys
 from shardkeep._errors import StateError, log, some
-from shardkeep._io.block_writes import WriteItem
+from shardkeep._formats.native.writer import WriteItem
 from shardkeep._io.device_copy import Fence
 from shardkeep._save import replica_check
 from shardkeep._save.arena import Arena, footprint
+from shardkeep._save.incremental import guess_unchanged
 from shardkeep._save.local_plan import LocalPlan, LocalWrites
-from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.sinks import Batch
 from shardkeep._state.held import Held, HeldBranch, HeldOptimizer, HeldTensor, nodes_of
 from shardkeep._state.optimizers import STATE, unwrapped
 from shardkeep._torch_internals import version_of
@@ -44,13 +47,34 @@ class _Phase:
         self.free = threading.Event()
 
 
-class Staging:
-    """`gate` makes an optimizer's `step` call `hold_step`, and says if it could. Without one nothing is deferred."""
+class StagedPayload(StatePayload):
+    """A user's state, copied to host memory before it is written. Make it on the calling thread.
+
+    `gate` makes an optimizer's `step` call `hold_step`, and returns whether it could. Without it, nothing is deferred.
+    """
+
+    stage_phase = "stage"
 
     def __init__(
-        self, local_plan: LocalPlan, gate: Callable[[object], bool] | None, cap: int | None, world_size: int
+        self,
+        local_plan: LocalPlan,
+        options: SaveOptions,
+        gate: Callable[[object], bool] | None,
+        cap: int | None,
+        world_size: int,
     ) -> None:
-        self._local_plan, self._cap = local_plan, cap
+        super().__init__(local_plan)
+        self._encoded = local_plan.encode(world_size == 1)
+        options.files.freeze()
+        with gc_pause.paused():
+            if options.earlier:
+                self.guesses = guess_unchanged(local_plan)  # now, since the state's objects are soon dropped
+            self._divide(gate, cap, world_size)
+        self._copy_if_little()
+
+    def _divide(self, gate: Callable[[object], bool] | None, cap: int | None, world_size: int) -> None:
+        """Divide the tensors between the two phases."""
+        local_plan, self._cap = self.local_plan, cap
         self._grace = _GRACE + world_size / 1024
         optimizers = _gated_optimizers(local_plan, gate) if gate else []
         owned = [(p.key, tensor) for held in optimizers for group in held.groups for tensor, ps in group for p in ps]
@@ -74,8 +98,7 @@ class Staging:
         self._arena = Arena.take(cap)
         self._copying = 0
 
-    def copy_if_little(self) -> None:
-        """On the calling thread, before the save starts."""
+    def _copy_if_little(self) -> None:
         limit = _LITTLE + (0 if self._deferred else self._arena.share)
         self._copy_all(self._call, limit if self._cap is None else min(limit, self._cap), self._arena)
 
@@ -96,7 +119,7 @@ class Staging:
 
     def _arena_for_all(self) -> Arena:
         """Replicas that are copied for a late rank's sake go to memory that is neither pinned nor kept."""
-        held = sum(piece.nbytes for tensor in self._local_plan.tensors for piece in tensor.pieces)
+        held = sum(piece.nbytes for tensor in self.local_plan.tensors for piece in tensor.pieces)
         return self._arena if self._cap is not None or held <= self._arena.share + _LITTLE else Arena(pins=False)
 
     def _room(self) -> int | None:
@@ -106,7 +129,7 @@ class Staging:
         pieces = {id(piece): piece for held in phase.tensors for piece in held.pieces}
         if limit is None or sum(map(footprint, pieces.values())) <= limit:
             self._copying += 1
-            copies = arena.copy(list(pieces.values()), self._local_plan.fence)
+            copies = arena.copy(list(pieces.values()), self.local_plan.fence)
             self._copying -= 1
             by_source = dict(zip(pieces, copies, strict=True))
             for held in phase.tensors:
@@ -120,17 +143,16 @@ class Staging:
             self._changed, self._versions = list(dict.fromkeys(changed)), []
         phase.free.set()
 
-    def write(self, saving: Save, share_of: Callable[[], LocalWrites], options: SaveOptions) -> replica_check.Digests:
-        """On the save's thread, once the plan is known. Gives the hashes of the replicas."""
+    def stage(self, call: Collective, options: SaveOptions) -> Iterator[Batch]:
         with self._lock:
             self._planned = True
-        share, fence, room = share_of(), self._local_plan.fence, self._room()
-        saving.size = self._arena.share = sum(item.size for item in share.items)
+        share, fence, room = self.writes(call.rank), self.local_plan.fence, self._room()
+        self._arena.share = self.size
         staged: dict[_Phase, list[WriteItem]] = {self._call: [], self._step: []}
         streamed: dict[_Phase, list[WriteItem]] = {self._call: [], self._step: []}
         ready = []
         for item in share.items:
-            phase = self._phase_of(item.name.rpartition("[")[0])
+            phase = self._phase_of(item.key)
             if not isinstance(item.data, torch.Tensor) or phase.copied:
                 ready.append(item)
             elif room is None or footprint(item.data) <= room:
@@ -139,34 +161,29 @@ class Staging:
             else:
                 streamed[phase].append(item)
         to_reserve = _tensors(staged[self._call] + staged[self._step])
-        found: replica_check.Digests = {}
         for phase in (self._call, self._step):
             if staged[phase]:
-                ready += self._stage(saving.call, staged[phase], to_reserve)
+                ready += self._stage(call, staged[phase], to_reserve)
                 to_reserve = []
             since = time.monotonic()
-            for shard_id, digests in saving.hash_replicas(self._compared(share, phase), fence, options).items():
-                found.setdefault(shard_id, {}).update(digests)
-            if time.monotonic() - since > _SLOW_HASHING and not phase.free.is_set() and saving.call.rank == 0:
+            self._hash_replicas(call, self._compared(share, phase), options)
+            if time.monotonic() - since > _SLOW_HASHING and not phase.free.is_set() and call.rank == 0:
                 _say_hashing_is_slow()
             if streamed[phase]:
-                saving.lap("stage")
-                saving.write(streamed[phase], fence, options)  # what passes the cap goes straight to storage
+                yield Batch(streamed[phase], fence)  # what passes the cap goes straight to storage
             self._free(phase)
         if self._changed:
             raise StateError(
                 f"{some(self._changed, 4)} changed while being copied. With overlap=True, only optimizer.step() may "
                 "change parameters and optimizer state until the copy is done. Save without overlap."
             )
-        del share, staged, streamed
+        share = staged = streamed = item = None  # type: ignore[assignment]
         self._drop_sources()
-        saving.lap("stage")
-        saving.write(ready, fence, options)
-        return found
+        yield Batch(ready, fence)
 
     def _stage(self, call: Collective, items: list[WriteItem], to_reserve: list[torch.Tensor]) -> list[WriteItem]:
         self._copying += 1
-        copies = call.run(partial(_copy, self._arena, to_reserve, _tensors(items), self._local_plan.fence), "copying")
+        copies = call.run(partial(_copy, self._arena, to_reserve, _tensors(items), self.local_plan.fence), "copying")
         self._copying -= 1
         return [item._replace(data=copy) for item, copy in zip(items, copies, strict=True)]
 
@@ -182,10 +199,10 @@ class Staging:
 
     def _drop_sources(self) -> None:
         """By hand, since Python's collector may be off. A tensor that the caller drops must not outlive its copy."""
-        capture = self._local_plan.capture
-        for held in (*self._local_plan.tensors, *capture.tensors):
+        capture = self.local_plan.capture
+        for held in (*self.local_plan.tensors, *capture.tensors):
             held.obj, held.pieces = None, []
-        self._local_plan.flat.entries.clear()
+        self.local_plan.flat.entries.clear()
         self._versions = []
         vars(capture).clear()
         capture.tensors = []

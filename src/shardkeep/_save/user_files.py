@@ -16,6 +16,7 @@ from shardkeep._errors import CheckpointError, name_ranks
 from shardkeep._formats.native.manifest import is_safe_name
 from shardkeep._io.block_writes import write_bytes
 from shardkeep._io.buffer_pool import REQUEST
+from shardkeep._io.file_copy import sync_folders
 from shardkeep._io.stored_file import UserFile
 from shardkeep._storage.base import Writer
 from shardkeep._storage.directory import Directory
@@ -30,7 +31,7 @@ _Copiers = dict[str, tuple[list[int], list[int]]]
 
 
 class UserFiles:
-    def __init__(self, files: Any) -> None:
+    def __init__(self, files: Any = None) -> None:
         if files is not None and not isinstance(files, Mapping):
             raise CheckpointError(
                 f"files takes a dict from names to paths, such as {{'vocab.txt': path}}, not {files!r}."
@@ -129,8 +130,7 @@ class UserFiles:
 
 def _finish(writer: Writer, directory: Directory, name: str) -> None:
     writer.finish()
-    for folder in keys.lineage(keys.parent(name)):
-        directory.sync(folder)
+    sync_folders(directory, name)
 
 
 def _choose_copiers(ranks: list[tuple[int, list[str]]]) -> _Copiers:

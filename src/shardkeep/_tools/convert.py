@@ -14,6 +14,10 @@ from shardkeep._errors import CheckpointError
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.registry import FORMATS, Paths, open_source, resolve
 from shardkeep._mapping.mapped_tensors import FLOATS
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import ConvertedPayload
+from shardkeep._save.pipeline import Save
+from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._storage.posix import PosixDirectory
@@ -85,8 +89,11 @@ def convert(
         )
 
     def write(directory: Directory) -> ConvertReport:
-        job = Conversion(source, directory, target.location, key, cast, shard_size)
-        resolve(writer)(job)
+        job = Conversion(source, directory, key, cast, shard_size)
+        if converted := resolve(writer)(job):
+            options = SaveOptions(directory, files=UserFiles(source.local_files), clean_up_timeout=DEFAULT_TIMEOUT)
+            with Save(inner := Collective("convert", DEFAULT_TIMEOUT)) as saving, inner:
+                saving.run(ConvertedPayload(converted, target.label), options)
         return ConvertReport(target.location, job.reader.tensors, job.reader.total, job.flags)
 
     # The directory is renamed or removed on this thread, so that it happens after Ctrl-C too.

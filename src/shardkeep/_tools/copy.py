@@ -8,7 +8,9 @@ from shardkeep import _progress as progress
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._formats.native.reader import NativeSource, require_native
 from shardkeep._formats.registry import Paths, open_source
-from shardkeep._save.checkpoint_copy import duplicate
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import CopyPayload
+from shardkeep._save.pipeline import Save
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, directory_at
 
@@ -42,9 +44,12 @@ def gather_from_ranks(source: Path, target: Path) -> GatherReport | None:
         return report
 
 
-def _copy(call: Collective, source: NativeSource, target: Directory) -> GatherReport:
-    size = sum(source.manifest.sizes().values())
-    with progress.reporting_to(call.progress):
+def _copy(outer: Collective, source: NativeSource, target: Directory) -> GatherReport:
+    def copy() -> GatherReport:
+        size = sum(source.manifest.sizes().values())
         progress.expect(size)
-    copied = call.run(lambda: duplicate(source, target), f"copying to {target.location}")
-    return GatherReport(target.location, size, copied)
+        with Save(call := Collective("copy", DEFAULT_TIMEOUT)) as saving, call:
+            saving.run(CopyPayload(source), SaveOptions(target, overwrite=True, resume=True))
+        return GatherReport(target.location, size, saving.copied_bytes)
+
+    return outer.run(copy, f"copying to {target.location}")

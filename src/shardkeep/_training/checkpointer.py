@@ -15,12 +15,13 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from shardkeep._api.load import check_share_reads, load_from
-from shardkeep._api.save import check_staging_bytes, save_options, warm_staging
+from shardkeep._api.save import check_staging_bytes, warm_staging
 from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group, side_channel
 from shardkeep._errors import CheckpointError, check_count, log, some
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.incremental import SavedFiles
-from shardkeep._save.pipeline import SaveOptions
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.user_files import UserFiles
 from shardkeep._state.options import LoadOptions
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
@@ -103,7 +104,7 @@ class Checkpointer:
             self._tiers.insert(0, Tier(directory_at(local_dir, storage_options, timeout), Retention(local_keep_last)))
             if len({os.path.realpath(tier.root.location) for tier in self._tiers}) == 1:
                 raise CheckpointError("local_dir and root are the same directory. Give each tier its own.")
-        save_options(self._root.root, True, files, replicas, check_replicas)
+        SaveOptions(self._root.root, True, UserFiles(files), replicas)  # checks them
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
         if on_save is not None and not callable(on_save):
@@ -149,14 +150,14 @@ class Checkpointer:
         folder = series.tier.folder(number or 0)
         hooks = StepHooks(series, number or 0, since)
         if series.tier is not self._root and series.uploads is None:
-            channel, link = side_channel(self._group), series.memory is not None
+            channel, link = side_channel(self._group), series.saved_files is not None
             series.uploads = Uploads(series.tier, self._root, self._upload_every, channel, self._timeout, link)
 
         def options() -> SaveOptions:
             _checked_step(step)
-            chosen = save_options(folder, True, self._files, self._replicas, self._check_replicas)
+            chosen = SaveOptions(folder, True, UserFiles(self._files), self._replicas, self._check_replicas)
             chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
-            chosen.earlier = series.memory
+            chosen.earlier = series.saved_files
             return chosen
 
         call = open_collective("save", folder.location, self._timeout, self._group, number)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardkeep._errors import log
-from shardkeep._save.async_save import Hooks
 from shardkeep._save.incremental import SavedFiles
-from shardkeep._save.pipeline import Save, SaveOptions, SaveReport
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.pipeline import Hooks, Save, SaveReport
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 from shardkeep._training.uploads import Uploads
@@ -39,15 +39,15 @@ class Series:
 
     tier: Tier
     on_save: Callable[[SaveMetrics], object] | None
-    memory: SavedFiles | None  # None if unchanged tensors are stored again
+    saved_files: SavedFiles | None  # None if unchanged tensors are stored again
     uploads: Uploads | None = None
     not_before: float = 0.0  # the latest commit that a restore saw in any tier
 
     def note_restore(self, latest_commit: float) -> None:
         """A restore may meet damage, which later steps must not inherit through links."""
         self.not_before = latest_commit
-        if self.memory:
-            self.memory.files = []
+        if self.saved_files:
+            self.saved_files.files = []
         if self.uploads:
             self.uploads.forget_files()
 
@@ -74,16 +74,14 @@ class StepHooks(Hooks):
     def after_commit(self, saving: Save) -> None:
         self._seconds = time.monotonic() - self._since
         series, verdict = self.series, saving.verdict
-        if saving.reuse:
-            series.memory = saving.reuse.memory
+        series.saved_files = saving.saved_files
         metric, serial = verdict.notes.get("metric"), verdict.notes["serial"]
         new = Step(self._step, verdict.committed_at, saving.folder.save_id, metric, serial=serial)
         steps = merge([self._steps, [new]])
         pinned = series.uploads.committed(saving.call, steps) if series.uploads else ()
         series.tier.prune(saving.call, saving.folder.leads, steps, pinned)
 
-    def ended(self, saving: Save, report: SaveReport | None) -> None:
-        saving.reuse = None  # a handle that the caller keeps must not keep a record of every tensor
+    def after_async(self, saving: Save, report: SaveReport | None) -> None:
         if report is None:
             self.series.tier.failed.add(saving.save_id)
             return

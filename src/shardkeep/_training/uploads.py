@@ -17,8 +17,10 @@ from shardkeep._comm.collective import Collective
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
+from shardkeep._load.opening import open_manifest
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import Uploaded, UploadPayload
 from shardkeep._save.pipeline import Save
-from shardkeep._save.upload import Uploaded, upload
 from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 
@@ -179,10 +181,11 @@ class Uploads:
             after = merge([steps, [due]])
             if due not in after or due.step in root.expired(after):
                 return
-        source, target = self._local.folder(due.step), root.folder(due.step)
+        (source, _), target = open_manifest(call, self._local.folder(due.step)), root.folder(due.step)
         known = self._uploaded
-        manifest, uploaded = upload(saving, source, target, known)
-        self._uploaded = uploaded if self._link and known is self._uploaded else {}
+        manifest, payload = source.manifest, UploadPayload(source, known)
+        saving.run(payload, SaveOptions(target, overwrite=True))
+        self._uploaded = payload.uploaded if self._link and known is self._uploaded else {}
         new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
         root.prune(call, saving.folder.leads, merge([[each for each in steps if each.step != due.step], [new]]))
         if call.rank == 0:

@@ -16,7 +16,9 @@ from shardkeep._formats.native.reader import require_native
 from shardkeep._formats.registry import open_source
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.pipeline import Save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.base import ALIGN
 from shardkeep._storage.paths import Path, directory_at
@@ -33,10 +35,10 @@ def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
     require_native(source, "is only read. Convert it first.")
     state = dict.fromkeys([*catalog.common, *objects]) | _file_backed(tensors, None if "://" in str(path) else path)
     files = load(state, path, collective=False).files
-    options = SaveOptions(directory_at(path), UserFiles(files), overwrite=True, notes={NOTE: catalog.note})
+    options = SaveOptions(directory_at(path), overwrite=True, files=UserFiles(files), notes={NOTE: catalog.note})
     call = Collective("save", DEFAULT_TIMEOUT)
     with Save(call) as saving, call:
-        saving.run(LocalPlan(state), options)
+        saving.run(StatePayload(LocalPlan(state)), options)
 
 
 def _file_backed(nodes: dict[str, Tensor], directory: Path | None) -> dict[str, torch.Tensor]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._comm.process_groups import open_collective, resolve_group
-from shardkeep._save.async_save import Hooks, PendingSave, start_async, wait_for_pending
+from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.pipeline import Save, SaveOptions
-from shardkeep._save.user_files import UserFiles
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
+from shardkeep._save.pipeline import Hooks, Save
 from shardkeep._storage.paths import Path, directory_at
 from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
@@ -25,7 +26,7 @@ class Saving(Hooks):
     def _options(self) -> SaveOptions:
         directory = directory_at(self.path)
         notes = self._notes | ({RUN_NOTE: Tracking.run} if self.tracking.is_in_loop else {})
-        return SaveOptions(directory, UserFiles(None), overwrite=True, check_replicas=False, notes=notes)
+        return SaveOptions(directory, overwrite=True, check_replicas=False, notes=notes)
 
     def _open_call(self) -> Collective:
         wait_for_pending()
@@ -33,9 +34,8 @@ class Saving(Hooks):
 
     def run(self) -> None:
         call = self._open_call()
-        with Save(call) as saving, call:
-            saving.run(LocalPlan(self._state), self._options())
-            self.after_commit(saving)
+        with Save(call, self) as saving, call:
+            saving.run(StatePayload(LocalPlan(self._state)), self._options())
         self.tracking.after_blocking_save()
 
     def start(self) -> PendingSave:

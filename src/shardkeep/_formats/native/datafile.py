@@ -16,7 +16,7 @@ from shardkeep._core.dtypes import SAFETENSORS_NAME
 from shardkeep._core.tree import Count
 from shardkeep._errors import DamageError
 from shardkeep._formats.native.manifest import DataFile
-from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.block_reads import BlockRange, ReadRequest, merge
 from shardkeep._io.buffer_pool import REQUEST
 from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile, read_exactly
@@ -123,9 +123,3 @@ def whole_file(file: StoredFile, index: Index, block_size: int) -> list[ReadRequ
         key = key_of_entry(name)
         ranges += [BlockRange(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
     return merge(ranges)
-
-
-def check_data_file(file: StoredFile, record: DataFile, block_size: int) -> None:
-    """Raise `DamageError` unless the header, the table and every block match their hashes."""
-    index = read_index(file, record, block_size)
-    run_reads(whole_file(file, index, block_size), lambda request, buffer: None)

@@ -14,12 +14,12 @@ from shardkeep._core import keys
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import Branch, Count, Layout, RankLocal, Tensor, Tree, Value
 from shardkeep._errors import CheckpointError, DamageError, some
+from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._io.stored_file import UserFile
 
 VERSION = 1
 FEATURES: frozenset[str] = frozenset()
 HASH = "xxh3_64"
-BLOCK_SIZE = 1 << 20
 MAX_BYTES = 256 << 20
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_RANKS = 1 << 20

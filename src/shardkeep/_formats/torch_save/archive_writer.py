@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from shardkeep._io.block_writes import Part
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
-from shardkeep._tools.output_directory import Part
 from shardkeep._torch_internals import tensor_rebuilder
 
 ALIGNMENT = 64

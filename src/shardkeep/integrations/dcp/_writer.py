@@ -10,11 +10,12 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from shardkeep._api.save import save_options
 from shardkeep._comm.process_groups import check_timeout
 from shardkeep._errors import CheckpointError
 from shardkeep._formats.native.reader import THROUGH_DCP
 from shardkeep._save.async_save import wait_for_pending
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.payloads import StatePayload
 from shardkeep._save.pipeline import Save
 from shardkeep._storage.paths import StorageOptions, directory_at
 from shardkeep.integrations.dcp import _rendezvous
@@ -76,10 +77,10 @@ class ShardkeepWriter(StorageWriter):
         with _rendezvous.new_call("save", self._timeout) as call, Save(call) as saving, call:
             directory = directory_at(self._path, self._storage_options, self._timeout)
             # DCP has left each replica to one rank, so there are none to compare.
-            options = save_options(directory, self._overwrite, None, self._replicas, False)
+            options = SaveOptions(directory, self._overwrite, replicas=self._replicas, check_replicas=False)
             options.notes[THROUGH_DCP] = True
             local_plan, results = local_plan_of(plan, planner)
-            saving.run(local_plan, options)
+            saving.run(StatePayload(local_plan), options)
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done

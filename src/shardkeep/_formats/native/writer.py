@@ -1,0 +1,97 @@
+"""Write the data files of shardkeep's format. The save pipeline adds the manifest."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import xxhash
+
+from shardkeep._core import gc_pause
+from shardkeep._core.boxes import Box, whole
+from shardkeep._formats.native import datafile
+from shardkeep._formats.native.manifest import MAX_HEADER_BYTES, DataFile
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._io.block_reads import ReadRequest, fetch
+from shardkeep._io.block_writes import Creator, Data, Part, write_parts
+from shardkeep._io.buffer_pool import borrowed_buffer
+from shardkeep._io.device_copy import Fence, copy_memory
+from shardkeep._io.source import BLOCK_SIZE
+from shardkeep._storage import buffers
+from shardkeep._storage.base import ALIGN
+
+
+class WriteItem(NamedTuple):
+    """A box of a tensor, or an encoded value, that becomes the entry `name` of a data file."""
+
+    key: str
+    box: Box
+    name: str
+    dtype: str
+    size: int
+    data: Data
+
+    @classmethod
+    def of_box(cls, key: str, box: Box, dtype: str, size: int, data: Data) -> WriteItem:
+        return cls(key, box, f"{key}{box}", dtype, size, data)
+
+    @classmethod
+    def of_value(cls, key: str, encoded: bytes) -> WriteItem:
+        return cls(key, whole((len(encoded),)), datafile.value_entry(key), "uint8", len(encoded), encoded)
+
+    @classmethod
+    def of_rank_tree(cls, encoded: bytes) -> WriteItem:
+        return cls.of_value("", encoded)._replace(name=datafile.RANK_TREE)
+
+
+def file_name(save_id: str, rank: int, number: int) -> str:
+    return f"{save_id}/rank-{rank:05d}-{number}.safetensors"
+
+
+@gc_pause.paused()
+def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
+    """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
+    files: list[list[WriteItem]] = []
+    room = 0
+    for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
+        cost = 6 * len(item.name) + 21 * len(item.box.shape) + 128  # the most that JSON can make of it
+        if cost > room:
+            files.append([])
+            room = MAX_HEADER_BYTES - 2 * ALIGN
+        files[-1].append(item)
+        room -= cost
+    return files
+
+
+def write_file(
+    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence | None
+) -> tuple[DataFile, array[int]]:
+    """Write and sync one data file, and return its record and the hashes of its blocks."""
+    with gc_pause.paused():
+        header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
+    hashes = write_parts(directory, name, items, fence=fence, header=header, hashed=True)
+    table = hashes.tobytes()
+    size = len(header) + sum(item.size for item in items) + len(table)
+    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table))), hashes
+
+
+def copy_data_file(source: NativeSource, record: DataFile, target: Creator, name: str) -> None:
+    """Copy a data file byte for byte. Each block is verified before it is written."""
+    index, file = source.index(record), source.file(record.name)
+    try:
+        parts = [Part.of_bytes(file.attempt(lambda reader, where: datafile.read_header(reader, record, where)))]
+        start = record.header_size
+        for request in datafile.whole_file(file, index, source.manifest.block_size):
+            parts.append(Part(request.stop - start, partial(_fill_from, request, start)))
+            start = request.stop
+        write_parts(target, name, [*parts, Part.of_bytes(array("Q", index.hashes).tobytes())])
+    finally:
+        file.release()
+
+
+def _fill_from(request: ReadRequest, start: int, offset: int, target: memoryview) -> None:
+    with borrowed_buffer() as buffer:
+        fetch(request, buffer)
+        copy_memory(buffers.address_of(target), buffer.address + start + offset - request.base, len(target))
