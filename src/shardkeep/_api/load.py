@@ -20,7 +20,6 @@ from shardkeep._io.stored_file import check_user_file
 from shardkeep._io.tensor_reads import Reads
 from shardkeep._load.opening import open_manifest, open_together
 from shardkeep._load.pipeline import Load, LoadReport
-from shardkeep._mapping.mapping import Saved
 from shardkeep._mapping.rename import Rename
 from shardkeep._save.async_save import wait_for_pending
 from shardkeep._state.build import Builder
@@ -124,7 +123,7 @@ def read(
 
 
 def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any]:
-    builder = Builder(Saved(source), Classes())
+    builder = Builder(source, Classes())
     tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
     Reads(source, builder.read_items).run(Fence())
     if buffers := [repr(key) for key in builder.differing_buffers]:

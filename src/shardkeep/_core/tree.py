@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -82,28 +82,6 @@ class Unsaved(_Node, tag="unsaved", frozen=True):
 
 Node = Branch | Tensor | Value | RankLocal | Unsaved
 Tree = dict[str, Node]
-
-
-class SavedTree(Protocol):
-    """What a checkpoint holds, short of the bytes of its tensors."""
-
-    @property
-    def location(self) -> str: ...
-
-    @property
-    def tree(self) -> Tree: ...
-
-    @property
-    def world_size(self) -> int: ...
-
-    def rank_tree(self, rank: int) -> Tree:
-        """The subtrees that `rank` kept for itself."""
-
-    def value(self, key: str, node: Value) -> bytes:
-        """A Python value, encoded."""
-
-    def shard_count(self, node: Tensor) -> int:
-        """The number of distinct boxes that the ranks held of a tensor."""
 
 
 class Layout(Struct, gc=False):

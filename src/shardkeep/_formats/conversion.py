@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ from shardkeep._errors import StateError, log, some
 from shardkeep._formats.registry import TOKENIZER_FOLDER
 from shardkeep._io.file_copy import write_small_file
 from shardkeep._io.source import Source
+from shardkeep._io.torch_dtypes import torch_dtype
 from shardkeep._mapping.families import EMBEDDING
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
-from shardkeep._mapping.mapping import Saved
+from shardkeep._mapping.mapped_tensors import MappedTensor, SavedTensor
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes, Record
@@ -32,9 +33,9 @@ class LazyState(Builder):
     """Tied tensors are one `View`. State that differs by rank is given as `read` gives it."""
 
     def __init__(self, source: Source, dtype: str | None) -> None:
-        super().__init__(Saved(source), Classes())
+        super().__init__(source, Classes())
         self._source, self.dtype = source, dtype
-        self._views: dict[tuple[str, int], MappedTensor] = {}
+        self._views: dict[MappedTensor, MappedTensor] = {}
 
     def find(self, name: str | None) -> str:
         """The key of the container that `name` spells, with `/` or `.` between its parts."""
@@ -59,13 +60,12 @@ class LazyState(Builder):
         return built
 
     def _tensor(self, key: str, node: Tensor) -> MappedTensor:
-        twin = self._source.tree[node.same_as] if node.same_as else node
-        assert isinstance(twin, Tensor)
-        identity = node.same_as or key, twin.rank
-        if identity not in self._views:
-            counts_steps = not twin.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 has no 257
-            self._views[identity] = MappedTensor.of(identity[0], twin, None if counts_steps else self.dtype)
-        return self._views[identity]
+        (stored,) = self.saved.tensor(key, node).saved()
+        torch_dtype(key, node.dtype)
+        if stored not in self._views:
+            counts_steps = not node.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 has no 257
+            self._views[stored] = SavedTensor(stored.key, stored.node, None if counts_steps else self.dtype)
+        return self._views[stored]
 
     def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
         if node.type == "optimizer":
@@ -138,7 +138,7 @@ class Conversion:
     flags: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self.state, self.reader = LazyState(self.source, self.dtype), Reader(self.source)
+        self.state, self.reader = LazyState(self.source, self.dtype), TensorReader(self.source)
         self.root = self.state.find(self.key)
 
     @property
@@ -178,7 +178,7 @@ class Conversion:
             raise StateError(f"{self.source.location} has no 'model'. Give one of these keys: {some(containers)}.")
         return keys.ROOT
 
-    def add_files(self, extras: Mapping[str, str | bytes]) -> None:
+    def add_files(self, extras: dict[str, str] | dict[str, str | bytes]) -> None:
         for name, contents in extras.items():
             if self.directory.size(name) is not None:
                 raise StateError(f"The saved file {name!r} has a name that this format needs for itself.")

@@ -15,7 +15,7 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._core import keys
-from shardkeep._core.boxes import Box, Shape, flat_boxes, flat_span, intersect, split_box, whole
+from shardkeep._core.boxes import Box, Shape, flat_boxes, intersect, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tiling import Tiling
 from shardkeep._core.tree import Branch, Tensor
@@ -33,7 +33,8 @@ from shardkeep._io.buffer_pool import THREADS, run_jobs
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
 from shardkeep._storage.directory import Directory
@@ -301,7 +302,7 @@ def _is_walked(value: Any) -> bool:
 
 
 def write_entries(
-    directory: Directory, entries: dict[str, Any], values: ValuePickler, reader: Reader, extras: dict[str, Any]
+    directory: Directory, entries: dict[str, Any], values: ValuePickler, reader: TensorReader, extras: dict[str, Any]
 ) -> None:
     from torch.distributed.checkpoint import metadata as dcp
 
@@ -345,4 +346,4 @@ def _split_into_chunks(view: MappedTensor) -> Iterator[tuple[Box, MappedTensor]]
     if not view.numel:
         yield everything, view
     for box in split_box(everything, _CHUNK_BYTES // ITEMSIZE[view.dtype]):
-        yield box, MappedTensor(view.dtype, box.shape, view.between(*flat_span(box, everything)))
+        yield box, view.sliced(box)

@@ -22,8 +22,9 @@ from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
 from shardkeep._mapping.families import EMBEDDING, HEAD
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.model_config import is_plain_json, parse_json, read_config
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._storage.directory import Directory
 
 _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
@@ -137,7 +138,9 @@ def _as_json(document: dict[str, Any]) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _write_tensors(directory: Directory, tensors: dict[str, MappedTensor], shard_size: int, reader: Reader) -> None:
+def _write_tensors(
+    directory: Directory, tensors: dict[str, MappedTensor], shard_size: int, reader: TensorReader
+) -> None:
     """A tensor is never split, so one that is larger than `shard_size` gets a file to itself."""
     shards: list[dict[str, MappedTensor]] = []
     room = 0
@@ -164,7 +167,7 @@ def _write_tensors(directory: Directory, tensors: dict[str, MappedTensor], shard
     write_parts(directory, "model.safetensors.index.json", [Part.of_bytes(index)])
 
 
-def _write_shard(directory: Directory, file: str, tensors: dict[str, MappedTensor], reader: Reader) -> None:
+def _write_shard(directory: Directory, file: str, tensors: dict[str, MappedTensor], reader: TensorReader) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     parts, at = [], 0
     for name, view in sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype]):  # keeps each aligned

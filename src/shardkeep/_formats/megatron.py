@@ -28,8 +28,9 @@ from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
 from shardkeep._mapping.architecture import unrestored_flags
 from shardkeep._mapping.families import OBJECT_KEY
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.model_config import read_config
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._storage.directory import Directory
 
 MARKER = "metadata.json"
@@ -163,7 +164,7 @@ def write(job: Conversion) -> None:
 
 
 def _write_state(
-    directory: Directory, state: dict[Any, Any], reader: Reader, noted: set[str], *, nested_is_common: bool
+    directory: Directory, state: dict[Any, Any], reader: TensorReader, noted: set[str], *, nested_is_common: bool
 ) -> None:
     """Tensors and objects at the top are sharded entries, but for the keys that are `noted` as common state."""
     entries: dict[str, Any] = {}

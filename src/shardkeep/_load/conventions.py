@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 import torch
 
 from shardkeep._core import keys
-from shardkeep._core.boxes import Box
-from shardkeep._core.tree import Branch, Node, Tensor, Tree, Value, children_of
+from shardkeep._core.boxes import whole
+from shardkeep._core.tree import Branch, Tensor, Tree, Value
 from shardkeep._errors import StateError
-from shardkeep._io.source import Chunk, Source
-from shardkeep._mapping.mapping import Saved
+from shardkeep._io.device_copy import Fence
+from shardkeep._io.source import Source
+from shardkeep._io.tensor_reads import Reads
+from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.rename import Rename, Renamer
 from shardkeep._state import values
+from shardkeep._state.build import allocate
 from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Ties
 from shardkeep._state.held import HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldTensor, leaves_of, nodes_of
@@ -25,94 +26,45 @@ from shardkeep._state.records import Classes
 _PARAM_GROUPS = "param_groups"
 
 
-class Fitted:
-    """A source with some entries under other keys. Ranks with different targets arrange it differently."""
+def fit(source: Source, capture: Capture, rename: Rename | None) -> Source | Mapping:
+    """Return `source` with its entries under the keys that a target has for them, before any `rename`."""
+    return _Fitter(source).fit(capture, rename) if any(source.conventions) else source
 
-    def __init__(self, base: Source, read_whole: Callable[[str, Tensor], torch.Tensor]) -> None:
-        self.base, self.location, self.world_size = base, base.location, base.world_size
-        self._read_whole = read_whole
-        self.tree: Tree = dict(base.tree)
-        self._origins: dict[str, str] = {}
-        self._made: dict[str, bytes] = {}
 
-    def origin(self, key: str) -> str:
-        return self._origins.get(key, key)
+class _Fitter:
+    """Each step stacks a mapping on the last. `saved` is always a preview of the entries after the user's rename."""
 
-    def rank_tree(self, rank: int) -> Tree:
-        return {}
+    def __init__(self, source: Source) -> None:
+        self._mapping = Mapping(source)
 
-    def value(self, key: str, node: Value) -> bytes:
-        return self._made[key] if key in self._made else self.base.value(self.origin(key), node)
+    @property
+    def _tree(self) -> Tree:
+        return self._mapping.tree
 
-    def shard_count(self, node: Tensor) -> int:
-        return self.base.shard_count(node)
-
-    def _stored(self, key: str, node: Tensor) -> tuple[str, Tensor]:
-        key = self.origin(node.same_as or key)
-        stored = self.base.tree[key]
-        assert isinstance(stored, Tensor)
-        return key, stored
-
-    def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
-        return self.base.chunks(*self._stored(key, node), box)
-
-    def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
-        self.base.look_up([(*self._stored(key, node), box) for key, node, box in boxes])
-
-    def close(self) -> None:
-        self.base.close()
-
-    def fit(self, capture: Capture, rename: Rename | None) -> Fitted:
-        held = list(nodes_of(capture.root))
+    def fit(self, capture: Capture, rename: Rename | None) -> Mapping:
+        held, conventions = list(nodes_of(capture.root)), self._mapping.source.conventions
         new_key = None if rename is None else Renamer(rename, {node.key for node in held})
-        if self.base.conventions.bare_weights:
-            self._mount(capture, Saved(self, new_key))
-        if self.base.conventions.flat_names:
-            self._match_flat_names(capture, Saved(self, new_key))
-        saved = Saved(self, new_key)
+        if conventions.bare_weights:
+            self._mount(capture, Mapping(self._mapping, new_key))
+        if conventions.flat_names:
+            self._match_flat_names(capture, Mapping(self._mapping, new_key))
+        saved = Mapping(self._mapping, new_key)
         for node in held:
-            if isinstance(node, HeldOptimizer) and node.state is None:
+            if conventions.torch_optimizers and isinstance(node, HeldOptimizer) and node.state is None:
                 self._name_optimizer(node, saved)
-        if self.base.conventions.drops_ties:
+        if conventions.drops_ties:
             self._tie([node for node in held if isinstance(node, HeldTensor)], saved)
-        return self
+        return self._mapping
 
     def _move(self, moves: dict[str, str]) -> None:
-        """Give new keys to some entries and to all below them. Containers that this empties are dropped."""
-        new_keys: dict[str, str] = {}
-        for key in self.tree:
-            if key in moves:
-                new_keys[key] = moves[key]
-            elif key and keys.parent(key) in new_keys:
-                new_keys[key] = keys.join(new_keys[keys.parent(key)], keys.last(key))
-        old, self.tree = self.tree, {keys.ROOT: Branch("dict")}
-        origins, made, filled = dict(self._origins), dict(self._made), children_of(old)
-        for key, node in old.items():
-            new = new_keys.get(key, key)
-            if isinstance(node, Tensor) and node.same_as in new_keys:
-                node = msgspec.structs.replace(node, same_as=new_keys[node.same_as or ""])
-            if new != key:
-                self._origins[new] = origins.get(key, key)
-                if key in made:
-                    self._made[new] = made[key]
-            self._put(new, node)
-        left = children_of(self.tree)
-        for key in reversed(list(self.tree)):
-            if key and key in filled and not left.get(key):
-                del self.tree[key]
-                left[keys.parent(key)].remove(key)
+        self._mapping = self._mapping.moved(moves)
 
-    def _put(self, key: str, node: Node) -> None:
-        if key and keys.parent(key) not in self.tree:
-            self._put(keys.parent(key), Branch("dict"))
-        self.tree[key] = node
-
-    def _mount(self, capture: Capture, saved: Saved) -> None:
+    def _mount(self, capture: Capture, saved: Mapping) -> None:
         """A file of bare weights belongs to the target's model."""
         if not isinstance(capture.root, HeldBranch):
             return
         children = capture.root.children
-        if any(isinstance(node, Branch) for key, node in saved.nodes.items() if key and "_extra_state" not in key):
+        if any(isinstance(node, Branch) for key, node in saved.tree.items() if key and "_extra_state" not in key):
             return
         modules = [
             name
@@ -120,19 +72,19 @@ class Fitted:
             if isinstance(held, HeldParts) or (isinstance(held, HeldObject) and isinstance(held.obj, torch.nn.Module))
         ]
         name = "model" if "model" in children else modules[0] if len(modules) == 1 else None
-        if name is not None and name not in saved.nodes:
-            self._move({key: keys.join(name, key) for key in self.tree if key and "/" not in key})
+        if name is not None and name not in saved.tree:
+            self._move({key: keys.join(name, key) for key in self._tree if key and "/" not in key})
 
-    def _match_flat_names(self, capture: Capture, saved: Saved) -> None:
+    def _match_flat_names(self, capture: Capture, saved: Mapping) -> None:
         """DCP knows an entry by its dotted name alone, and turns every dict key into a string."""
         wanted = {held.key for held in leaves_of(capture.root)}
-        absent = {_flat_name(key): key for key in wanted if key not in saved.nodes}
-        spare = (key for key, node in saved.nodes.items() if key not in wanted and not isinstance(node, Branch))
+        absent = {_flat_name(key): key for key in wanted if key not in saved.tree}
+        spare = (key for key, node in saved.tree.items() if key not in wanted and not isinstance(node, Branch))
         moves = {key: absent[_flat_name(key)] for key in spare if _flat_name(key) in absent} if absent else {}
-        if moves := {old: new for old, new in moves.items() if saved.origin(old) == old and new not in self.tree}:
+        if moves := {old: new for old, new in moves.items() if saved.origin(old) == old and new not in self._tree}:
             self._move(moves)
 
-    def _tie(self, tensors: list[HeldTensor], saved: Saved) -> None:
+    def _tie(self, tensors: list[HeldTensor], saved: Mapping) -> None:
         """Of weights that share their memory, safetensors stores one."""
         ties = Ties()
         groups: dict[int, list[HeldTensor]] = {}
@@ -140,30 +92,30 @@ class Fitted:
             first = (ties.earlier(held) if held.pieces else None) or held
             groups.setdefault(id(first.obj), []).append(held)
         for group in groups.values():
-            stored = next((held.key for held in group if isinstance(saved.nodes.get(held.key), Tensor)), None)
+            stored = next((held.key for held in group if isinstance(saved.tree.get(held.key), Tensor)), None)
             if stored is None:
                 continue
-            node = saved.nodes[stored]
+            node = saved.tree[stored]
             assert isinstance(node, Tensor)
             for held in group:
-                if held.key not in saved.nodes and held.key not in self.tree:
-                    self._put(held.key, Tensor(node.dtype, node.shape, same_as=saved.origin(stored)))
+                if held.key not in saved.tree and held.key not in self._tree:
+                    self._mapping.put_tensor(held.key, saved.tensor(stored, node))
 
-    def _name_optimizer(self, held: HeldOptimizer, saved: Saved) -> None:
+    def _name_optimizer(self, held: HeldOptimizer, saved: Mapping) -> None:
         """From torch's `state` and `param_groups`, by number or by name, to state by parameter key."""
         key = saved.origin(held.key)
         groups_key, state_key = keys.join(key, _PARAM_GROUPS), keys.join(key, STATE)
-        is_flat = groups_key not in self.tree and self._unflatten(key)
-        if groups_key not in self.tree:
+        is_flat = groups_key not in self._tree and self._unflatten(key)
+        if groups_key not in self._tree:
             return
-        children = children_of(self.tree)
-        groups = self._build(groups_key, children)
+        state_keys = self._mapping.children(state_key)
+        groups = self._build(groups_key)
         if is_flat:
             groups = [{**options, "params": [name]} for name, options in groups.items()]
         if type(groups) is not list or not all(type(g) is dict and type(g.get("params")) is list for g in groups):
             return
         names = self._parameter_names(held, saved, [group["params"] for group in groups])
-        entries = {keys.last(child).strip("'"): child for child in children.get(state_key, ())}
+        entries = {keys.last(child).strip("'"): child for child in state_keys}
         moves, made = {}, {}
         members = ((index, each) for index, group in enumerate(held.groups) for _, found in group for each in found)
         positions = {name_of(saved.origin(parameter.key)): index for index, parameter in members}
@@ -177,18 +129,18 @@ class Fitted:
                     made[f"{keys.join(key, GROUPS)}/{name}"] = encoded
                 if parameter in names and (entry := entries.get(keys.component(parameter).strip("'"))):
                     moves[entry] = keys.join(state_key, names[parameter][0])
-        self.tree = {each: node for each, node in self.tree.items() if not keys.is_under(each, groups_key)}
+        self._mapping.remove(groups_key)
         self._move(moves)
-        self._put(key, Branch("optimizer"))
+        self._mapping.put(key, Branch("optimizer"))
         for part in (STATE, GROUPS):
-            self._put(keys.join(key, part), Branch("dict"))
-        self.tree |= dict.fromkeys(made, Value())
-        self._made |= made
+            self._mapping.put(keys.join(key, part), Branch("dict"))
+        for member, encoded in made.items():
+            self._mapping.put_value(member, encoded)
 
     def _unflatten(self, key: str) -> bool:
         """DCP can flatten an optimizer to `state.<parameter>.<slot>` and `param_groups.<parameter>.<option>`."""
         moves = {}
-        for child in children_of(self.tree).get(key, ()):
+        for child in self._mapping.children(key):
             part, _, rest = keys.last(child).partition(".")
             parameter, _, field = rest.rpartition(".")
             if part in (STATE, _PARAM_GROUPS) and parameter:
@@ -197,7 +149,7 @@ class Fitted:
             self._move(moves)
         return bool(moves)
 
-    def _parameter_names(self, held: HeldOptimizer, saved: Saved, listed: list[list[Any]]) -> dict[Any, list[str]]:
+    def _parameter_names(self, held: HeldOptimizer, saved: Mapping, listed: list[list[Any]]) -> dict[Any, list[str]]:
         """Our names for each of the saved optimizer's parameters. A tied one has several."""
         flat = [parameter for group in listed for parameter in group]
         origins = [[saved.origin(p.key) for p in parameters] for group in held.groups for _, parameters in group]
@@ -222,14 +174,14 @@ class Fitted:
                     names[name] = [name_of(one) for one in ([origin] if members[1][0].carve else each)]
         return names
 
-    def _build(self, key: str, children: dict[str, list[str]]) -> Any:
+    def _build(self, key: str) -> Any:
         """A small subtree, read at once."""
-        node = self.tree[key]
+        node = self._tree[key]
         if isinstance(node, Value):
-            return values.decode(self.value(key, node), Classes(), key)
+            return values.decode(self._mapping.value(key, node), Classes(), key)
         if isinstance(node, Tensor):
             return self._small_tensor(key, node)
-        items = {keys.parse_component(keys.last(c), bytes): self._build(c, children) for c in children.get(key, ())}
+        items = {keys.parse_component(keys.last(c), bytes): self._build(c) for c in self._mapping.children(key)}
         if isinstance(node, Branch) and node.type in ("list", "tuple"):
             ordered = [items[position] for position in range(len(items))]
             return ordered if node.type == "list" else tuple(ordered)
@@ -239,7 +191,9 @@ class Fitted:
         """An option such as a learning rate."""
         if any(size != 1 for size in node.shape):
             raise StateError(f"{key!r} is an optimizer's option of shape {list(node.shape)}. Only scalars are read.")
-        return self._read_whole(*self._stored(key, node))
+        target = allocate(key, node, node.dtype, torch.device("cpu"))
+        Reads(self._mapping.source, list(self._mapping.tensor(key, node).reads(whole(node.shape), target))).run(Fence())
+        return target
 
 
 def _flat_name(key: str) -> str:

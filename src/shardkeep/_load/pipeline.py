@@ -11,14 +11,11 @@ import numpy as np
 import torch
 
 from shardkeep._comm.collective import Collective
-from shardkeep._core.boxes import whole
-from shardkeep._core.tree import Tensor, Tree
 from shardkeep._errors import CheckpointError, log, some
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal, read_box
-from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._load.conventions import Fitted
+from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal
+from shardkeep._load import conventions
 from shardkeep._load.peer_files import PeerFiles
 from shardkeep._state.capture import Capture
 from shardkeep._state.match import Match
@@ -65,33 +62,30 @@ class Load:
             error.target_modified = self._touched()
 
     def run(
-        self, state: Any, stored: Source, peer_files: PeerFiles, options: LoadOptions, share_reads: bool | None = None
+        self, state: Any, source: Source, peer_files: PeerFiles, options: LoadOptions, share_reads: bool | None = None
     ) -> LoadReport:
-        call, doing = self.call, f"reading {stored.location}"
+        call, doing = self.call, f"reading {source.location}"
         capture = Capture(state, loading=True)
-        source: Any = stored
-
-        def read_whole(key: str, node: Tensor) -> torch.Tensor:
-            return read_box(stored, key, node, whole(node.shape), DTYPES[node.dtype])
-
-        if any(stored.conventions):
-            source = call.run(lambda: Fitted(stored, read_whole).fit(capture, options.rename), doing)
 
         def read_now(read_items: list[ReadItem]) -> None:
             Reads(source, read_items).run(Fence())
 
-        match = call.run(lambda: Match(capture, source, options, call.rank, call.world_size, read_now), doing)
-        asked_by_any = self._pool_requests(match, source)
+        def match_target() -> Match:
+            fitted = conventions.fit(source, capture, options.rename)
+            return Match(capture, fitted, options, call.rank, call.world_size, read_now)
+
+        match = call.run(match_target, doing)
+        asked_by_any = self._pool_requests(match)
 
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
             skipped, reads = match.add_extras(asked_by_any), Reads(source, match.read_items, call.rank)
-            return skipped, reads, stored.local_files
+            return skipped, reads, source.local_files
 
         skipped, reads, files = call.run(prepare, doing)
         targets = [item.target for item in match.read_items]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.
-        peer_files.form_teams(reads.requests, stored.data_files, share_reads)
+        peer_files.form_teams(reads.requests, source.data_files, share_reads)
         planned = time.monotonic()
 
         def read() -> None:
@@ -114,23 +108,17 @@ class Load:
         peer_bytes = peer_files.peer_bytes
         return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
-    def _pool_requests(self, match: Match, source: Source | Fitted) -> Callable[[str], bool]:
-        """A test for the saved keys that any rank asks for."""
-        asked = set(map(match.saved.origin, match.asked))
-        if not isinstance(source, Fitted):
-            return self._pool(asked, source.tree)
-        pooled = self._pool(set(map(source.origin, asked)), source.base.tree)
-        return lambda key: pooled(source.origin(key))
-
-    def _pool(self, asked: set[str], tree: Tree) -> Callable[[str], bool]:
-        if self.call.world_size == 1:
-            return asked.__contains__
-        mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
-        pooled = self.call.gather(mine, _union, (bytes, bytes))
-        if pooled != mine:
-            bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
-            asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
-        return asked.__contains__
+    def _pool_requests(self, match: Match) -> Callable[[str], bool]:
+        """Return a test for the keys whose saved entries any rank asks for."""
+        stored_key, tree = match.saved.stored_key, match.saved.source.tree
+        asked = set(map(stored_key, match.asked))
+        if self.call.world_size > 1:
+            mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
+            pooled = self.call.gather(mine, _union, (bytes, bytes))
+            if pooled != mine:
+                bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
+                asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
+        return lambda key: stored_key(key) in asked
 
     def _finish(self, match: Match) -> None:
         """The last round. Each distinct warning is logged once, by the first rank that has it."""

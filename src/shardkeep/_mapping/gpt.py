@@ -15,8 +15,9 @@ from shardkeep._errors import StateError, log, some
 from shardkeep._mapping import architecture
 from shardkeep._mapping.architecture import Architecture
 from shardkeep._mapping.families import EMBEDDING, FINAL_NORM, HEAD, LINEARS, OBJECT_KEY, WEIGHTS, Weight
-from shardkeep._mapping.mapped_tensors import FLOATS, MappedTensor, Reader, concatenate
+from shardkeep._mapping.mapped_tensors import FLOATS, MappedTensor, concatenate, stack
 from shardkeep._mapping.model_config import Config, read_config
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._storage.posix import reporting
 
 _NOT_WEIGHTS = re.compile(r"(chained_[0-9]+\.)*optimizer\.|.*\._extra_state\Z|.*\.rotary_emb\.inv_freq\Z")
@@ -74,19 +75,19 @@ def _fuse(model: Architecture, weight: Weight, pool: _Pool, prefix: str = "") ->
     parts = [pool.take(prefix + name, _shape(model, weight, rows)) for name, rows in _rows(model, weight).items()]
     blocks = _blocks(model, weight)
     shares = [(part, part.shape[0] // blocks) for part in parts]
-    return concatenate([part.rows(block * n, (block + 1) * n) for block in range(blocks) for part, n in shares])
+    return concatenate([part.narrow(0, block * n, (block + 1) * n) for block in range(blocks) for part, n in shares])
 
 
 def _split(model: Architecture, weight: Weight, fused: MappedTensor, prefix: str) -> dict[str, MappedTensor]:
     blocks, parts, at = _blocks(model, weight), {}, 0
     for name, rows in _rows(model, weight).items():
         starts = range(at, fused.shape[0], fused.shape[0] // blocks)
-        parts[prefix + name] = concatenate([fused.rows(start, start + rows // blocks) for start in starts])
+        parts[prefix + name] = concatenate([fused.narrow(0, start, start + rows // blocks) for start in starts])
         at += rows // blocks
     return parts
 
 
-def to_megatron(tensors: Mapping[str, Any], config_path: str, reader: Reader) -> dict[str, Any]:
+def to_megatron(tensors: Mapping[str, Any], config_path: str, reader: TensorReader) -> dict[str, Any]:
     """The state of a Megatron checkpoint, with its layers stacked."""
     model = architecture.from_config(read_config(config_path), config_path)
     pool = _Pool(tensors, "config.json")
@@ -104,7 +105,7 @@ def to_megatron(tensors: Mapping[str, Any], config_path: str, reader: Reader) ->
         state[weight.megatron] = _fuse(model, weight, pool).padded(model.padded_vocabulary)
     for weight in _layer_weights(model):
         layers = [_fuse(model, weight, pool, f"model.layers.{layer}.") for layer in range(model.layers)]
-        state[f"decoder.layers.{weight.megatron}"] = concatenate(layers).reshaped((model.layers, *layers[0].shape))
+        state[f"decoder.layers.{weight.megatron}"] = stack(layers)
     state[FINAL_NORM.megatron] = _fuse(model, FINAL_NORM, pool)
     pool.check_empty()
     for linear in LINEARS:
@@ -129,7 +130,9 @@ def to_hf(state: Mapping[Any, Any], files: Mapping[str, str]) -> tuple[dict[str,
     config = saved if _describes(saved, model) else architecture.to_config(model, saved)
 
     def unpadded(weight: Weight) -> dict[str, MappedTensor]:
-        return _split(model, weight, pool.take(weight.megatron, (padded, model.hidden)).rows(0, model.vocabulary), "")
+        return _split(
+            model, weight, pool.take(weight.megatron, (padded, model.hidden)).narrow(0, 0, model.vocabulary), ""
+        )
 
     tensors = unpadded(EMBEDDING)
     by_layer = [(weight, _layers_of(model, weight, pool)) for weight in _layer_weights(model)]
@@ -156,7 +159,7 @@ def _layers_of(model: Architecture, weight: Weight, pool: _Pool) -> list[MappedT
     shape = _shape(model, weight, sum(rows))
     if not any(f"decoder.layers.0.{weight.megatron}{suffix}" in pool.left for suffix in ("", "_w")):
         stacked = pool.take(f"decoder.layers.{weight.megatron}", (model.layers, *shape))
-        return [stacked.rows(layer, layer + 1).reshaped(shape) for layer in range(model.layers)]
+        return [stacked.select(layer) for layer in range(model.layers)]
     layers = []
     for layer in range(model.layers):
         name = f"decoder.layers.{layer}.{weight.megatron}"

@@ -1,41 +1,99 @@
-"""A checkpoint's tree as one rank sees it: renamed, and with per-rank subtrees put in their places."""
+"""`Mapping`: a checkpoint under other keys, as one rank or one conversion needs it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 from shardkeep._core import keys
-from shardkeep._core.tree import Branch, Node, RankLocal, SavedTree, Tree, Unsaved, children_of
+from shardkeep._core.tree import Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value, children_of
 from shardkeep._errors import StateError
+from shardkeep._io.source import Source
+from shardkeep._mapping.mapped_tensors import MappedTensor, SavedTensor
 
 
-class Saved:
-    def __init__(self, source: SavedTree, rename: Callable[[str], str] | None = None) -> None:
-        self.source = source
-        self.nodes: Tree = {}
-        self._rename = rename
+class Mapping:
+    """A view of a `Source`, or of another mapping, in which entries are moved, added or left out.
+
+    `rename` is given each entry of `base`, parents first, and returns its key here. A container that loses all its
+    entries that way is dropped.
+    """
+
+    def __init__(self, base: Source | Mapping, rename: Callable[[str, Node], str] | None = None) -> None:
+        self._base, self._rename = base, rename
+        self.source: Source = base.source if isinstance(base, Mapping) else base
+        self.tree: Tree = {}
+        #: The keys that came from a rank's own tree.
+        self.own: set[str] = set()
         self._origins: dict[str, str] = {}
-        self._optimizer_keys: dict[str, str] = {}  # the new key of each optimizer, and of all below it
         self._children: dict[str, list[str]] = {}
         self._rank_children: dict[int, dict[str, list[str]]] = {}
-        #: Keys that came from a rank's own tree.
-        self.own: set[str] = set()
+        self._tensors: dict[str, MappedTensor] = {}
+        self._values: dict[str, bytes] = {}
         if rename is None:
-            self.nodes, self._children = dict(source.tree), children_of(source.tree)
+            self.tree, self._children = dict(base.tree), children_of(base.tree)
         else:
-            for key, node in source.tree.items():
+            for key, node in base.tree.items():
                 self._add(key, node)
             self._drop_emptied()
 
     def origin(self, key: str) -> str:
-        """The key under which an entry was saved."""
+        """Return an entry's key in the base."""
         return self._origins.get(key, key)
+
+    def stored_key(self, key: str) -> str:
+        """Return an entry's key in the source."""
+        return self._base.stored_key(self.origin(key)) if isinstance(self._base, Mapping) else self.origin(key)
+
+    def tensor(self, key: str, node: Tensor) -> MappedTensor:
+        """Return what the tensor at `key` is made of. Tied tensors give equal results."""
+        if key in self._tensors:
+            return self._tensors[key]
+        if isinstance(self._base, Mapping):
+            return self._base.tensor(self.origin(key), node)
+        twin = self.source.tree[node.same_as] if node.same_as else node
+        assert isinstance(twin, Tensor)
+        return SavedTensor(node.same_as or self.origin(key), twin)
+
+    def value(self, key: str, node: Value) -> bytes:
+        return self._values[key] if key in self._values else self._base.value(self.origin(key), node)
+
+    def moved(self, moves: dict[str, str]) -> Mapping:
+        """Return a mapping in which some entries, and all that is below them, have new keys."""
+        new_keys = dict(moves)
+
+        def rename(key: str, node: Node) -> str:
+            if key not in moves and keys.parent(key) in new_keys:
+                new_keys[key] = keys.join(new_keys[keys.parent(key)], keys.last(key))
+            return new_keys.get(key, key)
+
+        return Mapping(self, rename)
+
+    def put(self, key: str, node: Node) -> None:
+        """Add an entry with the containers on the way to it, or replace the node of one that is there."""
+        if key and key not in self.tree:
+            parent = keys.parent(key)
+            if parent not in self.tree:
+                self.put(parent, Branch("dict"))
+            self._children.setdefault(parent, []).append(key)
+        self.tree[key] = node
+
+    def put_tensor(self, key: str, tensor: MappedTensor) -> None:
+        self.put(key, Tensor(tensor.dtype, tensor.shape))
+        self._tensors[key] = tensor
+
+    def put_value(self, key: str, encoded: bytes) -> None:
+        self.put(key, Value())
+        self._values[key] = encoded
+
+    def remove(self, key: str) -> None:
+        self._forget(key)
+        self._children[keys.parent(key)].remove(key)
 
     def children(self, key: str) -> list[str]:
         return self._children.get(key, [])
 
     def leaves(self, key: str) -> Iterator[str]:
-        if not self.children(key) and not isinstance(self.nodes[key], Unsaved):
+        if not self.children(key) and not isinstance(self.tree[key], Unsaved):
             yield key
         for child in self.children(key):
             yield from self.leaves(child)
@@ -48,9 +106,10 @@ class Saved:
         children = self._rank_children[rank]
         for child in self._children.pop(key, []):
             self._forget(child)
-        self.nodes[key] = tree[self.origin(key)]
-        self._renamed(self.origin(key), self.nodes[key])  # only now is it known to be an optimizer
-        pending = children.get(self.origin(key), [])[::-1]
+        stored = self.stored_key(key)
+        self.tree[key] = tree[stored]
+        self._renamed(stored, tree[stored])  # only now can a renamer see that it is an optimizer
+        pending = children.get(stored, [])[::-1]
         while pending:
             below = pending.pop()
             self.own.add(self._add(below, tree[below]))
@@ -60,46 +119,30 @@ class Saved:
         """Undo `take_from`."""
         for child in self._children.pop(key, []):
             self._forget(child)
-        self.nodes[key] = node
+        self.tree[key] = node
 
     def _drop_emptied(self) -> None:
         """A container whose entries were all renamed out of it is not an entry that was saved empty."""
-        had_entries = children_of(self.source.tree)
-        for key in reversed(list(self.nodes)):
+        had_entries = children_of(self._base.tree)
+        for key in reversed(list(self.tree)):
             if key and self.origin(key) in had_entries and not self.children(key):
-                del self.nodes[key]
-                self._children[keys.parent(key)].remove(key)
+                self.remove(key)
 
     def _forget(self, key: str) -> None:
-        del self.nodes[key]
+        del self.tree[key]
         for child in self._children.pop(key, []):
             self._forget(child)
 
     def _add(self, origin: str, node: Node) -> str:
         key = self._renamed(origin, node)
-        if key in self.nodes:
-            if not (isinstance(node, Branch) and isinstance(self.nodes[key], Branch)):
+        if key in self.tree:
+            if not (isinstance(node, Branch) and isinstance(self.tree[key], Branch)):
                 raise StateError(f"rename gives both {self.origin(key)!r} and {origin!r} the key {key!r}.")
             return key
-        self._link(key, node)
+        self.put(key, node)
         if key != origin:
             self._origins[key] = origin
         return key
 
     def _renamed(self, origin: str, node: Node) -> str:
-        if not self._rename or not origin:
-            return origin
-        # An optimizer finds its entries by the names that their parameters were saved under, so these stay.
-        above = self._optimizer_keys.get(keys.parent(origin))
-        key = self._rename(origin) if above is None else keys.join(above, keys.last(origin))
-        if above is not None or (isinstance(node, Branch) and node.type == "optimizer"):
-            self._optimizer_keys[origin] = key
-        return key
-
-    def _link(self, key: str, node: Node) -> None:
-        if key:
-            parent = keys.parent(key)
-            if parent not in self.nodes:
-                self._link(parent, Branch("dict"))
-            self._children.setdefault(parent, []).append(key)
-        self.nodes[key] = node
+        return self._rename(origin, node) if self._rename and origin else origin

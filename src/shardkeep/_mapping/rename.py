@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from shardkeep._core import keys
+from shardkeep._core.tree import Branch, Node
 from shardkeep._errors import CheckpointError, StateError
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
@@ -25,8 +26,17 @@ class Renamer:
         self._function = self._by_rules if isinstance(rename, Mapping) else rename
         self._targets, self._spellings = targets, {keys.dotted(key): key for key in targets}
         self._used: set[str] = set()
+        self._optimizer_keys: dict[str, str] = {}  # the new key of each optimizer, and of all below it
 
-    def __call__(self, key: str) -> str:
+    def __call__(self, key: str, node: Node) -> str:
+        # An optimizer finds its entries by the names that their parameters were saved under, so these stay.
+        above = self._optimizer_keys.get(keys.parent(key))
+        new = self._new_key(key) if above is None else keys.join(above, keys.last(key))
+        if above is not None or (isinstance(node, Branch) and node.type == "optimizer"):
+            self._optimizer_keys[key] = new
+        return new
+
+    def _new_key(self, key: str) -> str:
         try:
             new = self._function(key)
         except Exception as error:

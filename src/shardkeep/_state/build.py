@@ -11,9 +11,11 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import whole
 from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import DamageError, StateError
+from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._io.torch_dtypes import torch_dtype
-from shardkeep._mapping.mapping import Saved
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.mapping import Mapping
 from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.records import Classes
@@ -27,20 +29,22 @@ class Builder:
     if they are module buffers, whose keys go to `differing_buffers`.
     """
 
-    def __init__(self, saved: Saved, classes: Classes, per_rank: Callable[[str, RankLocal], Any] | None = None) -> None:
-        self.saved, self.classes = saved, classes
+    def __init__(
+        self, saved: Source | Mapping, classes: Classes, per_rank: Callable[[str, RankLocal], Any] | None = None
+    ) -> None:
+        self.saved, self.classes = saved if isinstance(saved, Mapping) else Mapping(saved), classes
         self.read_items: list[ReadItem] = []
         self.differing_buffers: list[str] = []
         self._per_rank = per_rank or self._for_no_rank
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._tensors: dict[MappedTensor, torch.Tensor] = {}
 
     def build(self, key: str, keep: Callable[[str], bool] | None = None) -> Any:
         """The saved subtree at `key`. With `keep`, dicts get only the entries that it accepts."""
-        node = self.saved.nodes[key]
+        node = self.saved.tree[key]
         if isinstance(node, Tensor):
             return self._tensor(key, node)
         if isinstance(node, Value):
-            return values.decode(self.saved.source.value(self.saved.origin(key), node), self.classes, key)
+            return values.decode(self.saved.value(key, node), self.classes, key)
         if isinstance(node, RankLocal):
             return self._per_rank(key, node)
         if isinstance(node, Unsaved):
@@ -55,7 +59,6 @@ class Builder:
         built = []
         for rank in node.holders():
             self.saved.take_from(key, rank)
-            self._tensors = {name: tensor for name, tensor in self._tensors.items() if not keys.is_under(name, key)}
             built.append(self.build(key))
         return built
 
@@ -78,12 +81,12 @@ class Builder:
         return make_container(key, node, items, self.classes)
 
     def _tensor(self, key: str, node: Tensor) -> Any:
-        origin = self.saved.origin(key)
-        tensor = self._tensors.get(node.same_as or origin)
+        mapped = self.saved.tensor(key, node)
+        tensor = self._tensors.get(mapped)
         if tensor is None:
-            tensor = self._tensors[node.same_as or origin] = allocate(key, node, node.dtype, torch.device("cpu"))
+            tensor = self._tensors[mapped] = allocate(key, node, node.dtype, torch.device("cpu"))
             if tensor.numel():
-                self.read_items.append(ReadItem(origin, node, whole(node.shape), tensor))
+                self.read_items += mapped.reads(whole(node.shape), tensor)
         return tensor.numpy() if node.numpy else tensor
 
 

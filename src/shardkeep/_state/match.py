@@ -12,10 +12,12 @@ import xxhash
 from shardkeep._core import keys
 from shardkeep._core.dtypes import can_cast, is_lossless
 from shardkeep._core.plans import Rule
-from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, SavedTree, Tensor, Unsaved, Value
+from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import StateError, some
+from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
-from shardkeep._mapping.mapping import Saved
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.rename import Renamer
 from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.capture import Capture
@@ -55,7 +57,7 @@ class Match:
     def __init__(
         self,
         capture: Capture,
-        source: SavedTree,
+        source: Source | Mapping,
         options: LoadOptions,
         rank: int,
         world_size: int,
@@ -64,7 +66,7 @@ class Match:
         self.capture, self.options = capture, options
         rename = options.rename
         renamer = None if rename is None else Renamer(rename, {held.key for held in nodes_of(capture.root)})
-        self.saved = Saved(source, renamer)
+        self.saved = Mapping(source, renamer)
         per_rank = (key for key, node in source.tree.items() if isinstance(node, RankLocal))
         self._unused_rules = renamer.unused_rules(per_rank) if renamer else []
         self._ranks = RankChooser(self, rank, world_size, read)
@@ -80,11 +82,12 @@ class Match:
         self._absent: list[str] = []
         self._problems: list[str] = []
         self._ties = Ties()
-        self._sources: dict[HeldTensor, str] = {}
+        self._sources: dict[HeldTensor, MappedTensor] = {}
+        self._items_of: dict[HeldTensor, list[ReadItem]] = {}
         self._branches: list[tuple[HeldBranch, Filled, bool]] = []
         self.result = self.match(capture.root, 0)
-        if shared := {id(piece) for held in overlapping(self._sources) for piece in held.pieces}:
-            self.expected += (item for item in self.read_items if id(item.target) in shared)
+        for held in filter(overlapping(self._sources).__contains__, self._items_of):
+            self.expected += self._items_of[held]
         self._raise_problems()
 
     def notice(self, template: str, key: str) -> None:
@@ -102,7 +105,7 @@ class Match:
             return [self.match(part, depth) for part in held.parts]
         if isinstance(held, HeldPerRank):
             return self.match(held.inner, depth)
-        node = self.saved.nodes.get(key)
+        node = self.saved.tree.get(key)
         if isinstance(held, HeldUnsaved):
             return self._unsaved(held, node)
         if node is None or isinstance(node, Unsaved):
@@ -112,7 +115,7 @@ class Match:
             chosen = self._ranks.choose(key, node, counts_for_all=splits_batches(held.obj))
             if chosen is not None:
                 return self._supplied(held, chosen)
-            node = self.saved.nodes[key]
+            node = self.saved.tree[key]
         if isinstance(held, HeldTensor):
             return self._tensor(held, node, depth)
         if isinstance(held, HeldObject):
@@ -192,7 +195,7 @@ class Match:
 
     def _was_popped(self, held: Held, depth: int) -> bool:
         """Whether this is data at the end of an object's list, which was shorter when it was saved."""
-        is_absent = held.key not in self.saved.nodes and not self.options.may_miss(held.key)
+        is_absent = held.key not in self.saved.tree and not self.options.may_miss(held.key)
         return is_absent and self._may_be_replaced(held, depth)
 
     def _tensor(self, held: HeldTensor, node: Node, depth: int) -> Result:
@@ -217,15 +220,18 @@ class Match:
             return Supplied(self.builder.build(key))
         if not all(piece.is_contiguous() or _has_room(piece) for piece in held.pieces):
             return self.problem(f"{key!r} is a tensor whose elements share memory, as after expand(). Clone it first.")
-        origin = self.saved.origin(key)
+        mapped = self.saved.tensor(key, node)
         twin = self._ties.earlier(held)
         if twin is None:
-            self._sources[held] = node.same_as or origin
-        elif self._sources[twin] == (node.same_as or origin):
+            self._sources[held] = mapped
+        elif self._sources[twin] == mapped:
             return KEEP
         requests = self.read_items if twin is None else self.expected
         for box, piece in zip(held.cut.boxes, held.pieces, strict=True):
-            requests.append(ReadItem(origin, node, box, piece))
+            items = list(mapped.reads(box, piece))
+            requests += items
+            if twin is None:
+                self._items_of.setdefault(held, []).extend(items)
         return KEEP
 
     def _may_cast(self, held: HeldTensor, dtype: str, where: str) -> bool:
@@ -254,7 +260,7 @@ class Match:
 
     def _sharded_in(self, key: str) -> Iterator[str]:
         for leaf in self.saved.leaves(key):
-            node = self.saved.nodes[leaf]
+            node = self.saved.tree[leaf]
             if isinstance(node, Tensor) and self.saved.source.shard_count(node) > 1:
                 yield leaf
 
@@ -265,12 +271,12 @@ class Match:
         for held, filled, in_object in self._branches:
             unasked = [key for key in self.saved.children(held.key) if keys.last(key) not in held.children]
             for key in unasked:
-                node = self.saved.nodes[key]
+                node = self.saved.tree[key]
                 # Within an object, a plain value is this rank's to restore, whatever the other ranks have.
                 is_own = key in self.saved.own or (in_object and isinstance(node, Value))
                 if isinstance(node, Unsaved) or (key in self.asked and not in_object):
                     continue
-                if not is_own and asked_by_any(self.saved.origin(key)):
+                if not is_own and asked_by_any(key):
                     continue
                 if self.options.extra == "ignore" or (held is self.capture.root):
                     skipped += self.saved.leaves(key)
@@ -288,12 +294,12 @@ class Match:
 
     def _can_create(self, parent: HeldBranch, key: str) -> bool:
         def has_weights(key: str) -> bool:
-            node = self.saved.nodes[key]
+            node = self.saved.tree[key]
             return isinstance(node, Branch) and (
                 node.type in ("module", "optimizer") or any(map(has_weights, self.saved.children(key)))
             )
 
-        above = self.saved.nodes[parent.key]
+        above = self.saved.tree[parent.key]
         if parent.closed or (isinstance(above, Branch) and above.type == "module"):
             return False
         return not has_weights(key) and next(self._sharded_in(key), None) is None

@@ -48,13 +48,13 @@ class OptimizerTarget:
 
     def result(self) -> Result:
         match, held = self._match, self._held
-        node = self._saved.nodes[held.key]
+        node = self._saved.tree[held.key]
         is_object = isinstance(node, Branch) and node.type == "object"
-        if is_object and self._local is self._optimizer and keys.join(held.key, "param_groups") in self._saved.nodes:
+        if is_object and self._local is self._optimizer and keys.join(held.key, "param_groups") in self._saved.tree:
             # Its state_dict() took another form once it had stepped, as with a counter beside the parameters' state.
             held.state = match.capture.walk_object(held.key, self._local, self._local.state_dict())
             return match.match(held.state, 0)
-        if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.nodes):
+        if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.tree):
             return match.problem(
                 f"{held.key!r} is an optimizer in the target, but was not saved as one. If its state_dict() was saved, "
                 "get that with read() and pass it to load_state_dict()."
@@ -65,7 +65,7 @@ class OptimizerTarget:
         owned = {id(tensor) for group in self._local.param_groups for tensor in group["params"]}
         for group, members in zip(self._optimizer.param_groups, held.groups, strict=True):
             for tensor, parameters in members:
-                found = [each for each in parameters if keys.join(groups.key, self._name(each)) in self._saved.nodes]
+                found = [each for each in parameters if keys.join(groups.key, self._name(each)) in self._saved.tree]
                 if not found:
                     self._miss(groups, parameters)
                     continue
@@ -92,11 +92,11 @@ class OptimizerTarget:
 
     def _add_slots(self, state: HeldBranch, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter) -> None:
         name = self._name(parameter)
-        if keys.join(state.key, name) not in self._saved.nodes or not is_stepped(tensor, parameter):
+        if keys.join(state.key, name) not in self._saved.tree or not is_stepped(tensor, parameter):
             return
         branch = add_branch(state, name)
         for key in self._saved.children(branch.key):
-            node, slot = self._saved.nodes[key], self._match.builder.name(key)
+            node, slot = self._saved.tree[key], self._match.builder.name(key)
             branch.names[keys.last(key)] = slot
             if isinstance(node, Tensor) and not node.numpy:
                 tensors = self._tensors[id(tensor)]
@@ -109,7 +109,7 @@ class OptimizerTarget:
     def _allocate(
         self, key: str, slot: Any, node: Tensor, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter
     ) -> torch.Tensor:
-        weight = self._saved.nodes.get(parameter.key)
+        weight = self._saved.tree.get(parameter.key)
         is_scalar = not node.shape and (slot == "step" or bool(parameter.shape))
         # State that had its parameter's dtype follows it. Any other, such as float32 beside bfloat16, was chosen.
         follows = not is_scalar and isinstance(weight, Tensor) and weight.dtype == node.dtype

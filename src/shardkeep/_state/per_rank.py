@@ -59,7 +59,7 @@ class RankChooser:
         if callable(policy):
             return Supplied(self._merge(key, node, policy))
         match.notice(f"Random state cannot be resumed exactly ({change}). Each rank derives a new stream: {{}}.", key)
-        state = source.rank_tree(first)[self._saved.origin(key)]
+        state = source.rank_tree(first)[self._saved.stored_key(key)]
         seed = source.value(key, state) if isinstance(state, Value) else b""
         return Supplied(rng.derive(seed, self._rank, self._world_size))
 

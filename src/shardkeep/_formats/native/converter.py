@@ -14,7 +14,8 @@ from shardkeep._formats.conversion import MEGATRON_NOTE, Conversion, LazyState
 from shardkeep._formats.native.manifest import RankTree
 from shardkeep._formats.native.writer import WriteItem
 from shardkeep._io.source import Source
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.streaming import TensorReader
 
 _LARGEST_INLINE = 4096
 _RECORDS = ("namespace", "simple_namespace", "dataclass", "namedtuple")
@@ -33,7 +34,7 @@ class Converted(NamedTuple):
 class _Plan:
     """The shared tree, whose data goes to the files of rank 0, or else what `rank` keeps for itself."""
 
-    def __init__(self, contents: LazyState, reader: Reader, rank: int | None = None) -> None:
+    def __init__(self, contents: LazyState, reader: TensorReader, rank: int | None = None) -> None:
         self.tree: Tree = {}
         self.values: dict[bytes, int] = {}
         self.items: list[WriteItem] = []
@@ -43,7 +44,7 @@ class _Plan:
 
     def add(self, origin: str, key: str) -> None:
         saved = self._contents.saved
-        node = self.tree[key] = saved.nodes[origin]
+        node = self.tree[key] = saved.tree[origin]
         if isinstance(node, RankLocal):
             for rank in node.holders():
                 saved.take_from(origin, rank)
@@ -51,7 +52,7 @@ class _Plan:
         elif isinstance(node, Tensor):
             self._add_tensor(key, self._contents.build(origin), node.numpy)
         elif isinstance(node, Value):
-            data = saved.source.value(origin, node)
+            data = saved.value(origin, node)
             if len(data) > _LARGEST_INLINE:
                 self.items.append(WriteItem.of_value(key, data))
                 self.tree[key] = Value(rank=self._rank)
@@ -88,7 +89,7 @@ def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
 
 def write(job: Conversion) -> Converted:
     """Return what the save pipeline is to write."""
-    top = job.state.saved.nodes[job.root]
+    top = job.state.saved.tree[job.root]
     if isinstance(top, Branch) and top.type in (*SEQUENCES, *_RECORDS):
         raise StateError(f"{keys.show(job.root)} is a {top.type}. Only a dict or a module can be converted.")
     plan = _Plan(job.state, job.reader)

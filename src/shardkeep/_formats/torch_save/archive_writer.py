@@ -14,7 +14,8 @@ import torch
 
 from shardkeep._io.block_writes import Part
 from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._torch_internals import tensor_rebuilder
 
 ALIGNMENT = 64
@@ -49,7 +50,7 @@ class _TensorPickler(pickle.Pickler):
         return tensor_rebuilder(takes_dtype=True), (storage, *layout, DTYPES[obj.dtype])
 
 
-def tensor_archive(view: MappedTensor, reader: Reader) -> list[Part]:
+def tensor_archive(view: MappedTensor, reader: TensorReader) -> list[Part]:
     """The parts of a zip archive, to be filled in order. The tensor must be below 4 GiB, and is aligned within it."""
     description = io.BytesIO()
     _TensorPickler(description, protocol=2).dump(view)

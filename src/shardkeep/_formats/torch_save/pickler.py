@@ -12,7 +12,8 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._errors import StateError, log, some
-from shardkeep._mapping.mapped_tensors import MappedTensor, Reader
+from shardkeep._mapping.mapped_tensors import MappedTensor
+from shardkeep._mapping.streaming import TensorReader
 from shardkeep._state.records import GENERATOR, Record
 
 _MOST_PICKLED = 32 << 20  # of tensors inside one value
@@ -38,7 +39,7 @@ def _plain(record: Record) -> Any:
 class ValuePickler:
     """Pickles values, reading the tensors inside them. No class that a record names is imported."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self._flattened: set[str] = set()
 
@@ -53,7 +54,7 @@ class ValuePickler:
                     if room < 0:
                         raise StateError(
                             f"{name} must be pickled whole in this format, and has over {_MOST_PICKLED >> 20} MiB of "
-                            f"tensors, such as {obj.runs[0].key!r}. Convert a subtree that leaves it out."
+                            f"tensors, such as {next(obj.saved()).key!r}. Convert a subtree that leaves it out."
                         )
                     obj = reader.tensor(obj).numpy() if obj.numpy else reader.tensor(obj)
                 elif isinstance(obj, Record) and _is_known_member(obj):

@@ -81,7 +81,7 @@ class Filling:
         view = self._view
         read_items: dict[object, ReadItem] = {}
         for item, entry, target in self._tensors:
-            node = view.saved.nodes[view.settle(entry.key)]
+            node = view.saved.tree[view.settle(entry.key)]
             if not isinstance(node, Tensor):
                 raise _no_tensor(item)
             box = Box(tuple(item.storage_offsets), tuple(item.lengths))

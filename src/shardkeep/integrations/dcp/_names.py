@@ -19,7 +19,6 @@ from shardkeep._core.tree import STATEFUL, Branch, RankLocal, Tensor, Unsaved, V
 from shardkeep._errors import CheckpointError, DamageError, StateError, name_ranks
 from shardkeep._io.source import Source
 from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._mapping.mapping import Saved
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes
@@ -47,7 +46,7 @@ class View(Builder):
     """A checkpoint as one rank sees it."""
 
     def __init__(self, source: Source, rank: int, world_size: int, per_rank: str) -> None:
-        super().__init__(Saved(source), Classes(), lambda key, node: self.build(self.settle(key)))
+        super().__init__(source, Classes(), lambda key, node: self.build(self.settle(key)))
         self._rank, self._world_size, self._policy = rank, world_size, per_rank
         #: The buffers for which this rank was given another's.
         self.borrowed: list[str] = []
@@ -55,7 +54,7 @@ class View(Builder):
     def settle(self, key: str) -> str:
         """Put one rank's own state in the place of a per-rank entry at or above `key`."""
         for above in keys.lineage(key):
-            node = self.saved.nodes.get(above)
+            node = self.saved.tree.get(above)
             if isinstance(node, RankLocal):
                 self.saved.take_from(above, self._holder(above, node))
         return key
@@ -152,9 +151,9 @@ class Names:
             self._listing.refused[_flat(path)] = error
 
     def _add_node(self, key: str, path: Steps, listed: bool) -> None:
-        if isinstance(self._saved.nodes[key], RankLocal):
+        if isinstance(self._saved.tree[key], RankLocal):
             self._view.settle(key)
-        node = self._saved.nodes[key]
+        node = self._saved.tree[key]
         if isinstance(node, Tensor):
             if node.dtype not in DTYPES:
                 raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
@@ -177,7 +176,7 @@ class Names:
             self._add(path, Entry(key), listed)
 
     def _is_walked(self, key: str) -> bool:
-        node = self._saved.nodes[key]
+        node = self._saved.tree[key]
         if isinstance(node, Branch):
             is_list = node.type == "list"
             return any(map(self._is_walked, self._saved.children(key))) if is_list else node.type in _MAPPINGS
@@ -205,7 +204,7 @@ class Names:
             each.numbers.append(number)
             options.setdefault(group["index"], []).append((member, group["options"]))
             self._add_value(Entry(member, ("options",)), group["options"], (*path, "param_groups", name), False)
-            if (slots := keys.join(state, keys.last(member))) in self._saved.nodes:
+            if (slots := keys.join(state, keys.last(member))) in self._saved.tree:
                 self._walk(slots, (*path, STATE, name), listed)
                 self._walk(slots, (*path, STATE, str(number)), False)
         for index, ((member, first), *others) in options.items():
@@ -222,7 +221,7 @@ class Names:
 
     def _parameters(self, groups: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """Each parameter's entry in `groups`, its name within its module, and its group. A tied one comes once."""
-        nodes = self._saved.nodes
+        nodes = self._saved.tree
         if self._weights is None:
             self._weights = {keys.dotted(key): key for key, node in nodes.items() if isinstance(node, Tensor)}
         seen = set()
