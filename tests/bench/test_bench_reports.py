@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from shardkeep._bench.cache import Eviction
-from shardkeep._bench.files import write_reports
-from shardkeep._bench.measured import Measured, cache_phrase, generation_share
-from shardkeep._bench.page import page as html
-from shardkeep._bench.report import stragglers
-from shardkeep._bench.results import Results, Timing
+from shardkeep._bench.measured import Measured, Results, Timing, generation_share
+from shardkeep._bench.page_cache import Eviction, cache_phrase
+from shardkeep._bench.report import page as html
+from shardkeep._bench.report import stragglers, write_reports
 from shardkeep._bench.settings import Settings
 from shardkeep._bench.summary import summarise
 from shardkeep._bench.workload import LLAMAS

@@ -21,11 +21,11 @@ from ports import free_port
 from safetensors import safe_open
 
 import shardkeep as sk
-from shardkeep._bench import checks, joining, launching
-from shardkeep._bench.cache import evict
+from shardkeep._bench import checks, launch, rendezvous
 from shardkeep._bench.control import Address
 from shardkeep._bench.data import Data
-from shardkeep._bench.results import Results
+from shardkeep._bench.measured import Results
+from shardkeep._bench.page_cache import evict
 from shardkeep._bench.run import describe, run
 from shardkeep._bench.settings import Host, Settings
 from shardkeep._bench.sizing import sizes
@@ -163,12 +163,12 @@ def test_a_rank_ends_if_its_supervisor_was_killed_before_it_called():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = Address(["127.0.0.1"], closed.getsockname()[1], "token")
-        launch = launching.Launch(launching.worker_command("fork", 1, 300), address)
+        ranks = launch.Launch(launch.worker_command("fork", 1, 300), address)
         deadline = time.monotonic() + 60
-        while launch.status() is None and time.monotonic() < deadline:
+        while ranks.status() is None and time.monotonic() < deadline:
             time.sleep(0.05)
-        status, output = launch.status(), launch.output()
-        launch.end(0)
+        status, output = ranks.status(), ranks.output()
+        ranks.end(0)
     assert status == 2 and "the supervisor is gone" in output
 
 
@@ -194,9 +194,9 @@ def test_hosts_that_share_a_folder_share_its_space(tmp_path):
     settings = settings_for(tmp_path, processes=3, hosts=(Host("a", 2), Host("b", 1)))
     needs = sizes(settings)
 
-    def surveys(*places):
+    def surveys(*directories):
         free = needs.hosts[0].disk_bytes
-        return {name: checks.Survey(None, free, False, [], [], place) for name, place in zip("ab", places, strict=True)}
+        return {name: checks.Survey(None, free, False, [], [], at) for name, at in zip("ab", directories, strict=True)}
 
     checks.check_fit(settings, needs, surveys(0, 2))
     with pytest.raises(sk.CheckpointError, match="on a, b needs"):
@@ -213,7 +213,7 @@ def test_what_if_gives_the_command_and_touches_nothing(tmp_path):
     assert "would be refused" in describe(settings_for(tmp_path / "new", host_memory=1))
     assert not os.listdir(tmp_path)
     uneven = settings_for(tmp_path, processes=9, hosts=(Host("a", 5), Host("b", 4)), mpi_bin="/no/mpirun")
-    assert "a:5,b:4" in launching.mpi_command(uneven, 1)
+    assert "a:5,b:4" in launch.mpi_command(uneven, 1)
 
 
 def job_for(settings, tmp_path):
@@ -283,14 +283,14 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
 
 def test_the_launcher_is_told_by_its_variables():
     batch = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
-    assert joining.launched(batch) is None
+    assert rendezvous.launched(batch) is None
     step = batch | {"SLURM_STEP_ID": "0", "SLURM_PROCID": "5"}
-    assert joining.launched(step) == joining.Launched("srun", 5, 8, False)
+    assert rendezvous.launched(step) == rendezvous.Launched("srun", 5, 8, False)
     inner = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
-    assert joining.launched(step | inner) == joining.Launched("mpirun", 1, 2, True)
+    assert rendezvous.launched(step | inner) == rendezvous.Launched("mpirun", 1, 2, True)
     with pytest.raises(sk.CheckpointError, match="RANK=2 and WORLD_SIZE=2"):
-        joining.launched({"RANK": "2", "WORLD_SIZE": "2"})
-    assert [*map(joining.first_node, ["gpu[07-09,12],x", "a,b[1-2]", "r[1-2]n[03,05]"])] == ["gpu07", "a", "r1n03"]
+        rendezvous.launched({"RANK": "2", "WORLD_SIZE": "2"})
+    assert [*map(rendezvous.first_node, ["gpu[07-09,12],x", "a,b[1-2]", "r[1-2]n[03,05]"])] == ["gpu07", "a", "r1n03"]
 
 
 def test_data_does_not_compress_or_repeat():

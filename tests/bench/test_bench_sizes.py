@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from shardkeep._bench.configs import read_model
+from shardkeep._bench.hf_config import read_model
 from shardkeep._bench.workload import LLAMAS, Layout, Model, Workload
 
 GIB = 2**30

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.sizing import Sizes
+from shardkeep._bench.sizing import Sizes, amount
 from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._storage.directory import Directory
@@ -25,19 +25,11 @@ class Survey(msgspec.Struct):
     """One host, and the folder as it sees it."""
 
     memory: int | None  # available now
-    free: int | None  # with the room of the checkpoints that the run replaces; None in an object store
+    free: int | None  # with the room of the checkpoints that the run redirectories; None in an object store
     in_memory: bool  # the folder is a tmpfs
     present: list[int]
     committed: list[int]
-    place: int = 0  # the first rank that sees the same folder
-
-
-def amount(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
-        count /= 1024
-    return f"{count:,.2f} TiB"
+    directory: int = 0  # the first rank that sees the same folder
 
 
 def checkpoint_name(number: int) -> str:
@@ -85,7 +77,7 @@ def _memory_limits() -> Iterator[int]:
 def check_fit(settings: Settings, sizes: Sizes, surveys: Mapping[str, Survey]) -> None:
     """Raise with every figure that does not fit. A host with no survey is held against the flags alone."""
     memory, disk = [], []
-    places: dict[int, list[int]] = {}
+    directories: dict[int, list[int]] = {}
     for number, host in enumerate(sizes.hosts):
         found = surveys.get(host.name)
         need, limits = host.peak_memory_bytes, []
@@ -93,7 +85,7 @@ def check_fit(settings: Settings, sizes: Sizes, surveys: Mapping[str, Survey]) -
         if settings.host_memory is not None:
             limits.append((settings.host_memory, "--client-host-memory-in-gb allows {}"))
         if found:
-            places.setdefault(found.place, []).append(number)
+            directories.setdefault(found.directory, []).append(number)
             if found.memory is not None:
                 limits.append((found.memory, "it has {} available"))
             if found.in_memory and settings.writes:
@@ -101,7 +93,7 @@ def check_fit(settings: Settings, sizes: Sizes, surveys: Mapping[str, Survey]) -
         if limits and need > min(limits)[0]:
             limit, words = min(limits)
             memory.append(f"Host {host.name} needs {amount(need)} of memory {what}, and {words.format(amount(limit))}.")
-    for numbers in places.values():
+    for numbers in directories.values():
         hosts = [sizes.hosts[number] for number in numbers]
         need, free = sum(host.disk_bytes for host in hosts), surveys[hosts[0].name].free
         if free is not None and need > free:

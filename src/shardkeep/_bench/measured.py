@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shardkeep._bench.cache import Eviction
-from shardkeep._bench.checks import amount
-from shardkeep._bench.results import Timing
+from shardkeep._bench.settings import Settings
 
 SIMULATED_AT_ONCE = 8
 MOST_GENERATION_SHARE = 0.05
@@ -21,6 +19,38 @@ class Measured(msgspec.Struct, array_like=True):
     making_seconds: float = 0.0  # of CPU time, over all the rank's writing threads
     threads: int = 1
     cores: int = 1  # of its host
+
+
+class Timing(msgspec.Struct, frozen=True, kw_only=True):
+    """One checkpoint, written or read. The lists go by rank.
+
+    Attributes:
+        seconds: From the common start until the rank's call returned. The largest is the checkpoint's time.
+        io_seconds: The part of `seconds` until the rank's own bytes were done. A save returns on all ranks together,
+            so this is what shows a straggler. Empty if `seconds` says the same.
+    """
+
+    bytes: list[int]
+    seconds: list[float]
+    io_seconds: list[float] = []
+
+
+class Results(msgspec.Struct, frozen=True, kw_only=True):
+    """
+    Attributes:
+        hosts: The host of each rank.
+        cache: How reads were kept from the page cache, as a phrase for the report. Empty if nothing was read.
+        generation_share: The most of the timed writes that can have gone into making data, from 0 to 1.
+        notes: Sentences on whatever else a reader of the figures must know.
+    """
+
+    settings: Settings
+    hosts: list[str]
+    writes: list[Timing]
+    reads: list[Timing]
+    cache: str
+    generation_share: float
+    notes: list[str] = []
 
 
 def timing(ranks: Sequence[Measured]) -> Timing:
@@ -43,20 +73,3 @@ def _making_time(ranks: Sequence[Measured], hosts: Sequence[str]) -> float:
     for each, host in zip(ranks, hosts, strict=True):
         on_host[host] = on_host.get(host, 0.0) + each.making_seconds / each.cores
     return max(*on_host.values(), *(each.making_seconds / each.threads for each in ranks))
-
-
-def cache_phrase(evictions: Sequence[Eviction], read: int, object_store: bool) -> str:
-    """`read` is the bytes of all reads. Hosts that share a folder each evict all its files, but read only a part."""
-    if object_store:
-        return "bypassed: every read is a request to the object store"
-    size = sum(each.size for each in evictions)
-    if not size:
-        return ""
-    resident = sum(each.resident for each in evictions)
-    if (share := min(1.0, resident / min(size, read))) > 0.01:
-        return f"NOT bypassed: {share:.0%} of the bytes ({amount(resident)}) stayed in memory after eviction"
-    if any(each.unknown for each in evictions):
-        return "eviction requested before each read, but the system does not say whether it worked"
-    if all(each.direct == each.size for each in evictions):
-        return "evicted before each read (checked), and bypassed with direct I/O for all but small files"
-    return "evicted before each read (checked); the filesystem has no direct I/O"

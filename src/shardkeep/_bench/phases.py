@@ -6,13 +6,12 @@ from collections.abc import Callable
 from types import NoneType
 
 from shardkeep._bench import checks, measured
-from shardkeep._bench.cache import Eviction
-from shardkeep._bench.checks import Survey, amount
+from shardkeep._bench.checks import Survey
 from shardkeep._bench.control import Action, Step
-from shardkeep._bench.measured import Measured
-from shardkeep._bench.results import Results
+from shardkeep._bench.measured import Measured, Results
+from shardkeep._bench.page_cache import Eviction, cache_phrase
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.sizing import sizes
+from shardkeep._bench.sizing import amount, sizes
 from shardkeep._bench.supervisor import Supervisor
 
 
@@ -28,7 +27,7 @@ class Phases:
         settings = self._settings
         surveys = self._check()
         self._prepare(local)
-        keepers = sorted({found.place for found in surveys})
+        keepers = sorted({found.directory for found in surveys})
         if old := sorted({number for found in surveys for number in found.present if number <= settings.writes}):
             self._remove(f"removing {len(old)} checkpoints of an earlier run", keepers, old)
         writes = [self._transfer("write", turn, turn) for turn in range(1, settings.writes + 1)]
@@ -56,7 +55,7 @@ class Phases:
             hosts=self._hosts,
             writes=list(map(measured.timing, writes)),
             reads=list(map(measured.timing, reads)),
-            cache=measured.cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
+            cache=cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
             generation_share=share,
             notes=self._notes,
         )
@@ -75,20 +74,20 @@ class Phases:
         step(phase, [Step("unmark", marking)], NoneType)
         checks.check_fit(settings, self._sizes, {host.name: found for host, found in zip(hosts, surveys, strict=True)})
         checks.check_readable(settings, surveys)
-        if settings.writes and (places := len({found.place for found in surveys})) > 1:
-            self._notes.append(f"The folder is not shared: the hosts wrote to {places} separate places.")
+        if settings.writes and (count := len({found.directory for found in surveys})) > 1:
+            self._notes.append(f"The folder is not shared: the hosts wrote to {count} separate places.")
         if any(found.in_memory for found in surveys):
             self._notes.append("The folder is in memory (tmpfs), so these are not the figures of any storage.")
         return surveys
 
     def _prepare(self, local: bool) -> None:
-        supervisor, limit = self._supervisor, self._settings.import_patience
+        supervisor, limit = self._supervisor, self._settings.import_timeout
         self._show("loading the engine")
         prepare = Step("prepare", self._everyone, host="127.0.0.1" if local else "")
         port = supervisor.step("loading the engine", [prepare], int, limit=limit)[0]
         connect = Step("connect", self._everyone, host=supervisor.address_of(0), port=port)
         supervisor.step("connecting to rank 0's Store", [connect], int, limit=limit)
-        supervisor.patience = self._settings.timeout
+        supervisor.timeout = self._settings.timeout
 
     def _remove(self, phase: str, keepers: list[int], numbers: list[int]) -> None:
         self._show(phase)

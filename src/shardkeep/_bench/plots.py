@@ -77,8 +77,8 @@ def _ticks(largest: float) -> list[float]:
 
 
 def _bar(bar: Bar, x: float, y: float, width: float, height: float) -> str:
-    place = f'x="{x:.2f}" y="{y:.1f}" width="{width:.2f}" height="{height:.1f}"'
-    return f'<rect class="{"slow" if bar.slow else "bar"}" {place}><title>{text(bar.tip)}</title></rect>'
+    box = f'x="{x:.2f}" y="{y:.1f}" width="{width:.2f}" height="{height:.1f}"'
+    return f'<rect class="{"slow" if bar.slow else "bar"}" {box}><title>{text(bar.tip)}</title></rect>'
 
 
 def _dot(x: float, y: float) -> str:

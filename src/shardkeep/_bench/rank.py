@@ -11,6 +11,8 @@ import socket
 import sys
 import threading
 import time
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
@@ -18,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from shardkeep import __version__
-from shardkeep._bench import cache, checks, control, stacks
+from shardkeep._bench import checks, control, page_cache
 from shardkeep._bench.control import BEAT, Address, AskStack, Beat, Done, End, Failed, Line, Stack, Step, Wake, Welcome
 from shardkeep._bench.settings import Settings
 from shardkeep._comm.collective import Collective
@@ -32,6 +34,10 @@ if TYPE_CHECKING:
 
 _LINGER = 1.0  # a launcher ends all ranks when the first fails, and rank 0 has yet to say why
 _FAILED = 2
+_STACK_DEPTH = 8
+_MOST_THREADS = 6
+# A thread whose innermost frame is one of these waits for another thread, which is the one of interest.
+_WAITING = {"wait", "_wait_for_tstate_lock", "join", "_serve", "work"}
 
 _decode = msgspec.json.Decoder(control.Down).decode
 
@@ -45,27 +51,27 @@ def _on(ranks: Iterable[int]) -> str:
 
 
 def serve(
-    find: Callable[[], Address | None], ranks: list[int], patience: float, advice: str = "", *, launched: bool = False
+    find: Callable[[], Address | None], ranks: list[int], timeout: float, advice: str = "", *, launched: bool = False
 ) -> None:
     """Run ranks until the job has succeeded. If it fails, end this process: its threads may be stuck for good.
 
     A supervisor listened before it `launched` this process, so if it refuses the call, it is gone.
     """
     control.allow_many_files()
-    deadline, where = time.monotonic() + patience, "it left no address"
+    deadline, where = time.monotonic() + timeout, "it left no address"
     who = _on(ranks)
     while time.monotonic() < deadline:
         address, refusals = find(), 0
         for host in address.hosts if address else ():
             assert address is not None
             try:
-                connection = socket.create_connection((host, address.port), min(5.0, patience))
+                connection = socket.create_connection((host, address.port), min(5.0, timeout))
             except OSError as error:
                 where = f"{host}:{address.port}: {error}"
                 refusals += isinstance(error, ConnectionRefusedError)
                 continue
             with connection:
-                connection.settimeout(patience)
+                connection.settimeout(timeout)
                 line = Line(connection)
                 hello = control.Hello(address.token, __version__, ranks, host_name(), os.getpid(), control.pid_space())
                 line.send(hello)
@@ -77,7 +83,7 @@ def serve(
         if launched and address and refusals == len(address.hosts):
             raise CheckpointError(f"{who}: the supervisor is gone, or behind a firewall ({where}).", ranks=[0])
         time.sleep(0.1)
-    raise CheckpointError(f"{who}: no answer from rank 0 in {patience:g} s ({where}).{advice}", ranks=[0])
+    raise CheckpointError(f"{who}: no answer from rank 0 in {timeout:g} s ({where}).{advice}", ranks=[0])
 
 
 def _await_welcome(line: Line) -> Welcome | None:
@@ -96,7 +102,7 @@ class _Process:
         self.lock = threading.Lock()
         self.store: Store = None
         self._ranks = {rank: _Rank(self, rank) for rank in ranks}
-        self._patience = settings.import_patience
+        self._timeout = settings.import_timeout
 
     def run(self) -> None:
         threads = [
@@ -125,11 +131,11 @@ class _Process:
                     due = time.monotonic() + min(BEAT, self.settings.timeout / 4)
                     self.line.send(Beat(sum(rank.moved() for rank in self._ranks.values())))
                     # This needs no GIL, so it gives the stacks of a process that cannot even beat.
-                    faulthandler.dump_traceback_later(self._patience, file=self.line.socket)
+                    faulthandler.dump_traceback_later(self._timeout, file=self.line.socket)
                 wait = max(0.0, due - time.monotonic())
                 if not selector.select(wait):
                     silence += wait
-                    if silence > self._patience + 2:
+                    if silence > self._timeout + 2:
                         self._give_up(f"has been silent for {silence:.0f} s: frozen or cut off")
                     continue
                 silence, lines = 0.0, self.line.receive()
@@ -141,13 +147,13 @@ class _Process:
     def _obey(self, message: control.Down) -> bool:
         if isinstance(message, Step):
             if message.action in ("write", "read"):
-                self._patience = self.settings.timeout
+                self._timeout = self.settings.timeout
             now = time.monotonic()
             for rank in message.ranks:
                 self._ranks[rank].forget_progress()
                 self._ranks[rank].steps.put((message, now))
         elif isinstance(message, AskStack):
-            self.line.send(Stack(printable(stacks.describe_threads())))
+            self.line.send(Stack(printable(_describe_threads())))
         elif isinstance(message, Wake):
             with contextlib.suppress(OSError):
                 os.kill(message.pid, signal.SIGCONT)
@@ -200,15 +206,15 @@ class _Rank:
 
     def _set_up(self, step: Step) -> int:
         """Gives the Store's port, once this process has one."""
-        process, patience = self._process, self._settings.import_patience
+        process, timeout = self._process, self._settings.import_timeout
         with process.lock:
             from shardkeep._bench import transfers
 
             if step.action == "prepare" and self._rank == 0:
-                process.store = transfers.serve_store(control.is_loopback(step.host), patience)
+                process.store = transfers.serve_store(control.is_loopback(step.host), timeout)
             if step.action == "connect":
                 if process.store is None:
-                    process.store = transfers.reach_store(step.host or process.supervisor, step.port, patience)
+                    process.store = transfers.reach_store(step.host or process.supervisor, step.port, timeout)
                 parts = process.workload.parts(self._rank)
                 self._transfers = transfers.Transfers(self._settings, self._rank, parts, host_name(), process.store)
             return 0 if process.store is None else int(process.store.port)
@@ -223,7 +229,7 @@ class _Rank:
         elif step.action == "survey":
             found = checks.survey(self._settings, folder)
             seen = (rank for rank in step.numbers if folder.size(mark(rank)) is not None)
-            found.place = next(seen, 0 if folder.is_object_store else self._rank)
+            found.directory = next(seen, 0 if folder.is_object_store else self._rank)
             return found
         elif step.action == "remove":
             for name in map(checks.checkpoint_name, step.numbers):
@@ -235,5 +241,26 @@ class _Rank:
         else:
             top = folder.path(checks.checkpoint_name(step.checkpoint))
             paths = sorted(os.path.join(below, name) for below, _, names in os.walk(top) for name in names)
-            return cache.evict(paths[step.numbers.index(self._rank) :: len(step.numbers)])
+            return page_cache.evict(paths[step.numbers.index(self._rank) :: len(step.numbers)])
         return None
+
+
+def _describe_threads() -> str:
+    """The other threads' stacks. Equal ones are given once, and those that only wait come last."""
+    own = threading.get_ident()
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    counts: Counter[tuple[bool, str]] = Counter()
+    first: dict[tuple[bool, str], str] = {}
+    for ident, top in sys._current_frames().items():
+        if ident != own:
+            frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)]
+            shown = [each for each in frames if os.path.basename(each[0].co_filename) != "threading.py"][:_STACK_DEPTH]
+            text = "".join(f'  File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in shown)
+            key = (top.f_code.co_name in _WAITING, text)
+            counts[key] += 1
+            first.setdefault(key, names.get(ident, str(ident)))
+    parts = []
+    for key in sorted(counts, key=lambda key: (key[0], counts[key]))[:_MOST_THREADS]:
+        more = f" and {counts[key] - 1} more" if counts[key] > 1 else ""
+        parts.append(f"Thread {first[key]}{more} (most recent call first):\n{key[1]}")
+    return "".join(parts).rstrip()

@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from shardkeep._bench import checks, control, joining, launching, rank
-from shardkeep._bench.checks import amount
+from shardkeep._bench import checks, control, launch, rank
 from shardkeep._bench.control import Address
-from shardkeep._bench.joining import Launched, Meeting
-from shardkeep._bench.launching import Launch
+from shardkeep._bench.launch import Launch
+from shardkeep._bench.measured import Results
 from shardkeep._bench.phases import Phases
-from shardkeep._bench.results import Results
+from shardkeep._bench.rendezvous import Launched, Rendezvous, launched
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.sizing import sizes
+from shardkeep._bench.sizing import amount, sizes
 from shardkeep._bench.supervisor import Supervisor
 from shardkeep._errors import CheckpointError
 from shardkeep._storage.directory import Directory
@@ -32,29 +31,29 @@ def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
     """Gives None on the ranks of a launcher's job other than 0. If the job fails, those end their process."""
     job = _job(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
-    patience = _time_to_answer(settings, job)
-    meeting = Meeting(job, folder, patience) if job else None
-    if job and meeting and job.rank:
-        rank.serve(meeting.find, [job.rank], patience + 2, meeting.advice)
+    timeout = _time_to_answer(settings, job)
+    rendezvous = Rendezvous(job, folder, timeout) if job else None
+    if job and rendezvous and job.rank:
+        rank.serve(rendezvous.find, [job.rank], timeout + 2, rendezvous.advice)
         return None
     show(f"checking: {settings.model.name} on {settings.processes} ranks, in {folder.location}")
     _check_here(settings, folder, job)
     # A rank on another host may have another working directory, or another home.
     shared = msgspec.structs.replace(settings, folder=folder.location)
-    local = meeting.local if meeting else launching.is_local(settings)
+    local = rendezvous.local if rendezvous else launch.is_local(settings)
     with contextlib.ExitStack() as stack:
-        if meeting:
-            server, address = stack.enter_context(meeting.host())
+        if rendezvous:
+            server, address = stack.enter_context(rendezvous.host())
         else:
             server = stack.enter_context(control.listen(local))
-            address = Address(launching.own_addresses(settings), server.getsockname()[1], control.new_token())
+            address = Address(launch.own_addresses(settings), server.getsockname()[1], control.new_token())
         supervisor = Supervisor(shared, server, address.token, show)
         stack.enter_context(_noting_signals(supervisor))
         stack.push(lambda kind, *_: supervisor.end(failed=kind is not None))
         show(f"starting the ranks: {_how(settings, job)}")
         own = msgspec.structs.replace(address, hosts=["127.0.0.1"]) if job else address
-        supervisor.launch = Launch(_command(settings, job, patience + 2), own)
-        supervisor.gather(patience, meeting.advice if meeting else "")
+        supervisor.launch = Launch(_command(settings, job, timeout + 2), own)
+        supervisor.gather(timeout, rendezvous.advice if rendezvous else "")
         return Phases(settings, supervisor, show).run(local, folder.is_object_store)
 
 
@@ -63,7 +62,7 @@ def describe(settings: Settings) -> str:
     job, needs = _job(settings), sizes(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
     lines = [f"Ranks: {_how(settings, job)}"]
-    if not job and launching.uses_mpi(settings):
+    if not job and launch.uses_mpi(settings):
         lines.append(f"Command: {shlex.join(_command(settings, job, _time_to_answer(settings, job) + 2))}")
     lines.append(
         f"Work: write {settings.writes} and read {settings.reads} checkpoints of {amount(needs.total_bytes)} in "
@@ -79,7 +78,7 @@ def describe(settings: Settings) -> str:
 
 
 def _job(settings: Settings) -> Launched | None:
-    job = joining.launched()
+    job = launched()
     if job is None or job.size == 1:  # one task of a scheduler may start the ranks itself
         return None
     if settings.simulate:
@@ -92,8 +91,8 @@ def _job(settings: Settings) -> Launched | None:
 
 
 def _time_to_answer(settings: Settings, job: Launched | None) -> float:
-    imports_first = job.launcher == "torchrun" if job else not launching.uses_mpi(settings)
-    return settings.import_patience if imports_first else max(settings.timeout, _LEAST_TO_ANSWER)
+    imports_first = job.launcher == "torchrun" if job else not launch.uses_mpi(settings)
+    return settings.import_timeout if imports_first else max(settings.timeout, _LEAST_TO_ANSWER)
 
 
 def _how(settings: Settings, job: Launched | None) -> str:
@@ -101,17 +100,17 @@ def _how(settings: Settings, job: Launched | None) -> str:
         return f"{job.size} that {job.launcher} started"
     if settings.simulate:
         return f"{settings.processes} threads of one local process"
-    if launching.uses_mpi(settings):
+    if launch.uses_mpi(settings):
         return f"{settings.processes} through {settings.mpi_bin}"
     return f"{settings.processes} local processes"
 
 
-def _command(settings: Settings, job: Launched | None, patience: float) -> list[str]:
+def _command(settings: Settings, job: Launched | None, timeout: float) -> list[str]:
     if job:  # rank 0 gets a process of its own, so that this one can name it if it hangs
-        return launching.worker_command("fork", 1, patience)
-    if launching.uses_mpi(settings):
-        return launching.mpi_command(settings, patience)
-    return launching.worker_command("threads" if settings.simulate else "fork", settings.processes, patience)
+        return launch.worker_command("fork", 1, timeout)
+    if launch.uses_mpi(settings):
+        return launch.mpi_command(settings, timeout)
+    return launch.worker_command("threads" if settings.simulate else "fork", settings.processes, timeout)
 
 
 def _check_here(settings: Settings, folder: Directory, job: Launched | None, look: bool = True) -> None:
@@ -124,7 +123,7 @@ def _check_here(settings: Settings, folder: Directory, job: Launched | None, loo
         )
     if job:
         return
-    if not launching.is_local(settings):
+    if not launch.is_local(settings):
         checks.check_fit(settings, sizes(settings), {})
         return
     host = rank.host_name()

@@ -63,3 +63,11 @@ def peak_memory(rank_bytes: Sequence[int], settings: Settings) -> int:
     if settings.simulate:
         return PROCESS_BYTES + len(rank_bytes) * THREAD_BYTES + buffers
     return len(rank_bytes) * PROCESS_BYTES + buffers
+
+
+def amount(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
+        count /= 1024
+    return f"{count:,.2f} TiB"

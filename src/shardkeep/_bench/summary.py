@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from statistics import fmean, median_low, pstdev
 
 import msgspec
 
 from shardkeep import __version__
-from shardkeep._bench.results import Results, Timing
-from shardkeep._bench.rules import UNOFFICIAL, departures
-from shardkeep._bench.settings import ranks_by_host
-from shardkeep._bench.workload import Layout
+from shardkeep._bench.measured import Results, Timing
+from shardkeep._bench.settings import Settings, ranks_by_host
+from shardkeep._bench.workload import LLAMAS, Layout
 from shardkeep._errors import printable
+
+UNOFFICIAL = "These results are not official MLPerf submissions: they come from shardkeep, not MLPerf's own code."
+_MLPERF_CHECKPOINTS = 10
+_MLPERF_PAUSE = 5.0
+_MLPERF_SUBSET = 8
+_MLPERF_RANKS_PER_HOST = 4
 
 GIB = 1 << 30
 STRAGGLING = 1.25
@@ -152,3 +158,29 @@ def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints
         slowdown = min(seconds / usual_time, pace / usual_pace)
         workers.append(Worker(host, ranks, count, seconds, slowdown, slowdown >= STRAGGLING))
     return workers
+
+
+def departures(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+    if settings.scale != 1:
+        yield f"Scaled: --scale {settings.scale:g} shrinks the bytes, so fixed costs weigh more than at full size."
+    if settings.simulate:
+        yield "Simulated: --simulate runs the ranks as threads of one process, with no pauses."
+    if settings.is_subset:
+        yield f"A subset: the first {settings.processes:,} of the job's {settings.layout.ranks:,} ranks."
+    if settings.division:
+        yield from (f"MLPerf's {settings.division} division {rule}." for rule in _broken_rules(settings, placement))
+
+
+def _broken_rules(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+    if settings.model.name not in LLAMAS:
+        yield "takes only the four Llama 3 workloads"
+    elif settings.division == "closed" and settings.layout != (layout := LLAMAS[settings.model.name][1]):
+        yield f"fixes the layout at {layout}"
+    if settings.is_subset and settings.processes != _MLPERF_SUBSET:
+        yield f"takes only subsets of {_MLPERF_SUBSET} ranks"
+    if {settings.writes, settings.reads} - {0, _MLPERF_CHECKPOINTS}:
+        yield f"takes {_MLPERF_CHECKPOINTS} writes and {_MLPERF_CHECKPOINTS} reads"
+    if settings.pause != _MLPERF_PAUSE:
+        yield f"pauses for {_MLPERF_PAUSE:g} s before each checkpoint"
+    if min(Counter(placement).values()) < _MLPERF_RANKS_PER_HOST:
+        yield f"runs at least {_MLPERF_RANKS_PER_HOST} ranks on each host"

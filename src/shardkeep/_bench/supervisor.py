@@ -14,10 +14,10 @@ from typing import TypeVar
 import msgspec
 
 from shardkeep._bench import control
-from shardkeep._bench.checks import amount
 from shardkeep._bench.control import BEAT, AskStack, End, Step, Wake
-from shardkeep._bench.launching import Launch
+from shardkeep._bench.launch import Launch
 from shardkeep._bench.settings import Settings
+from shardkeep._bench.sizing import amount
 from shardkeep._bench.switchboard import Member, Switchboard
 from shardkeep._errors import ERROR_TYPES, CheckpointError, name_ranks, some
 
@@ -37,7 +37,7 @@ class Supervisor:
         self._phase = "starting"
         self.launch: Launch | None = None
         #: The seconds for which a process may be silent.
-        self.patience = settings.import_patience
+        self.timeout = settings.import_timeout
         #: Set by a signal handler.
         self.terminated = False
 
@@ -50,17 +50,17 @@ class Supervisor:
         member = self._members[rank]
         return "" if member.hello.space == control.pid_space() else control.peer_of(member.line.socket)
 
-    def gather(self, patience: float, advice: str) -> None:
+    def gather(self, timeout: float, advice: str) -> None:
         everyone = range(self._settings.processes)
 
         def absent() -> list[int]:
             return [rank for rank in everyone if rank not in self._members]
 
-        if not self._wait("starting the ranks", absent, lambda waited: waited > patience):
+        if not self._wait("starting the ranks", absent, lambda waited: waited > timeout):
             asked = self._settings.placement() if self._settings.hosts else []
             where = f" (host {some(dict.fromkeys(asked[rank] for rank in absent()), 4)})" if asked else ""
             raise self._error(
-                f"No answer from {name_ranks(absent())}{where} within {patience:g} s. {len(self._members)} of "
+                f"No answer from {name_ranks(absent())}{where} within {timeout:g} s. {len(self._members)} of "
                 f"{len(everyone)} ranks answered.{advice}",
                 absent(),
             )
@@ -86,7 +86,7 @@ class Supervisor:
         def overdue(waited: float) -> bool:
             if total and self._lines.answers:  # the engine has let go of the ranks, and no longer watches them
                 ended.append(waited)
-            return bool(limit and waited > limit) or bool(ended and waited - ended[0] > 2 * self.patience)
+            return bool(limit and waited > limit) or bool(ended and waited - ended[0] > 2 * self.timeout)
 
         if not self._wait(phase, pending, overdue, total):
             raise self._error(f"{self._name(pending())} did not finish {phase} in time.", pending())
@@ -136,11 +136,11 @@ class Supervisor:
     def _check(self) -> None:
         status = self.launch.status() if self.launch else None
         lines = self._lines
-        if not (lines.dead or lines.failures or self.terminated or status is not None or lines.silent(self.patience)):
+        if not (lines.dead or lines.failures or self.terminated or status is not None or lines.silent(self.timeout)):
             return
         # One fault causes others, and word of those can come first.
-        silent = lines.silent(self.patience if lines.dead else max(self.patience / 2, 4 * BEAT))
-        silent = silent or lines.silent(self.patience)
+        silent = lines.silent(self.timeout if lines.dead else max(self.timeout / 2, 4 * BEAT))
+        silent = silent or lines.silent(self.timeout)
         until = time.monotonic() + 2 * _TICK
         while time.monotonic() < until:
             lines.listen(_TICK / 2)

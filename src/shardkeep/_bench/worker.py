@@ -12,23 +12,23 @@ import warnings
 
 import msgspec
 
-from shardkeep._bench import joining
 from shardkeep._bench.control import ADDRESS_VARIABLE, Address
 from shardkeep._bench.rank import serve
+from shardkeep._bench.rendezvous import launched
 from shardkeep._errors import CheckpointError, as_checkpoint_error
 
 
-def _run(ranks: list[int], patience: float) -> int:
+def _run(ranks: list[int], timeout: float) -> int:
     try:
         address = msgspec.json.decode(bytes.fromhex(os.environ[ADDRESS_VARIABLE]), type=Address)
-        serve(lambda: address, ranks, patience, launched=True)
+        serve(lambda: address, ranks, timeout, launched=True)
     except Exception as error:
         print(as_checkpoint_error(error), file=sys.stderr, flush=True)
         return 2
     return 0
 
 
-def _fork(count: int, patience: float) -> int:
+def _fork(count: int, timeout: float) -> int:
     """The ranks share one import of torch. This process stays to say how a rank ended, and to end the others."""
     if count > 1:
         importlib.import_module("shardkeep._bench.transfers")
@@ -42,7 +42,7 @@ def _fork(count: int, patience: float) -> int:
             if not (pid := os.fork()):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
-                os._exit(_run([rank], patience))
+                os._exit(_run([rank], timeout))
             children[pid] = rank
         signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
         while children:
@@ -63,18 +63,18 @@ def _fork(count: int, patience: float) -> int:
                 os.waitpid(pid, 0)
 
 
-def main(mode: str, count: int, patience: float) -> int:
+def main(mode: str, count: int, timeout: float) -> int:
     if mode == "fork":
-        return _fork(count, patience)
+        return _fork(count, timeout)
     if mode == "threads":
         # Each thread that waits for the GIL wakes once an interval, and with hundreds that is all that gets done.
         sys.setswitchinterval(min(0.5, max(0.005, count / 1024)))
         gc.set_threshold(200_000, 50, 100)  # the heap holds every rank's plans
-        return _run(list(range(count)), patience)
-    job = joining.launched({name: value for name, value in os.environ.items() if name != "RANK"})
+        return _run(list(range(count)), timeout)
+    job = launched({name: value for name, value in os.environ.items() if name != "RANK"})
     if job is None or job.size != count:
         raise CheckpointError(f"The launcher did not start this process as one of {count} ranks.")
-    return _run([job.rank], patience)
+    return _run([job.rank], timeout)
 
 
 if __name__ == "__main__":

@@ -70,8 +70,8 @@ def datasize(flags: Flags) -> Status:
 
     Exit status: 0 the sizes are shown, whether they fit or not, 2 bad usage.
     """
-    from shardkeep._bench.rules import UNOFFICIAL, departures
     from shardkeep._bench.sizing import sizes
+    from shardkeep._bench.summary import UNOFFICIAL, departures
     from shardkeep._cli.bench_settings import settings_from
 
     with progress.showing("Sizing"):
@@ -115,9 +115,9 @@ def run(flags: Flags) -> Status:
 
     Exit status: 0 measured, 1 what was read is damaged, 2 bad usage, refused, or a rank failed.
     """
-    from shardkeep._bench import files
     from shardkeep._bench import run as runner
-    from shardkeep._bench.joining import launched
+    from shardkeep._bench.rendezvous import launched
+    from shardkeep._bench.report import write_reports
     from shardkeep._bench.summary import summarise
     from shardkeep._cli.bench_settings import LEVELS, settings_from
 
@@ -146,7 +146,7 @@ def run(flags: Flags) -> Status:
         summary = summarise(results, start, _now(), flags.system and printable(flags.system))
         # Either may fail, and the other then keeps the figures of a long run.
         try:
-            directory = files.write_reports(summary, settings.results_dir)
+            directory = write_reports(summary, settings.results_dir)
         finally:
             if not flags.as_json:
                 _show_summary(summary, verbose)
@@ -173,8 +173,8 @@ def _now() -> str:
 
 
 def _check_runnable(settings: Settings, loops: int) -> None:
-    from shardkeep._bench.files import check_results_dir
-    from shardkeep._bench.joining import launched
+    from shardkeep._bench.rendezvous import launched
+    from shardkeep._bench.report import check_results_dir
 
     if not settings.folder:
         raise CheckpointError("Give --checkpoint-folder: a directory or a URL on the storage to measure.")
@@ -188,7 +188,7 @@ def _check_runnable(settings: Settings, loops: int) -> None:
 
 
 def _show_plan(settings: Settings, plan: str, as_json: bool) -> None:
-    from shardkeep._bench.rules import UNOFFICIAL, departures
+    from shardkeep._bench.summary import UNOFFICIAL, departures
 
     notes = list(departures(settings, settings.placement()))
     if as_json:

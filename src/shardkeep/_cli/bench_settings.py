@@ -10,9 +10,8 @@ import shlex
 import tempfile
 from typing import Any
 
-from shardkeep._bench.configs import read_model
-from shardkeep._bench.hosts import place
-from shardkeep._bench.settings import Settings
+from shardkeep._bench.hf_config import read_model
+from shardkeep._bench.settings import Settings, assign_hosts
 from shardkeep._bench.workload import LLAMAS, Layout, Model
 from shardkeep._cli.bench_flags import Flags
 from shardkeep._errors import CheckpointError, log, printable
@@ -43,7 +42,7 @@ def settings_from(flags: Flags) -> Settings:
         model=model,
         layout=layout,
         processes=processes,
-        hosts=place(flags.hosts or [], processes, flags.oversubscribe),
+        hosts=assign_hosts(flags.hosts or [], processes, flags.oversubscribe),
         host_memory=None if flags.memory is None else math.ceil(flags.memory * 2**30),
         folder=_folder(flags.folder, model.name) if flags.folder else "",
         results_dir=_absolute(flags.results_dir or os.path.join(tempfile.gettempdir(), "mlperf_storage_results")),

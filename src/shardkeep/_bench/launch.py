@@ -32,11 +32,11 @@ def is_local(settings: Settings) -> bool:
     return settings.simulate or all(is_this_host(host.name) for host in settings.hosts)
 
 
-def worker_command(mode: str, count: int, patience: float) -> list[str]:
-    return [sys.executable, "-m", "shardkeep._bench.worker", mode, str(count), f"{patience:g}"]
+def worker_command(mode: str, count: int, timeout: float) -> list[str]:
+    return [sys.executable, "-m", "shardkeep._bench.worker", mode, str(count), f"{timeout:g}"]
 
 
-def mpi_command(settings: Settings, patience: float) -> list[str]:
+def mpi_command(settings: Settings, timeout: float) -> list[str]:
     counts: dict[str, int] = {}
     for host in settings.hosts:
         name = "localhost" if is_local(settings) else host.name
@@ -51,7 +51,7 @@ def mpi_command(settings: Settings, patience: float) -> list[str]:
         command += ["--oversubscribe"] * settings.oversubscribe + ["--allow-run-as-root"] * settings.allow_run_as_root
         for name in sorted({ADDRESS_VARIABLE, *(name for name in os.environ if name.startswith(_PASSED_ON))}):
             command += ["-x", name]
-    return [*command, *settings.mpi_params, *worker_command("mpi", settings.processes, patience)]
+    return [*command, *settings.mpi_params, *worker_command("mpi", settings.processes, timeout)]
 
 
 def _is_hydra(program: str) -> bool:
@@ -108,11 +108,11 @@ class Launch:
         start = max(0, os.fstat(descriptor).st_size - _TAIL)
         return os.pread(descriptor, _TAIL, start).decode(errors="replace").strip()
 
-    def end(self, patience: float) -> None:
+    def end(self, timeout: float) -> None:
         """Wait for so long, then ask, then kill. Asked, both mpirun and the local parent kill their ranks."""
         process = self._process
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+            process.wait(timeout)
         if process.poll() is None:
             process.terminate()
             process.send_signal(signal.SIGCONT)

@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from shardkeep import _progress as progress
+from shardkeep._bench.sizing import amount
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN
 from shardkeep._storage.posix import reporting
@@ -77,3 +78,20 @@ def _resident(descriptor: int, size: int) -> int | None:
             return None
         count += len(pages) - pages.raw.count(0)
     return min(size, count * mmap.PAGESIZE)
+
+
+def cache_phrase(evictions: Sequence[Eviction], read: int, object_store: bool) -> str:
+    """`read` is the bytes of all reads. Hosts that share a folder each evict all its files, but read only a part."""
+    if object_store:
+        return "bypassed: every read is a request to the object store"
+    size = sum(each.size for each in evictions)
+    if not size:
+        return ""
+    resident = sum(each.resident for each in evictions)
+    if (share := min(1.0, resident / min(size, read))) > 0.01:
+        return f"NOT bypassed: {share:.0%} of the bytes ({amount(resident)}) stayed in memory after eviction"
+    if any(each.unknown for each in evictions):
+        return "eviction requested before each read, but the system does not say whether it worked"
+    if all(each.direct == each.size for each in evictions):
+        return "evicted before each read (checked), and bypassed with direct I/O for all but small files"
+    return "evicted before each read (checked); the filesystem has no direct I/O"

@@ -84,12 +84,12 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-class Meeting:
+class Rendezvous:
     """Rank 0 listens, at an address that all ranks can work out, or else at one that it leaves where they look."""
 
-    def __init__(self, job: Launched, folder: Directory, patience: float) -> None:
+    def __init__(self, job: Launched, folder: Directory, timeout: float) -> None:
         env = os.environ
-        self._job, self._patience = job, patience
+        self._job, self._timeout = job, timeout
         self._name = xxhash.xxh3_64_hexdigest(repr([job.size, *(env.get(name) for name in _JOB_NAMES)]).encode())
         self._note = f".shardkeep-bench-{os.getuid()}-{self._name}"
         self._master = env.get("MASTER_ADDR", "")
@@ -155,5 +155,5 @@ class Meeting:
             from torch.distributed import TCPStore
 
             host = "127.0.0.1" if self.local else self._master
-            self._store = TCPStore(host, self._port, timeout=timedelta(seconds=self._patience))
+            self._store = TCPStore(host, self._port, timeout=timedelta(seconds=self._timeout))
         return self._store
