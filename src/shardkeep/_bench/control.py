@@ -1,17 +1,20 @@
-"""The line between the supervisor and each process that runs ranks: one JSON message a line, over TCP.
+"""The control messages between the supervisor and each process that runs ranks, and the connection that carries them.
 
-It needs no torch, so it works from a process's first moment, and it does not depend on the Store, whose host may be
-the rank that hangs. A line that is no message is text that `faulthandler` wrote.
+They do not go through torch's Store: it takes seconds to import, has no authentication, and does not tell when a client
+dies. They are JSON, because `multiprocessing`'s own `send` and `recv` would unpickle network data.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
+import multiprocessing.connection
 import os
 import resource
 import secrets
 import socket
+import struct
 import threading
 from typing import Literal
 
@@ -22,7 +25,7 @@ from shardkeep._errors import CheckpointError
 
 #: Tells a process that the supervisor started where to call.
 ADDRESS_VARIABLE = "SHARDKEEP_BENCH_ADDRESS"
-BEAT = 0.5
+HEARTBEAT_INTERVAL = 0.5
 
 Action = Literal["mark", "survey", "unmark", "prepare", "connect", "remove", "write", "evict", "read"]
 
@@ -38,17 +41,25 @@ class _Message(msgspec.Struct, tag=True):
 
 
 class Hello(_Message):
-    """`space` is equal for processes to which a pid means the same."""
+    """A process's first message. It must stay small enough for one packet, so the ranks are a range.
+
+    Two processes with the same `pid_space` can signal each other.
+    """
 
     token: str
     version: str
-    ranks: list[int]
+    first_rank: int
+    count: int
     host: str
     pid: int
-    space: str
+    pid_space: str
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.count)
 
 
-class Beat(_Message):
+class Heartbeat(_Message):
     moved: int = 0  # bytes, in this step
 
 
@@ -96,31 +107,58 @@ class End(_Message):
     failed: bool
 
 
-Up = Hello | Beat | Done | Failed | Stack
-Down = Welcome | Beat | Step | AskStack | Wake | End
+ToSupervisor = Hello | Heartbeat | Done | Failed | Stack
+ToRanks = Welcome | Heartbeat | Step | AskStack | Wake | End
 
 
-class Line:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = connection
-        self.unread = b""
+class Connection:
+    """Messages over a `multiprocessing` connection. No call waits for the peer until `set_timeout` allows it.
+
+    The socket is made by the caller, since `multiprocessing`'s `Listener` and `Client` have neither IPv6 nor timeouts.
+    """
+
+    def __init__(self, connected: socket.socket, incoming: object) -> None:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connected.setblocking(False)
+        self.socket = connected
+        self._frames = multiprocessing.connection.Connection(os.dup(connected.fileno()))
+        self._decoder = msgspec.json.Decoder(incoming)
         self._lock = threading.Lock()
 
-    def send(self, message: Up | Down) -> None:
-        """A broken line is noticed by its reader."""
-        data = msgspec.json.encode(message) + b"\n"
-        with self._lock, contextlib.suppress(OSError):
-            self.socket.sendall(data)
+    @property
+    def peer(self) -> str:
+        return str(self.socket.getpeername()[0]).removeprefix("::ffff:")
 
-    def receive(self) -> list[bytes] | None:
-        """The whole lines that have come, or None at the end. Call it when the socket is readable."""
+    def set_timeout(self, seconds: float) -> None:
+        """Let a send or a receive wait for so long. `socket.settimeout` would not apply to `multiprocessing`."""
+        self.socket.setblocking(True)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(seconds), 0))
+
+    def send(self, message: ToSupervisor | ToRanks) -> None:
+        """Send from any thread. A broken connection raises nothing here, and shows in `receive`."""
+        with self._lock, contextlib.suppress(OSError):
+            self._frames.send_bytes(msgspec.json.encode(message))
+
+    def poll(self, seconds: float) -> bool:
+        return self._frames.poll(seconds)
+
+    def receive(self) -> object:
+        """Return the next message, or None if the connection has ended, has timed out or carries something else.
+
+        `faulthandler` writes plain text between the messages, which is returned as a `str`. That text has no zero
+        byte, and the length before each message starts with one.
+        """
         try:
-            data = self.socket.recv(1 << 20)
-        except OSError:
-            data = b""
-        *lines, self.unread = (self.unread + data).split(b"\n")
-        return lines if data else None
+            if text := self.socket.recv(4096, socket.MSG_PEEK).partition(b"\0")[0]:
+                return self.socket.recv(len(text)).decode(errors="replace")
+            return self._decoder.decode(self._frames.recv_bytes())
+        except (OSError, EOFError, ValueError, msgspec.DecodeError):
+            return None
+
+    def close(self) -> None:
+        self._frames.close()
+        self.socket.close()
 
 
 def new_token() -> str:
@@ -134,10 +172,6 @@ def listen(local: bool, port: int = 0) -> socket.socket:
         return socket.create_server(("127.0.0.1" if local else "", port), backlog=4096)
     except OSError as error:
         raise CheckpointError(f"Cannot listen on port {port}: {error}. Set MASTER_PORT to a free one.") from error
-
-
-def peer_of(connection: socket.socket) -> str:
-    return str(connection.getpeername()[0]).removeprefix("::ffff:")
 
 
 def is_loopback(host: str) -> bool:

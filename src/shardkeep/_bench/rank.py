@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
-import selectors
 import signal
 import socket
 import sys
@@ -21,11 +20,25 @@ import msgspec
 
 from shardkeep import __version__
 from shardkeep._bench import checks, control, page_cache
-from shardkeep._bench.control import BEAT, Address, AskStack, Beat, Done, End, Failed, Line, Stack, Step, Wake, Welcome
+from shardkeep._bench.control import (
+    HEARTBEAT_INTERVAL,
+    Address,
+    AskStack,
+    Connection,
+    Done,
+    End,
+    Failed,
+    Heartbeat,
+    Hello,
+    Stack,
+    Step,
+    Wake,
+    Welcome,
+)
 from shardkeep._bench.settings import Settings
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_client import Store
-from shardkeep._errors import CheckpointError, as_checkpoint_error, name_ranks, printable
+from shardkeep._errors import CheckpointError, as_checkpoint_error, name_ranks
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import directory_at
 
@@ -39,8 +52,6 @@ _MOST_THREADS = 6
 # A thread whose innermost frame is one of these waits for another thread, which is the one of interest.
 _WAITING = {"wait", "_wait_for_tstate_lock", "join", "_serve", "work"}
 
-_decode = msgspec.json.Decoder(control.Down).decode
-
 
 def host_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
@@ -51,58 +62,55 @@ def _on(ranks: Iterable[int]) -> str:
 
 
 def serve(
-    find: Callable[[], Address | None], ranks: list[int], timeout: float, advice: str = "", *, launched: bool = False
+    find: Callable[[], Address | None], ranks: range, timeout: float, advice: str = "", *, launched: bool = False
 ) -> None:
-    """Run ranks until the job has succeeded. If it fails, end this process: its threads may be stuck for good.
+    """Connect to the supervisor, and run `ranks` until the job has succeeded.
 
-    A supervisor listened before it `launched` this process, so if it refuses the call, it is gone.
+    If the job fails, the process exits, since its threads may be stuck for good. `launched` says that the supervisor
+    started this process. It was listening by then, so a refused connection means that it is gone.
     """
     control.allow_many_files()
-    deadline, where = time.monotonic() + timeout, "it left no address"
-    who = _on(ranks)
+    deadline, why = time.monotonic() + timeout, "it left no address"
     while time.monotonic() < deadline:
-        address, refusals = find(), 0
-        for host in address.hosts if address else ():
-            assert address is not None
-            try:
-                connection = socket.create_connection((host, address.port), min(5.0, timeout))
-            except OSError as error:
-                where = f"{host}:{address.port}: {error}"
-                refusals += isinstance(error, ConnectionRefusedError)
-                continue
-            with connection:
-                connection.settimeout(timeout)
-                line = Line(connection)
-                hello = control.Hello(address.token, __version__, ranks, host_name(), os.getpid(), control.pid_space())
-                line.send(hello)
-                if welcome := _await_welcome(line):
-                    connection.settimeout(None)
-                    _Process(line, ranks, welcome.settings, address.token).run()
+        if address := find():
+            refusals = 0
+            for host in address.hosts:
+                try:
+                    connected = socket.create_connection((host, address.port), min(5.0, timeout))
+                except OSError as error:
+                    why = f"{host}:{address.port}: {error}"
+                    refusals += isinstance(error, ConnectionRefusedError)
+                    continue
+                if _join(connected, address.token, ranks, timeout):
                     return
-                where = f"{host}:{address.port} did not take the call"
-        if launched and address and refusals == len(address.hosts):
-            raise CheckpointError(f"{who}: the supervisor is gone, or behind a firewall ({where}).", ranks=[0])
+                why = f"{host}:{address.port} did not admit this process"
+            if launched and refusals == len(address.hosts):
+                raise CheckpointError(f"{_on(ranks)}: the supervisor is gone, or behind a firewall ({why}).", ranks=[0])
         time.sleep(0.1)
-    raise CheckpointError(f"{who}: no answer from rank 0 in {timeout:g} s ({where}).{advice}", ranks=[0])
+    raise CheckpointError(f"{_on(ranks)}: no answer from rank 0 in {timeout:g} s ({why}).{advice}", ranks=[0])
 
 
-def _await_welcome(line: Line) -> Welcome | None:
-    """Reads no further than the first line."""
-    with contextlib.suppress(OSError, msgspec.DecodeError), line.socket.makefile("rb", buffering=0) as stream:
-        if isinstance(message := _decode(stream.readline(1 << 24)), Welcome):
-            return message
-    return None
+def _join(connected: socket.socket, token: str, ranks: range, timeout: float) -> bool:
+    """Run the ranks if the supervisor admits this process, and return whether it did."""
+    with contextlib.closing(Connection(connected, control.ToRanks)) as connection:
+        connection.set_timeout(timeout)
+        connection.send(Hello(token, __version__, ranks[0], len(ranks), host_name(), os.getpid(), control.pid_space()))
+        if not isinstance(welcome := connection.receive(), Welcome):
+            return False
+        _Process(connection, ranks, welcome.settings, token).run()
+        return True
 
 
 class _Process:
-    def __init__(self, line: Line, ranks: list[int], settings: Settings, token: str) -> None:
-        self.line, self.settings, self.token = line, settings, token
+    def __init__(self, connection: Connection, ranks: range, settings: Settings, token: str) -> None:
+        self.connection, self.settings, self.token = connection, settings, token
         self.workload = settings.workload()
-        self.supervisor = control.peer_of(line.socket)
+        self.supervisor = connection.peer
         self.lock = threading.Lock()
         self.store: Store = None
         self._ranks = {rank: _Rank(self, rank) for rank in ranks}
         self._timeout = settings.import_timeout
+        self._heartbeat_due = 0.0
 
     def run(self) -> None:
         threads = [
@@ -111,9 +119,9 @@ class _Process:
         ]
         for thread in threads:
             thread.start()
-        faulthandler.enable(self.line.socket)
+        faulthandler.enable(self.connection.socket)
         try:
-            self._listen()
+            self._follow_supervisor()
         finally:
             faulthandler.cancel_dump_traceback_later()
             faulthandler.disable()
@@ -122,45 +130,43 @@ class _Process:
         for thread in threads:
             thread.join()
 
-    def _listen(self) -> None:
-        silence = due = 0.0
-        with selectors.DefaultSelector() as selector:
-            selector.register(self.line.socket, selectors.EVENT_READ)
-            while True:
-                if time.monotonic() >= due:
-                    due = time.monotonic() + min(BEAT, self.settings.timeout / 4)
-                    self.line.send(Beat(sum(rank.moved() for rank in self._ranks.values())))
-                    # This needs no GIL, so it gives the stacks of a process that cannot even beat.
-                    faulthandler.dump_traceback_later(self._timeout, file=self.line.socket)
-                wait = max(0.0, due - time.monotonic())
-                if not selector.select(wait):
-                    silence += wait
-                    if silence > self._timeout + 2:
-                        self._give_up(f"has been silent for {silence:.0f} s: frozen or cut off")
-                    continue
-                silence, lines = 0.0, self.line.receive()
-                if lines is None:
-                    self._give_up("is gone")
-                if not all(self._obey(_decode(line)) for line in lines):
+    def _follow_supervisor(self) -> None:
+        while True:
+            match self._receive():
+                case Step() as step:
+                    if step.action in ("write", "read"):
+                        self._timeout = self.settings.timeout
+                    now = time.monotonic()
+                    for rank in step.ranks:
+                        self._ranks[rank].forget_progress()
+                        self._ranks[rank].steps.put((step, now))
+                case AskStack():
+                    self.connection.send(Stack(_describe_threads()))
+                case Wake(pid):
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGCONT)
+                case End(failed=True):
+                    time.sleep(_LINGER)
+                    os._exit(_FAILED)
+                case End():
                     return
+                case None:
+                    self._give_up("is gone")
 
-    def _obey(self, message: control.Down) -> bool:
-        if isinstance(message, Step):
-            if message.action in ("write", "read"):
-                self._timeout = self.settings.timeout
-            now = time.monotonic()
-            for rank in message.ranks:
-                self._ranks[rank].forget_progress()
-                self._ranks[rank].steps.put((message, now))
-        elif isinstance(message, AskStack):
-            self.line.send(Stack(printable(_describe_threads())))
-        elif isinstance(message, Wake):
-            with contextlib.suppress(OSError):
-                os.kill(message.pid, signal.SIGCONT)
-        elif isinstance(message, End) and message.failed:
-            time.sleep(_LINGER)
-            os._exit(_FAILED)
-        return not isinstance(message, End)
+    def _receive(self) -> object:
+        """Wait for the supervisor's next message, and send heartbeats meanwhile."""
+        silence = 0.0
+        while silence <= self._timeout + 2:
+            if time.monotonic() >= self._heartbeat_due:
+                self._heartbeat_due = time.monotonic() + min(HEARTBEAT_INTERVAL, self.settings.timeout / 4)
+                self.connection.send(Heartbeat(sum(rank.moved() for rank in self._ranks.values())))
+                # This timer needs no GIL, so it dumps the stacks of a process that cannot even send heartbeats.
+                faulthandler.dump_traceback_later(self._timeout, file=self.connection.socket)
+            wait = max(0.0, self._heartbeat_due - time.monotonic())
+            if self.connection.poll(wait):
+                return self.connection.receive()
+            silence += wait
+        self._give_up(f"has been silent for {silence:.0f} s: frozen or cut off")
 
     def _give_up(self, how: str) -> NoReturn:
         who = _on(self._ranks)
@@ -183,14 +189,14 @@ class _Rank:
             self._transfers.moved = lambda: 0
 
     def work(self) -> None:
-        line = self._process.line
-        while order := self.steps.get():
+        connection = self._process.connection
+        while queued := self.steps.get():
             try:
-                line.send(Done(self._rank, msgspec.Raw(msgspec.json.encode(self._do(*order)))))
+                connection.send(Done(self._rank, msgspec.Raw(msgspec.json.encode(self._do(*queued)))))
             except BaseException as caught:
                 error = as_checkpoint_error(caught)
                 message = str(error) if error.ranks else f"{_on([self._rank])}: {error}"
-                line.send(Failed(type(error).__name__, printable(message), error.ranks or [self._rank]))
+                connection.send(Failed(type(error).__name__, message, error.ranks or [self._rank]))
 
     def _do(self, step: Step, started: float) -> object:
         if step.action in ("prepare", "connect"):
@@ -255,7 +261,9 @@ def _describe_threads() -> str:
         if ident != own:
             frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)]
             shown = [each for each in frames if os.path.basename(each[0].co_filename) != "threading.py"][:_STACK_DEPTH]
-            text = "".join(f'  File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in shown)
+            text = "".join(
+                f'  File "{repr(code.co_filename)[1:-1]}", line {n} in {code.co_name}\n' for code, n in shown
+            )
             key = (top.f_code.co_name in _WAITING, text)
             counts[key] += 1
             first.setdefault(key, names.get(ident, str(ident)))

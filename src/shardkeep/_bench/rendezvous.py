@@ -121,8 +121,8 @@ class Rendezvous:
     def host(self) -> Iterator[tuple[socket.socket, Address]]:
         """On rank 0."""
         fixed = bool(self._port) and not self._agent
-        with listen(self.local, self._port if fixed else 0) as server, contextlib.ExitStack() as stack:
-            address = self._address(server.getsockname()[1], self._name if fixed else new_token())
+        with listen(self.local, self._port if fixed else 0) as listener, contextlib.ExitStack() as stack:
+            address = self._address(listener.getsockname()[1], self._name if fixed else new_token())
             if self._agent:
                 self._agents_store().set(self._note, msgspec.json.encode(address))
             elif self._folder is not None:
@@ -130,7 +130,7 @@ class Rendezvous:
                 self._folder.remove_file(self._note)
                 self._folder.publish(self._note, msgspec.json.encode(address), durable=False)
                 stack.callback(self._folder.remove_file, self._note)
-            yield server, address
+            yield listener, address
 
     def find(self) -> Address | None:
         """On the other ranks: where rank 0 is said to be, so far."""

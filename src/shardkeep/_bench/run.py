@@ -34,7 +34,7 @@ def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
     timeout = _time_to_answer(settings, job)
     rendezvous = Rendezvous(job, folder, timeout) if job else None
     if job and rendezvous and job.rank:
-        rank.serve(rendezvous.find, [job.rank], timeout + 2, rendezvous.advice)
+        rank.serve(rendezvous.find, range(job.rank, job.rank + 1), timeout + 2, rendezvous.advice)
         return None
     show(f"checking: {settings.model.name} on {settings.processes} ranks, in {folder.location}")
     _check_here(settings, folder, job)
@@ -43,17 +43,17 @@ def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
     local = rendezvous.local if rendezvous else launch.is_local(settings)
     with contextlib.ExitStack() as stack:
         if rendezvous:
-            server, address = stack.enter_context(rendezvous.host())
+            listener, address = stack.enter_context(rendezvous.host())
         else:
-            server = stack.enter_context(control.listen(local))
-            address = Address(launch.own_addresses(settings), server.getsockname()[1], control.new_token())
-        supervisor = Supervisor(shared, server, address.token, show)
+            listener = stack.enter_context(control.listen(local))
+            address = Address(launch.own_addresses(settings), listener.getsockname()[1], control.new_token())
+        supervisor = Supervisor(shared, listener, address.token, show)
         stack.enter_context(_noting_signals(supervisor))
         stack.push(lambda kind, *_: supervisor.end(failed=kind is not None))
         show(f"starting the ranks: {_how(settings, job)}")
         own = msgspec.structs.replace(address, hosts=["127.0.0.1"]) if job else address
         supervisor.launch = Launch(_command(settings, job, timeout + 2), own)
-        supervisor.gather(timeout, rendezvous.advice if rendezvous else "")
+        supervisor.wait_for_ranks(timeout, rendezvous.advice if rendezvous else "")
         return Phases(settings, supervisor, show).run(local, folder.is_object_store)
 
 

@@ -90,7 +90,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
     write, read = _phase(results.writes, results.hosts), _phase(results.reads, results.hosts)
     total = sum((results.writes or results.reads)[0].bytes)
     return Summary(
-        system=system,
+        system=system and printable(system),  # an argument of the command may not be UTF-8
         start=start,
         end=end,
         model=settings.model.name,
@@ -101,7 +101,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
         scale=settings.scale,
         simulate=settings.simulate,
         division=settings.division,
-        checkpoint_folder=printable(settings.folder),
+        checkpoint_folder=settings.folder,
         total_bytes=total,
         cache=results.cache,
         generation_share=results.generation_share,

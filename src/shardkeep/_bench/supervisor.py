@@ -14,11 +14,11 @@ from typing import TypeVar
 import msgspec
 
 from shardkeep._bench import control
-from shardkeep._bench.control import BEAT, AskStack, End, Step, Wake
+from shardkeep._bench.control import HEARTBEAT_INTERVAL, AskStack, End, Step, Wake
+from shardkeep._bench.control_server import ControlServer, Member
 from shardkeep._bench.launch import Launch
 from shardkeep._bench.settings import Settings
 from shardkeep._bench.sizing import amount
-from shardkeep._bench.switchboard import Member, Switchboard
 from shardkeep._errors import ERROR_TYPES, CheckpointError, name_ranks, some
 
 T = TypeVar("T")
@@ -30,10 +30,10 @@ _STALLS = ("No progress in", "made no progress", "did not call")  # the engine's
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, server: socket.socket, token: str, show: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, listener: socket.socket, token: str, show: Callable[[str], None]) -> None:
         self._settings, self._show = settings, show
-        self._lines = Switchboard(settings, server, token)
-        self._members = self._lines.by_rank
+        self._server = ControlServer(settings, listener, token)
+        self._by_rank = self._server.by_rank
         self._phase = "starting"
         self.launch: Launch | None = None
         #: The seconds for which a process may be silent.
@@ -43,71 +43,71 @@ class Supervisor:
 
     @property
     def hosts(self) -> list[str]:
-        return [self._members[rank].hello.host for rank in range(self._settings.processes)]
+        return [self._by_rank[rank].hello.host for rank in range(self._settings.processes)]
 
     def address_of(self, rank: int) -> str:
         """Where others reach a rank, or "" if that is where they reach the supervisor."""
-        member = self._members[rank]
-        return "" if member.hello.space == control.pid_space() else control.peer_of(member.line.socket)
+        member = self._by_rank[rank]
+        return "" if member.hello.pid_space == control.pid_space() else member.connection.peer
 
-    def gather(self, timeout: float, advice: str) -> None:
+    def wait_for_ranks(self, timeout: float, advice: str) -> None:
         everyone = range(self._settings.processes)
 
         def absent() -> list[int]:
-            return [rank for rank in everyone if rank not in self._members]
+            return [rank for rank in everyone if rank not in self._by_rank]
 
         if not self._wait("starting the ranks", absent, lambda waited: waited > timeout):
             asked = self._settings.placement() if self._settings.hosts else []
             where = f" (host {some(dict.fromkeys(asked[rank] for rank in absent()), 4)})" if asked else ""
             raise self._error(
-                f"No answer from {name_ranks(absent())}{where} within {timeout:g} s. {len(self._members)} of "
+                f"No answer from {name_ranks(absent())}{where} within {timeout:g} s. {len(self._by_rank)} of "
                 f"{len(everyone)} ranks answered.{advice}",
                 absent(),
             )
-        self._lines.stop_admitting()
+        self._server.stop_admitting()
 
     def step(self, phase: str, steps: Sequence[Step], kind: type[T], *, total: int = 0, limit: float = 0) -> list[T]:
         """Give the answers in the order of the ranks. `total` is the bytes to move, and `limit` the most seconds."""
-        self._lines.answers = {}
+        self._server.answers = {}
         ranks = [rank for step in steps for rank in step.ranks]
-        for member in self._members.values():
+        for member in self._by_rank.values():
             member.moved = 0
         for step in steps:
             shares: dict[Member, list[int]] = {}
             for rank in step.ranks:
-                shares.setdefault(self._members[rank], []).append(rank)
+                shares.setdefault(self._by_rank[rank], []).append(rank)
             for member, share in shares.items():
-                member.line.send(msgspec.structs.replace(step, ranks=share))
+                member.connection.send(msgspec.structs.replace(step, ranks=share))
         ended: list[float] = []
 
         def pending() -> list[int]:
-            return [rank for rank in ranks if rank not in self._lines.answers]
+            return [rank for rank in ranks if rank not in self._server.answers]
 
         def overdue(waited: float) -> bool:
-            if total and self._lines.answers:  # the engine has let go of the ranks, and no longer watches them
+            if total and self._server.answers:  # the engine has let go of the ranks, and no longer watches them
                 ended.append(waited)
             return bool(limit and waited > limit) or bool(ended and waited - ended[0] > 2 * self.timeout)
 
         if not self._wait(phase, pending, overdue, total):
             raise self._error(f"{self._name(pending())} did not finish {phase} in time.", pending())
-        return [msgspec.json.decode(self._lines.answers[rank], type=kind) for rank in ranks]
+        return [msgspec.json.decode(self._server.answers[rank], type=kind) for rank in ranks]
 
     def pause(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         while time.monotonic() < until:
-            self._lines.listen(min(_TICK, seconds))
+            self._server.poll(min(_TICK, seconds))
             self._check()
 
     def end(self, failed: bool) -> None:
-        for member in self._lines.members.values():
-            member.line.send(End(failed))
+        for member in self._server.members.values():
+            member.connection.send(End(failed))
         # A close with unread beats would reset the line, and could take the last message with it.
         until = time.monotonic() + (0.1 if failed else 5.0)
-        while time.monotonic() < until and len(self._lines.dead) < len(self._lines.members):
-            self._lines.listen(0.02, ping=False)
+        while time.monotonic() < until and len(self._server.dead) < len(self._server.members):
+            self._server.poll(0.02, heartbeat=False)
         if self.launch:
             self.launch.end(0.0 if failed else 10.0)
-        self._lines.close()
+        self._server.close()
 
     def _wait(
         self, phase: str, pending: Callable[[], list[int]], overdue: Callable[[float], bool], total: int = 0
@@ -115,7 +115,7 @@ class Supervisor:
         self._phase = phase
         started, due = time.monotonic(), 1.0
         while pending():
-            self._lines.listen(_TICK)
+            self._server.poll(_TICK)
             self._check()
             waited = time.monotonic() - started
             if pending() and overdue(waited):
@@ -126,36 +126,36 @@ class Supervisor:
         return True
 
     def _progress(self, pending: list[int], total: int, waited: float) -> str:
-        quiet = self._lines.silent(4 * BEAT)
+        quiet = self._server.silent(4 * HEARTBEAT_INTERVAL)
         silent = f"; nothing heard from {name_ranks(quiet)}" if quiet else ""
         if not total:
             return f"waiting for {name_ranks(pending)}, {waited:.0f} s{silent}"
-        moved = sum(member.moved for member in self._lines.members.values())
+        moved = sum(member.moved for member in self._server.members.values())
         return f"{moved / total:.0%} of {amount(total)}, {amount(moved / waited)}/s, {waited:.0f} s{silent}"
 
     def _check(self) -> None:
         status = self.launch.status() if self.launch else None
-        lines = self._lines
-        if not (lines.dead or lines.failures or self.terminated or status is not None or lines.silent(self.timeout)):
+        server = self._server
+        if not (server.dead or server.failures or self.terminated or status is not None or server.silent(self.timeout)):
             return
         # One fault causes others, and word of those can come first.
-        silent = lines.silent(self.timeout if lines.dead else max(self.timeout / 2, 4 * BEAT))
-        silent = silent or lines.silent(self.timeout)
+        silent = server.silent(self.timeout if server.dead else max(self.timeout / 2, 4 * HEARTBEAT_INTERVAL))
+        silent = silent or server.silent(self.timeout)
         until = time.monotonic() + 2 * _TICK
         while time.monotonic() < until:
-            lines.listen(_TICK / 2)
-        if lines.dead:
-            ranks = lines.dead[0].hello.ranks
+            server.poll(_TICK / 2)
+        if server.dead:
+            ranks = server.dead[0].hello.ranks
             raise self._error(f"{self._name(ranks)} died while {self._phase}.", ranks)
         if silent:
-            seconds = self._members[silent[0]].silence
+            seconds = self._by_rank[silent[0]].silence
             raise self._error(
                 f"{self._name(silent)} gave no sign of life for {seconds:.0f} s while {self._phase}: frozen or cut "
                 "off.",
                 silent,
             )
-        if lines.failures:
-            failure = lines.failures[0]
+        if server.failures:
+            failure = server.failures[0]
             kind = ERROR_TYPES.get(failure.kind, CheckpointError)
             is_stall = kind is CheckpointError and any(words in failure.message for words in _STALLS)
             if is_stall:
@@ -167,22 +167,22 @@ class Supervisor:
 
     def _name(self, ranks: Iterable[int]) -> str:
         ranks = sorted(ranks)
-        hellos = [self._members[rank].hello for rank in ranks]
+        hellos = [self._by_rank[rank].hello for rank in ranks]
         pids = {hello.pid for hello in hellos}
         process = f", pid {hellos[0].pid}" if len(pids) == 1 else ""
         return f"{name_ranks(ranks).capitalize()} (host {some(dict.fromkeys(h.host for h in hellos), 4)}{process})"
 
     def _error(self, message: str, ranks: Sequence[int]) -> CheckpointError:
         """With the stacks of the first few of the ranks, and with what the launcher printed."""
-        members = list(dict.fromkeys(self._members[rank] for rank in ranks if rank in self._members))
+        members = list(dict.fromkeys(self._by_rank[rank] for rank in ranks if rank in self._by_rank))
         for member in members:
-            if member not in self._lines.dead:
-                member.line.send(AskStack())
+            if member not in self._server.dead:
+                member.connection.send(AskStack())
                 self._wake(member)
         members = members[:_MOST_STACKS]
         until = time.monotonic() + _STACK_WAIT
-        while time.monotonic() < until and not all(member.stack or member in self._lines.dead for member in members):
-            self._lines.listen(_TICK)
+        while time.monotonic() < until and not all(member.stack or member in self._server.dead for member in members):
+            self._server.poll(_TICK)
         parts = [message]
         for member in members:
             if text := member.stack or "\n".join(member.dump.strip().splitlines()[:80]):
@@ -193,9 +193,9 @@ class Supervisor:
 
     def _wake(self, member: Member) -> None:
         """A stopped process can neither give its stack nor end itself. Its line is open, so the pid is its own."""
-        if member.hello.space == control.pid_space():
+        if member.hello.pid_space == control.pid_space():
             with contextlib.suppress(OSError):
                 os.kill(member.hello.pid, signal.SIGCONT)
             return
-        near = [each for each in self._members.values() if each.hello.space == member.hello.space]
-        min(near, key=lambda each: each.silence).line.send(Wake(member.hello.pid))
+        near = [each for each in self._by_rank.values() if each.hello.pid_space == member.hello.pid_space]
+        min(near, key=lambda each: each.silence).connection.send(Wake(member.hello.pid))

@@ -18,7 +18,7 @@ from shardkeep._bench.rendezvous import launched
 from shardkeep._errors import CheckpointError, as_checkpoint_error
 
 
-def _run(ranks: list[int], timeout: float) -> int:
+def _run(ranks: range, timeout: float) -> int:
     try:
         address = msgspec.json.decode(bytes.fromhex(os.environ[ADDRESS_VARIABLE]), type=Address)
         serve(lambda: address, ranks, timeout, launched=True)
@@ -42,7 +42,7 @@ def _fork(count: int, timeout: float) -> int:
             if not (pid := os.fork()):
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
-                os._exit(_run([rank], timeout))
+                os._exit(_run(range(rank, rank + 1), timeout))
             children[pid] = rank
         signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
         while children:
@@ -70,11 +70,11 @@ def main(mode: str, count: int, timeout: float) -> int:
         # Each thread that waits for the GIL wakes once an interval, and with hundreds that is all that gets done.
         sys.setswitchinterval(min(0.5, max(0.005, count / 1024)))
         gc.set_threshold(200_000, 50, 100)  # the heap holds every rank's plans
-        return _run(list(range(count)), timeout)
+        return _run(range(count), timeout)
     job = launched({name: value for name, value in os.environ.items() if name != "RANK"})
     if job is None or job.size != count:
         raise CheckpointError(f"The launcher did not start this process as one of {count} ranks.")
-    return _run([job.rank], timeout)
+    return _run(range(job.rank, job.rank + 1), timeout)
 
 
 if __name__ == "__main__":

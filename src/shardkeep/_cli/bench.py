@@ -15,7 +15,7 @@ from shardkeep._cli import output, progress
 from shardkeep._cli.bench_flags import Command, Flags
 from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, say_ok, size
 from shardkeep._cli.table import heading, table
-from shardkeep._errors import CheckpointError, name_ranks, printable
+from shardkeep._errors import CheckpointError, name_ranks
 
 if TYPE_CHECKING:
     from shardkeep._bench.settings import Settings
@@ -143,7 +143,7 @@ def run(flags: Flags) -> Status:
             return _failed(error, flags.debug)
         if results is None:
             continue
-        summary = summarise(results, start, _now(), flags.system and printable(flags.system))
+        summary = summarise(results, start, _now(), flags.system)
         # Either may fail, and the other then keeps the figures of a long run.
         try:
             directory = write_reports(summary, settings.results_dir)

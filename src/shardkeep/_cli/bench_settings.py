@@ -14,7 +14,7 @@ from shardkeep._bench.hf_config import read_model
 from shardkeep._bench.settings import Settings, assign_hosts
 from shardkeep._bench.workload import LLAMAS, Layout, Model
 from shardkeep._cli.bench_flags import Flags
-from shardkeep._errors import CheckpointError, log, printable
+from shardkeep._errors import CheckpointError, log
 
 LEVELS = ("DEBUG", "VERBOSE", "INFO", "STATUS", "WARNING", "ERROR", "CRITICAL")
 _MOST_RANKS = 1 << 20
@@ -60,8 +60,10 @@ def settings_from(flags: Flags) -> Settings:
         allow_run_as_root=flags.allow_run_as_root,
     )
     for flag, path in (("--checkpoint-folder", settings.folder), ("--results-dir", settings.results_dir)):
-        if printable(path) != path:
-            raise CheckpointError(f"{path} is not UTF-8, so it cannot be sent to the ranks. Change {flag}.")
+        try:
+            path.encode()
+        except UnicodeEncodeError:
+            raise CheckpointError(f"{path} is not UTF-8, so it cannot be sent to the ranks. Change {flag}.") from None
     _check_rules(flags, settings, usual)
     return settings
 
