@@ -156,6 +156,13 @@ class Connection:
         except (OSError, EOFError, ValueError, msgspec.DecodeError):
             return None
 
+    def receive_all(self) -> list[object]:
+        """Return the results of `receive` for all that has arrived."""
+        received: list[object] = []
+        while received[-1:] != [None] and self.poll(0):
+            received.append(self.receive())
+        return received
+
     def close(self) -> None:
         self._frames.close()
         self.socket.close()

@@ -82,8 +82,8 @@ class ControlServer:
 
     def _receive(self, member: Member) -> bool:
         """Take in what a member has sent, and return whether it is still connected."""
-        while member.connection.poll(0):
-            match member.connection.receive():
+        for message in member.connection.receive_all():
+            match message:
                 case None:
                     self.dead.append(member)
                     return False

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
@@ -110,7 +110,6 @@ class _Process:
         self.store: Store = None
         self._ranks = {rank: _Rank(self, rank) for rank in ranks}
         self._timeout = settings.import_timeout
-        self._heartbeat_due = 0.0
 
     def run(self) -> None:
         threads = [
@@ -131,8 +130,8 @@ class _Process:
             thread.join()
 
     def _follow_supervisor(self) -> None:
-        while True:
-            match self._receive():
+        for message in self._messages():
+            match message:
                 case Step() as step:
                     if step.action in ("write", "read"):
                         self._timeout = self.settings.timeout
@@ -153,19 +152,19 @@ class _Process:
                 case None:
                     self._give_up("is gone")
 
-    def _receive(self) -> object:
-        """Wait for the supervisor's next message, and send heartbeats meanwhile."""
-        silence = 0.0
+    def _messages(self) -> Iterator[object]:
+        """Yield the supervisor's messages, and send heartbeats meanwhile."""
+        silence = due = 0.0
         while silence <= self._timeout + 2:
-            if time.monotonic() >= self._heartbeat_due:
-                self._heartbeat_due = time.monotonic() + min(HEARTBEAT_INTERVAL, self.settings.timeout / 4)
+            if time.monotonic() >= due:
+                due = time.monotonic() + min(HEARTBEAT_INTERVAL, self.settings.timeout / 4)
                 self.connection.send(Heartbeat(sum(rank.moved() for rank in self._ranks.values())))
                 # This timer needs no GIL, so it dumps the stacks of a process that cannot even send heartbeats.
                 faulthandler.dump_traceback_later(self._timeout, file=self.connection.socket)
-            wait = max(0.0, self._heartbeat_due - time.monotonic())
-            if self.connection.poll(wait):
-                return self.connection.receive()
-            silence += wait
+            wait = max(0.0, due - time.monotonic())
+            silence = 0.0 if self.connection.poll(wait) else silence + wait
+            # All are read first, so that a process that was stopped reports its stacks before a queued step runs.
+            yield from self.connection.receive_all()
         self._give_up(f"has been silent for {silence:.0f} s: frozen or cut off")
 
     def _give_up(self, how: str) -> NoReturn:
