@@ -48,7 +48,7 @@ def quietly(line):
 
 @pytest.fixture(autouse=True)
 def started(monkeypatch):
-    """Gives the processes that this test started, by a mark in their environment. None may outlive it."""
+    """Yield a function that finds the test's processes by a mark in their environment. None may outlive the test."""
     mark = secrets.token_hex(8)
     monkeypatch.setenv("SHARDKEEP_TEST_MARK", mark)
 
@@ -159,7 +159,7 @@ def test_a_dead_rank_is_named_at_once(tmp_path, started):
     assert not started()
 
 
-def test_a_rank_ends_if_its_supervisor_was_killed_before_it_called():
+def test_a_rank_ends_if_its_supervisor_was_killed_before_it_connected():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = Address(["127.0.0.1"], closed.getsockname()[1], "token")
@@ -206,7 +206,7 @@ def test_hosts_that_share_a_folder_share_its_space(tmp_path):
         checks.check_placement(settings, ["a", "b", "b"])
 
 
-def test_what_if_gives_the_command_and_touches_nothing(tmp_path):
+def test_what_if_shows_the_command_and_touches_nothing(tmp_path):
     hosts = (Host("localhost", 3),)
     text = describe(settings_for(tmp_path / "new", processes=3, hosts=hosts, mpi_bin="/no/mpirun", oversubscribe=True))
     assert "/no/mpirun -n 3 --host localhost:3 --bind-to none --oversubscribe" in text

@@ -22,14 +22,14 @@ _NAME = re.compile(r"bench-(\d{4,})")
 
 
 class Survey(msgspec.Struct):
-    """One host, and the folder as it sees it."""
+    """One host's memory, and the checkpoint folder as that host sees it."""
 
     memory: int | None  # available now
-    free: int | None  # with the room of the checkpoints that the run redirectories; None in an object store
+    free: int | None  # counts the checkpoints that the run replaces as free; None in an object store
     in_memory: bool  # the folder is a tmpfs
     present: list[int]
     committed: list[int]
-    directory: int = 0  # the first rank that sees the same folder
+    directory: int = 0  # tells unshared directories apart: the first rank that sees this one
 
 
 def checkpoint_name(number: int) -> str:
@@ -61,7 +61,7 @@ def _is_tmpfs(path: Path) -> bool:
 
 
 def _memory_limits() -> Iterator[int]:
-    """What the kernel can give, and the limit of each control group above this process."""
+    """Yield the memory that the kernel has available, and the limit of each control group above this process."""
     with contextlib.suppress(OSError):
         if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
             yield int(match[1]) << 10
@@ -75,7 +75,7 @@ def _memory_limits() -> Iterator[int]:
 
 
 def check_fit(settings: Settings, sizes: Sizes, surveys: Mapping[str, Survey]) -> None:
-    """Raise with every figure that does not fit. A host with no survey is held against the flags alone."""
+    """Raise an error with every figure that does not fit. A host with no survey is checked against the flags alone."""
     memory, disk = [], []
     directories: dict[int, list[int]] = {}
     for number, host in enumerate(sizes.hosts):
@@ -122,7 +122,7 @@ def check_readable(settings: Settings, surveys: Sequence[Survey]) -> None:
 
 
 def check_placement(settings: Settings, hosts: Sequence[str]) -> None:
-    """Hosts go by several names, so only the grouping of the ranks is compared with --hosts."""
+    """Raise unless the ranks are grouped as --hosts says. Names are not compared, since a host has several."""
     if not settings.hosts or settings.simulate:
         return
     landed: dict[str, dict[str, list[int]]] = {}

@@ -23,7 +23,7 @@ import msgspec
 from shardkeep._bench.settings import Settings
 from shardkeep._errors import CheckpointError
 
-#: Tells a process that the supervisor started where to call.
+#: The environment variable that holds the `Address`, in the processes that the supervisor starts.
 ADDRESS_VARIABLE = "SHARDKEEP_BENCH_ADDRESS"
 HEARTBEAT_INTERVAL = 0.5
 
@@ -60,7 +60,7 @@ class Hello(_Message):
 
 
 class Heartbeat(_Message):
-    moved: int = 0  # bytes, in this step
+    moved: int = 0  # the bytes written or read in this step
 
 
 class Done(_Message):
@@ -83,14 +83,14 @@ class Welcome(_Message):
 
 
 class Step(_Message):
-    """Work for some ranks. `numbers` are checkpoints, or ranks for "survey" and "evict"."""
+    """Work for some ranks. `numbers` are checkpoints for "remove", and ranks for "survey" and "evict"."""
 
     action: Action
     ranks: list[int] = []
     checkpoint: int = 0
     numbers: list[int] = []
     port: int = 0
-    host: str = ""  # of the Store, unless that is the supervisor's
+    host: str = ""  # the Store's host, or empty if that is the supervisor's
 
 
 class AskStack(_Message):
@@ -98,7 +98,7 @@ class AskStack(_Message):
 
 
 class Wake(_Message):
-    """Continue a stopped process on the same host, so that it can give its stack and end."""
+    """A request to continue a stopped process on the receiver's host, so that it can report its stacks and exit."""
 
     pid: int
 
@@ -202,7 +202,7 @@ def pid_space() -> str:
 
 
 def allow_many_files() -> int:
-    """Raise the limit on descriptors as far as it goes, and give it. The usual 1,024 is too few for 512 ranks."""
+    """Raise the limit on descriptors as far as it goes, and return it. The usual 1,024 is too few for 512 ranks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(soft, 1 << 20 if hard == resource.RLIM_INFINITY else hard)
     with contextlib.suppress(ValueError, OSError):

@@ -20,7 +20,7 @@ _TIED |= {"mpt", "opt", "roberta", "starcoder2"}
 
 
 def read_model(given: str) -> Model:
-    """`given` is the file, or the directory that holds it."""
+    """Return the model that a config.json describes. `given` is the file, or the directory that holds it."""
     path = Path(given).expanduser()
     if path.is_dir():
         path /= "config.json"
@@ -70,7 +70,7 @@ def read_model(given: str) -> Model:
 
 
 def _name(path: Path) -> str:
-    """A name for folders, which is never that of an MLPerf workload."""
+    """Return the model's name for use in paths. It is never the name of an MLPerf workload."""
     name = path.absolute().parent.name if path.name == "config.json" else path.stem
     name = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:100] or "model"
     return f"{name}-config" if name in LLAMAS else name

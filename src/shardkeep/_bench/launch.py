@@ -1,4 +1,4 @@
-"""Start the processes that run ranks, and see that none is left."""
+"""Start the processes that run ranks, and leave none of them behind."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TAIL = 3000
 
 
 def uses_mpi(settings: Settings) -> bool:
-    """mpirun listens on every interface, so ranks on this host alone go without it, unless a flag picks one."""
+    """Return whether mpirun starts the ranks. It listens on every interface, so local ranks use it only if asked."""
     asked = bool(settings.hosts and (settings.mpi_params or settings.mpi_bin != "mpirun"))
     return not settings.simulate and (asked or not is_local(settings))
 
@@ -43,7 +43,7 @@ def mpi_command(settings: Settings, timeout: float) -> list[str]:
         counts[name] = counts.get(name, 0) + host.ranks
     hosts = ",".join(f"{name}:{count}" for name, count in counts.items())
     command = [settings.mpi_bin, "-n", str(settings.processes)]
-    if _is_hydra(settings.mpi_bin):  # it passes the whole environment on, and has neither of Open MPI's guards
+    if _is_hydra(settings.mpi_bin):  # Hydra passes on the whole environment, and needs none of Open MPI's flags
         command += ["-hosts", hosts]
     else:
         command += ["--host", hosts]
@@ -63,7 +63,7 @@ def _is_hydra(program: str) -> bool:
 
 
 def own_addresses(settings: Settings) -> list[str]:
-    """Where the hosts may reach this one: the interfaces that lead to them, and its name."""
+    """Return the addresses at which the other hosts may reach this one: its interfaces towards them, then its name."""
     if is_local(settings):
         return ["127.0.0.1"]
     found = []
@@ -109,7 +109,7 @@ class Launch:
         return os.pread(descriptor, _TAIL, start).decode(errors="replace").strip()
 
     def end(self, timeout: float) -> None:
-        """Wait for so long, then ask, then kill. Asked, both mpirun and the local parent kill their ranks."""
+        """Wait for `timeout` seconds, then send SIGTERM, then SIGKILL. On SIGTERM the command kills its own ranks."""
         process = self._process
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(timeout)

@@ -1,4 +1,4 @@
-"""A rank's figures for one checkpoint, and what all of them add up to."""
+"""What a run measured: each rank's figures for each checkpoint, and the results that they add up to."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ MOST_GENERATION_SHARE = 0.05
 
 
 class Measured(msgspec.Struct, array_like=True):
+    """One rank's figures for one checkpoint. `Timing` explains the two times."""
+
     bytes: int
     seconds: float
     io_seconds: float
-    making_seconds: float = 0.0  # of CPU time, over all the rank's writing threads
+    making_seconds: float = 0.0  # CPU time, summed over the rank's writing threads
     threads: int = 1
-    cores: int = 1  # of its host
+    cores: int = 1  # the cores of the rank's host
 
 
 class Timing(msgspec.Struct, frozen=True, kw_only=True):
-    """One checkpoint, written or read. The lists go by rank.
+    """One checkpoint, written or read. The lists are indexed by rank.
 
     Attributes:
         seconds: From the common start until the rank's call returned. The largest is the checkpoint's time.
@@ -36,7 +38,8 @@ class Timing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Results(msgspec.Struct, frozen=True, kw_only=True):
-    """
+    """The measurements of a whole run.
+
     Attributes:
         hosts: The host of each rank.
         cache: How reads were kept from the page cache, as a phrase for the report. Empty if nothing was read.
@@ -62,13 +65,13 @@ def timing(ranks: Sequence[Measured]) -> Timing:
 
 
 def generation_share(writes: Sequence[Sequence[Measured]], hosts: Sequence[str]) -> float:
-    """The most time that free data could have saved, as a share of the timed writes."""
+    """Return an upper bound on the share of the timed writes that went into making data."""
     total = sum(max(each.seconds for each in ranks) for ranks in writes)
     return min(1.0, sum(_making_time(ranks, hosts) for ranks in writes) / total) if total else 0.0
 
 
 def _making_time(ranks: Sequence[Measured], hosts: Sequence[str]) -> float:
-    """The CPU time spreads over a rank's threads, but no further than over its host's cores."""
+    """Return the wall time of making data: CPU time, spread over a rank's threads but at most its host's cores."""
     on_host: dict[str, float] = {}
     for each, host in zip(ranks, hosts, strict=True):
         on_host[host] = on_host.get(host, 0.0) + each.making_seconds / each.cores

@@ -1,4 +1,4 @@
-"""Put files out of the page cache, and check that they went."""
+"""Evict files from the page cache, and check that they are gone."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 class Eviction(msgspec.Struct):
-    """Bytes of files: in all, still in memory, of unknown whereabouts, and open to direct I/O."""
+    """The bytes of the evicted files: in all, still cached, not known to be gone, and open to direct I/O."""
 
     size: int = 0
     resident: int = 0
@@ -42,7 +42,7 @@ def evict(paths: Iterable[str]) -> Eviction:
             found.direct += status.st_size * _takes_direct_reads(path)
             if hasattr(os, "posix_fadvise"):
                 with contextlib.suppress(OSError):
-                    os.fdatasync(descriptor)  # dirty pages stay, and a copy made by another tool may have some
+                    os.fdatasync(descriptor)  # dirty pages cannot be evicted, and a fresh copy may have some
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             # Linux tells what is cached only to those who could write the file.
             told = status.st_uid == os.geteuid() or os.access(path, os.W_OK)
@@ -81,7 +81,10 @@ def _resident(descriptor: int, size: int) -> int | None:
 
 
 def cache_phrase(evictions: Sequence[Eviction], read: int, object_store: bool) -> str:
-    """`read` is the bytes of all reads. Hosts that share a folder each evict all its files, but read only a part."""
+    """Return the report's phrase on whether reads avoided the cache.
+
+    `read` is the bytes of all reads. Hosts that share a folder each evict all its files, but read only a part.
+    """
     if object_store:
         return "bypassed: every read is a request to the object store"
     size = sum(each.size for each in evictions)

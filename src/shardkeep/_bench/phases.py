@@ -1,4 +1,4 @@
-"""The course of a run, once all ranks have answered: check, prepare, write, read, clean up."""
+"""The phases of a run, once all ranks have connected: check, prepare, write, read and clean up."""
 
 from __future__ import annotations
 
@@ -27,19 +27,19 @@ class Phases:
         settings = self._settings
         surveys = self._check()
         self._prepare(local)
-        keepers = sorted({found.directory for found in surveys})
+        removers = sorted({found.directory for found in surveys})
         if old := sorted({number for found in surveys for number in found.present if number <= settings.writes}):
-            self._remove(f"removing {len(old)} checkpoints of an earlier run", keepers, old)
+            self._remove(f"removing {len(old)} checkpoints of an earlier run", removers, old)
         writes = [self._transfer("write", turn, turn) for turn in range(1, settings.writes + 1)]
         reads, evictions = [], []
-        stock = settings.writes or settings.reads
+        stored = settings.writes or settings.reads
         for turn in range(1, settings.reads + 1):
-            number = (turn - 1) % stock + 1
+            number = (turn - 1) % stored + 1
             if not object_store:
                 evictions += self._evict(number)
             reads.append(self._transfer("read", turn, number))
-        if settings.reads > stock:
-            self._notes.append(f"The {settings.reads} reads went round {stock} checkpoint{'s' * (stock > 1)}.")
+        if settings.reads > stored:
+            self._notes.append(f"The {settings.reads} reads went round {stored} checkpoint{'s' * (stored > 1)}.")
         if settings.simulate and settings.processes > measured.SIMULATED_AT_ONCE:
             self._notes.append(
                 f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time, so a straggler "
@@ -49,7 +49,7 @@ class Phases:
         if share >= measured.MOST_GENERATION_SHARE:
             self._notes.append(f"Making the data took up to {share:.0%} of the writes, so the storage may be faster.")
         if settings.cleanup:
-            self._remove("removing the checkpoints", keepers, list(range(1, stock + 1)))
+            self._remove("removing the checkpoints", removers, list(range(1, stored + 1)))
         return Results(
             settings=settings,
             hosts=self._hosts,
@@ -89,14 +89,14 @@ class Phases:
         supervisor.step("connecting to rank 0's Store", [connect], int, limit=limit)
         supervisor.timeout = self._settings.timeout
 
-    def _remove(self, phase: str, keepers: list[int], numbers: list[int]) -> None:
+    def _remove(self, phase: str, removers: list[int], numbers: list[int]) -> None:
         self._show(phase)
-        self._supervisor.step(phase, [Step("remove", keepers, numbers=numbers)], NoneType)
+        self._supervisor.step(phase, [Step("remove", removers, numbers=numbers)], NoneType)
 
     def _evict(self, number: int) -> list[Eviction]:
-        """Caches are by host, and a few ranks of each share the files."""
-        teams = [host.ranks[:8] for host in self._sizes.hosts]
-        steps = [Step("evict", team, number, team) for team in teams]
+        """Evict a checkpoint from every host's page cache. A few ranks on each host divide the files among them."""
+        groups = [host.ranks[:8] for host in self._sizes.hosts]
+        steps = [Step("evict", group, number, group) for group in groups]
         return self._supervisor.step(f"evicting checkpoint {number} from the cache", steps, Eviction)
 
     def _transfer(self, action: Action, turn: int, number: int) -> list[Measured]:

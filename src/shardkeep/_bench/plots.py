@@ -13,7 +13,7 @@ _LABEL_WIDTH, _LABEL_LENGTH, _VALUE_WIDTH, _ROW = 150, 19, 110, 20
 
 
 class Bar(NamedTuple):
-    """`dots` are drawn over the bar, and `tip` shows under the pointer."""
+    """One bar of a plot. `dots` are drawn over the bar, and `tip` shows under the pointer."""
 
     label: str
     value: float
@@ -23,12 +23,12 @@ class Bar(NamedTuple):
 
 
 def text(value: object) -> str:
-    """Any text as markup. What cannot be shown, such as a mark that turns the direction of writing, is spelled out."""
+    """Return a value as markup. Unprintable characters, such as a right-to-left override, become escapes."""
     return escape("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)))
 
 
 def figure(value: float) -> str:
-    """Two decimals, or three significant digits where those would hide the value."""
+    """Format a value with two decimals, or with three significant digits if it is below 1."""
     return f"{value:,.2f}" if value >= 1 or value < 1e-6 else f"{value:.{2 - math.floor(math.log10(value))}f}"
 
 

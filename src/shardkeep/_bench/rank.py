@@ -102,6 +102,8 @@ def _join(connected: socket.socket, token: str, ranks: range, timeout: float) ->
 
 
 class _Process:
+    """The main thread, which passes steps to the ranks and answers the supervisor."""
+
     def __init__(self, connection: Connection, ranks: range, settings: Settings, token: str) -> None:
         self.connection, self.settings, self.token = connection, settings, token
         self.workload = settings.workload()
@@ -175,6 +177,8 @@ class _Process:
 
 
 class _Rank:
+    """One rank's thread, which runs the steps in its queue."""
+
     def __init__(self, process: _Process, rank: int) -> None:
         self._process, self._rank, self._settings = process, rank, process.settings
         self._transfers: Transfers | None = None
@@ -210,7 +214,7 @@ class _Rank:
             return call.run(lambda: self._work_in(folder, step), doing)
 
     def _set_up(self, step: Step) -> int:
-        """Gives the Store's port, once this process has one."""
+        """Serve or reach the engine's Store, and return its port, or 0 if this process has no Store yet."""
         process, timeout = self._process, self._settings.import_timeout
         with process.lock:
             from shardkeep._bench import transfers
@@ -238,7 +242,7 @@ class _Rank:
             return found
         elif step.action == "remove":
             for name in map(checks.checkpoint_name, step.numbers):
-                # The manifest goes first, so that what an interruption leaves does not look whole.
+                # The manifest is deleted first, so that a half-removed checkpoint does not look committed.
                 for entry in sorted(folder.names(name), key=lambda entry: not entry.endswith(".json")):
                     folder.empty(f"{name}/{entry}")
                     folder.remove(f"{name}/{entry}")
@@ -251,7 +255,7 @@ class _Rank:
 
 
 def _describe_threads() -> str:
-    """The other threads' stacks. Equal ones are given once, and those that only wait come last."""
+    """Return the other threads' stacks for an error message. Equal stacks appear once, and idle threads last."""
     own = threading.get_ident()
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     counts: Counter[tuple[bool, str]] = Counter()
@@ -260,6 +264,7 @@ def _describe_threads() -> str:
         if ident != own:
             frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(top)]
             shown = [each for each in frames if os.path.basename(each[0].co_filename) != "threading.py"][:_STACK_DEPTH]
+            # `repr` escapes a path that is not UTF-8.
             text = "".join(
                 f'  File "{repr(code.co_filename)[1:-1]}", line {n} in {code.co_name}\n' for code, n in shown
             )

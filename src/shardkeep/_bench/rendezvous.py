@@ -1,4 +1,4 @@
-"""Ranks that torchrun, mpirun or srun started: who each is, and how it finds rank 0."""
+"""Ranks that torchrun, mpirun or srun started: how each learns its rank, and finds rank 0."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from shardkeep._errors import CheckpointError
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.posix import PosixDirectory
 
-# Innermost launcher first: torchrun may run under mpirun or srun, and mpirun inside a Slurm allocation.
+# The innermost launcher comes first: torchrun may run under mpirun or srun, and mpirun inside a Slurm allocation.
 _LAUNCHERS = [
     ("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -49,7 +49,7 @@ class Launched:
 
 
 def launched(env: Mapping[str, str] = os.environ) -> Launched | None:
-    """This process's place in a job, if a launcher started it."""
+    """Return this process's rank and job, or None if no launcher started it."""
     for launcher, rank_name, size_name, local_name in _LAUNCHERS:
         if rank_name not in env or size_name not in env:
             continue
@@ -72,7 +72,7 @@ def launched(env: Mapping[str, str] = os.environ) -> Launched | None:
 
 
 def _in_slurm_step(env: Mapping[str, str]) -> bool:
-    """A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is the only process."""
+    """Return whether srun started this process. A batch script has SLURM_PROCID too, but is the only process."""
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID"))
     if step is None:
         return "SLURM_JOB_ID" not in env or "SLURM_STEP_NODELIST" in env or "MASTER_PORT" in env
@@ -80,18 +80,21 @@ def _in_slurm_step(env: Mapping[str, str]) -> bool:
 
 
 def first_node(nodes: str) -> str:
-    """The first name in a Slurm list such as `gpu[07-09,12],login`."""
+    """Return the first name in a Slurm list such as `gpu[07-09,12],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 class Rendezvous:
-    """Rank 0 listens, at an address that all ranks can work out, or else at one that it leaves where they look."""
+    """How the ranks find rank 0: at an address that all can work out, or at one that rank 0 publishes.
+
+    Rank 0 publishes it in torchrun's Store if there is one, and otherwise in a file.
+    """
 
     def __init__(self, job: Launched, folder: Directory, timeout: float) -> None:
         env = os.environ
         self._job, self._timeout = job, timeout
         self._name = xxhash.xxh3_64_hexdigest(repr([job.size, *(env.get(name) for name in _JOB_NAMES)]).encode())
-        self._note = f".shardkeep-bench-{os.getuid()}-{self._name}"
+        self._key = f".shardkeep-bench-{os.getuid()}-{self._name}"
         self._master = env.get("MASTER_ADDR", "")
         self._store: Any = None
         self._port = 0
@@ -119,38 +122,38 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def host(self) -> Iterator[tuple[socket.socket, Address]]:
-        """On rank 0."""
+        """On rank 0, listen and publish the address. Yield the listening socket and the address."""
         fixed = bool(self._port) and not self._agent
         with listen(self.local, self._port if fixed else 0) as listener, contextlib.ExitStack() as stack:
             address = self._address(listener.getsockname()[1], self._name if fixed else new_token())
             if self._agent:
-                self._agents_store().set(self._note, msgspec.json.encode(address))
+                self._agents_store().set(self._key, msgspec.json.encode(address))
             elif self._folder is not None:
                 self._folder.make()
-                self._folder.remove_file(self._note)
-                self._folder.publish(self._note, msgspec.json.encode(address), durable=False)
-                stack.callback(self._folder.remove_file, self._note)
+                self._folder.remove_file(self._key)
+                self._folder.publish(self._key, msgspec.json.encode(address), durable=False)
+                stack.callback(self._folder.remove_file, self._key)
             yield listener, address
 
     def find(self) -> Address | None:
-        """On the other ranks: where rank 0 is said to be, so far."""
+        """On another rank, return rank 0's address, or None if it is not published yet."""
         if self._agent:
             store = self._agents_store()
-            note = store.get(self._note) if store.check([self._note]) else None
+            published = store.get(self._key) if store.check([self._key]) else None
         elif self._folder is not None:
-            # Listing the folder makes a network filesystem forget that the note was absent.
-            listed = self.local or self._note in self._folder.names()
-            note = self._folder.read(self._note, 4096) if listed else None
+            # Listing the folder makes a network filesystem forget that the file was absent.
+            listed = self.local or self._key in self._folder.names()
+            published = self._folder.read(self._key, 4096) if listed else None
         else:
             return self._address(self._port, self._name)
-        return msgspec.json.decode(note, type=Address) if note else None
+        return msgspec.json.decode(published, type=Address) if published else None
 
     def _address(self, port: int, token: str) -> Address:
         hosts = ["127.0.0.1"] if self.local else [self._master or socket.gethostname()]
         return Address(hosts, port, token)
 
     def _agents_store(self) -> Any:
-        """torchrun keeps MASTER_PORT for a Store of its own."""
+        """Return a client of torchrun's own Store, which occupies MASTER_PORT."""
         if self._store is None:
             from torch.distributed import TCPStore
 

@@ -1,4 +1,4 @@
-"""The words and tables that the terminal and the page share."""
+"""A run's reports: its files, the HTML page, and the tables that the page shares with the terminal."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ circle { fill: var(--ink); opacity: .65; pointer-events: none }
 
 
 def check_results_dir(results_dir: str, model: str) -> None:
-    """Refuse now what would otherwise lose the figures of a long run. Nothing is created."""
+    """Raise if the reports could not be written, before a long run and not after it. Nothing is created."""
     wanted = Path(results_dir, "checkpointing", model)
     nearest = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -49,6 +49,7 @@ def check_results_dir(results_dir: str, model: str) -> None:
 
 
 def write_reports(summary: Summary, results_dir: str) -> Path:
+    """Write summary.json and report.html to a new directory, named as MLPerf's tool names it, and return that."""
     parent = Path(results_dir, "checkpointing", summary.model)
     stamp = datetime.fromisoformat(summary.start).strftime("%Y%m%d_%H%M%S")
     with reporting("write", str(parent)):
@@ -95,7 +96,7 @@ def checkpoint_rows(phase: Phase) -> list[list[str]]:
 
 
 def stragglers(phase: Phase) -> str:
-    """Slow hosts, then slow ranks, each with the slowest first. Where a few ranks hold a host up, they are named."""
+    """Return a sentence that names slow hosts, then slow ranks. If a few ranks hold a host up, it names those."""
     hosts = [
         host
         for host in sorted(phase.hosts, key=lambda host: -host.slowdown)
@@ -109,6 +110,7 @@ def stragglers(phase: Phase) -> str:
 
 
 def page(summary: Summary) -> str:
+    """Return the report as one HTML page, which loads nothing and runs nothing."""
     title = text(f"Checkpoint benchmark: {summary.model}")
     notes = "".join(f"<p>{text(note)}</p>" for note in summary.notes)
     rows = "".join(f"<tr><th>{text(name)}</th><td>{text(value)}</td></tr>" for name, value in facts(summary))
@@ -167,7 +169,7 @@ def _section(name: str, phase: Phase) -> str:
 
 
 def _short(hosts: list[str]) -> list[str]:
-    """Without their domains, if that still tells them apart."""
+    """Return the hosts' names without their domains, if the short names are still distinct."""
     names = [host.partition(".")[0] for host in hosts]
     return names if len(set(names)) == len(names) and not any(name.isdigit() for name in names) else hosts
 

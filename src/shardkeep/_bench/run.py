@@ -28,7 +28,10 @@ _FILES_A_THREAD = 6  # both ends of a connection to the Store, and two descripto
 
 
 def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
-    """Gives None on the ranks of a launcher's job other than 0. If the job fails, those end their process."""
+    """Run the benchmark, and return its results.
+
+    In a launcher's job, the ranks other than 0 return None, or exit the process if the job fails.
+    """
     job = _job(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
     timeout = _time_to_answer(settings, job)
@@ -58,7 +61,7 @@ def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
 
 
 def describe(settings: Settings) -> str:
-    """What `run` would do. It starts no rank and writes nothing."""
+    """Return what `run` would do, without starting a rank or writing a file."""
     job, needs = _job(settings), sizes(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
     lines = [f"Ranks: {_how(settings, job)}"]
@@ -114,7 +117,7 @@ def _command(settings: Settings, job: Launched | None, timeout: float) -> list[s
 
 
 def _check_here(settings: Settings, folder: Directory, job: Launched | None, look: bool = True) -> None:
-    """What can be refused before any process starts. All of it is checked again on the hosts."""
+    """Make the checks that need no rank. Each host repeats them once the ranks have started."""
     needed = 64 + settings.processes * (_FILES_A_THREAD if settings.simulate else 2)
     if (limit := control.allow_many_files()) < needed:
         raise CheckpointError(
@@ -135,7 +138,10 @@ def _check_here(settings: Settings, folder: Directory, job: Launched | None, loo
 
 @contextlib.contextmanager
 def _noting_signals(supervisor: Supervisor) -> Iterator[None]:
-    """A launcher sends SIGTERM when a rank dies. The supervisor must live to name that rank, and to end its own."""
+    """Turn SIGTERM and SIGHUP into a flag on the supervisor.
+
+    A launcher sends SIGTERM when a rank dies, and the supervisor must live to name that rank and end the others.
+    """
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGHUP):

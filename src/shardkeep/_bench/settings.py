@@ -1,4 +1,4 @@
-"""Everything that a run needs to know. It encodes as JSON, so a rank on another host needs no other file."""
+"""A run's settings, and the hosts of its ranks. They encode as JSON, so a rank on another host needs no file."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ class Host(msgspec.Struct, frozen=True):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """
+    """Everything that a run needs to know. `--what-if --json` prints these fields by name.
+
     Attributes:
         processes: The ranks that run. Fewer than `layout.ranks` are a subset.
-        hosts: Consecutive ranks go to each in turn, and add up to `processes`. Empty without `--hosts`.
+        hosts: Each host takes the next block of ranks. It is empty without `--hosts`.
         host_memory: The bytes that each host may use, if given.
         folder: A directory or a URL, which already ends with the model's name.
         results_dir: Reports go in a new directory below this one.
@@ -60,14 +61,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def import_timeout(self) -> float:
-        """The timeout until a process has imported torch, which can hold up all its threads."""
+        """The timeout that applies until a process has imported torch, which can hold up all its threads."""
         return max(self.timeout, _LEAST_TO_IMPORT)
 
     def workload(self) -> Workload:
         return Workload(self.model, self.layout, self.processes, self.scale)
 
     def placement(self) -> list[str]:
-        """The host of each rank, as the flags give it."""
+        """Return the host of each rank, according to the flags."""
         return [host.name for host in self.hosts for _ in range(host.ranks)] or ["localhost"] * self.processes
 
 
@@ -79,7 +80,10 @@ def ranks_by_host(placement: Sequence[str]) -> dict[str, list[int]]:
 
 
 def assign_hosts(given: Sequence[str], processes: int, oversubscribe: bool) -> tuple[Host, ...]:
-    """Hosts with slots fill in order. The others share the rest evenly, with the spare ranks on the first."""
+    """Return the number of ranks on each host of `--hosts`.
+
+    Hosts with slots fill in order. The others share the rest evenly, with the spare ranks on the first.
+    """
     if not given:
         return ()
     hosts = [_parse_host(word) for text in given for word in re.findall(r"[^\s,]+", text)]

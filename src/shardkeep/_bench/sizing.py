@@ -18,7 +18,7 @@ _PART_BYTES = 4 << 10  # the most that aligning a part adds
 
 
 class HostSizes(msgspec.Struct, frozen=True):
-    """`bytes` is the host's share of one checkpoint, and `disk_bytes` the room for its share of them all."""
+    """One host's needs. `bytes` is its share of one checkpoint, and `disk_bytes` the room for its share of all."""
 
     name: str
     ranks: list[int]
@@ -28,7 +28,7 @@ class HostSizes(msgspec.Struct, frozen=True):
 
 
 class Sizes(msgspec.Struct, frozen=True):
-    """`total_bytes` counts the tensors of one checkpoint, and `disk_bytes` the room for all that are written."""
+    """A run's needs. `total_bytes` is one checkpoint's tensors, and `disk_bytes` the room for all checkpoints."""
 
     total_bytes: int
     model_bytes: int
@@ -40,7 +40,7 @@ class Sizes(msgspec.Struct, frozen=True):
 
 
 def sizes(settings: Settings, placement: Sequence[str] | None = None) -> Sizes:
-    """`placement` names the host of each rank, where a launcher and not the flags decided that."""
+    """Return what a run needs. `placement` is the host of each rank, if a launcher and not the flags decided it."""
     workload = settings.workload()
     rank_bytes, on_disk = [], []
     for rank in range(settings.processes):
@@ -57,7 +57,7 @@ def sizes(settings: Settings, placement: Sequence[str] | None = None) -> Sizes:
 
 
 def peak_memory(rank_bytes: Sequence[int], settings: Settings) -> int:
-    """The memory of a host whose ranks each write so many bytes. Simulated ranks share one process."""
+    """Return the memory of a host whose ranks write `rank_bytes`. Simulated ranks share one process."""
     most = UPLOAD_BYTES if settings.folder.partition("://")[0].lower() in SCHEMES else BUFFER_BYTES
     buffers = sum(min(most, count) for count in rank_bytes)
     if settings.simulate:

@@ -1,4 +1,4 @@
-"""The figures of a run, as summary.json holds them. A checkpoint's time is that of its slowest rank."""
+"""The figures of a run as summary.json holds them, with notes on where the run departs from MLPerf Storage's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _TICK = 1e-9  # keeps a ratio finite where a clock saw no time pass
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
-    """`rank_seconds` is what each rank took for its own bytes, without waiting for the others."""
+    """One write or read. `seconds` is the slowest rank's time, and `rank_seconds` excludes waiting for others."""
 
     bytes: int
     seconds: float
@@ -113,7 +113,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
 
 
 def spread(values: Sequence[float]) -> tuple[float, float]:
-    """The mean and the population's deviation, which is the one that MLPerf gives."""
+    """Return the mean and the population deviation, which is the deviation that MLPerf reports."""
     return fmean(values), pstdev(values)
 
 
@@ -145,7 +145,7 @@ def _phase(timings: list[Timing], placement: list[str]) -> Phase | None:
 
 
 def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints: list[Checkpoint]) -> list[Worker]:
-    """A straggler is slow both in seconds and for its bytes: one that only has more to write is not at fault."""
+    """Return the figures of each group of ranks. A straggler is slow both in seconds and in seconds for each byte."""
     counts = [sum(shares[rank] for rank in ranks) for _, ranks in groups]
     times = [
         max(_TICK, fmean(max(checkpoint.rank_seconds[rank] for rank in ranks) for checkpoint in checkpoints))

@@ -1,4 +1,4 @@
-"""Give the ranks their steps, show how far they are, and name the one that dies or stalls."""
+"""The supervisor sends steps to the ranks, shows their progress, and names a rank that dies or stalls."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Supervisor:
         self.launch: Launch | None = None
         #: The seconds for which a process may be silent.
         self.timeout = settings.import_timeout
-        #: Set by a signal handler.
+        #: Whether SIGTERM or SIGHUP has arrived.
         self.terminated = False
 
     @property
@@ -46,7 +46,7 @@ class Supervisor:
         return [self._by_rank[rank].hello.host for rank in range(self._settings.processes)]
 
     def address_of(self, rank: int) -> str:
-        """Where others reach a rank, or "" if that is where they reach the supervisor."""
+        """Return the address at which other ranks reach `rank`, or "" if that is the supervisor's address."""
         member = self._by_rank[rank]
         return "" if member.hello.pid_space == control.pid_space() else member.connection.peer
 
@@ -67,7 +67,10 @@ class Supervisor:
         self._server.stop_admitting()
 
     def step(self, phase: str, steps: Sequence[Step], kind: type[T], *, total: int = 0, limit: float = 0) -> list[T]:
-        """Give the answers in the order of the ranks. `total` is the bytes to move, and `limit` the most seconds."""
+        """Run steps, and return the answers in the order of their ranks.
+
+        `total` is the bytes to move, and `limit` the most seconds to wait. Zero means none.
+        """
         self._server.answers = {}
         ranks = [rank for step in steps for rank in step.ranks]
         for member in self._by_rank.values():
@@ -84,7 +87,7 @@ class Supervisor:
             return [rank for rank in ranks if rank not in self._server.answers]
 
         def overdue(waited: float) -> bool:
-            if total and self._server.answers:  # the engine has let go of the ranks, and no longer watches them
+            if total and self._server.answers:  # once a rank is done, the engine no longer watches the others
                 ended.append(waited)
             return bool(limit and waited > limit) or bool(ended and waited - ended[0] > 2 * self.timeout)
 
@@ -101,7 +104,7 @@ class Supervisor:
     def end(self, failed: bool) -> None:
         for member in self._server.members.values():
             member.connection.send(End(failed))
-        # A close with unread beats would reset the line, and could take the last message with it.
+        # A close with unread heartbeats would reset the connection, and could lose the last message.
         until = time.monotonic() + (0.1 if failed else 5.0)
         while time.monotonic() < until and len(self._server.dead) < len(self._server.members):
             self._server.poll(0.02, heartbeat=False)
@@ -134,11 +137,12 @@ class Supervisor:
         return f"{moved / total:.0%} of {amount(total)}, {amount(moved / waited)}/s, {waited:.0f} s{silent}"
 
     def _check(self) -> None:
+        """Raise if a rank has died, frozen or failed, or if the launcher has ended."""
         status = self.launch.status() if self.launch else None
         server = self._server
         if not (server.dead or server.failures or self.terminated or status is not None or server.silent(self.timeout)):
             return
-        # One fault causes others, and word of those can come first.
+        # One fault causes others, whose reports can arrive first.
         silent = server.silent(self.timeout if server.dead else max(self.timeout / 2, 4 * HEARTBEAT_INTERVAL))
         silent = silent or server.silent(self.timeout)
         until = time.monotonic() + 2 * _TICK
@@ -173,7 +177,7 @@ class Supervisor:
         return f"{name_ranks(ranks).capitalize()} (host {some(dict.fromkeys(h.host for h in hellos), 4)}{process})"
 
     def _error(self, message: str, ranks: Sequence[int]) -> CheckpointError:
-        """With the stacks of the first few of the ranks, and with what the launcher printed."""
+        """Return an error with `message`, the stacks of the first few `ranks`, and the launcher's output."""
         members = list(dict.fromkeys(self._by_rank[rank] for rank in ranks if rank in self._by_rank))
         for member in members:
             if member not in self._server.dead:
@@ -192,7 +196,7 @@ class Supervisor:
         return CheckpointError("\n".join(parts), ranks=ranks)
 
     def _wake(self, member: Member) -> None:
-        """A stopped process can neither give its stack nor end itself. Its line is open, so the pid is its own."""
+        """Continue a member in case it is stopped. Its connection is open, so its pid has not been reused."""
         if member.hello.pid_space == control.pid_space():
             with contextlib.suppress(OSError):
                 os.kill(member.hello.pid, signal.SIGCONT)

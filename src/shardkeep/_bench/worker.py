@@ -29,10 +29,10 @@ def _run(ranks: range, timeout: float) -> int:
 
 
 def _fork(count: int, timeout: float) -> int:
-    """The ranks share one import of torch. This process stays to say how a rank ended, and to end the others."""
+    """Fork the ranks, which share one import of torch. The parent reports a rank that fails, and kills the rest."""
     if count > 1:
         importlib.import_module("shardkeep._bench.transfers")
-    warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads: those of BLAS, which is never used
+    warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of BLAS's threads, which no rank uses
     children: dict[int, int] = {}
     watched = {signal.SIGTERM, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)

@@ -56,7 +56,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
             yield "mlp.down", (hidden, ffn)
 
     def stage(self, index: int, stages: int) -> Iterator[tuple[str, Shape]]:
-        """The weights of one pipeline stage. Early stages take the spare layers."""
+        """Yield the weights of one pipeline stage. Early stages take the spare layers."""
         each, spare = divmod(self.layers, stages)
         first = index * each + min(index, spare)
         if index == 0:
@@ -75,7 +75,10 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """Ranks count through TP first, then PP, then DP. Under ZeRO 3 all replicas share the weights; else the first."""
+    """A job's parallelism. Ranks count through TP first, then PP, then DP.
+
+    Under ZeRO 3 all replicas share the weights. Otherwise the first replica holds them.
+    """
 
     tp: int
     pp: int

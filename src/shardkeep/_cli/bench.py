@@ -144,7 +144,7 @@ def run(flags: Flags) -> Status:
         if results is None:
             continue
         summary = summarise(results, start, _now(), flags.system)
-        # Either may fail, and the other then keeps the figures of a long run.
+        # If writing or printing fails, the other still keeps the figures of a long run.
         try:
             directory = write_reports(summary, settings.results_dir)
         finally:
@@ -159,7 +159,7 @@ def run(flags: Flags) -> Status:
 
 
 def _failed(error: CheckpointError, debug: bool) -> Status:
-    """Stacks and a launcher's output follow the first line of the message, and must keep their own lines."""
+    """Print a run's error, and return the exit status. Stacks and a launcher's output keep their own lines."""
     if debug:
         _tell_lines(traceback.format_exc())
     first, _, rest = str(error).partition("\n")

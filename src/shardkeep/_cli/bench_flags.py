@@ -19,7 +19,7 @@ def _option(names: str, metavar: str | None, text: str, **more: Any) -> Any:
 
 @dataclass(kw_only=True)
 class Flags:
-    """Both commands take all of them, so that a line can change from one to the other."""
+    """The flags of `datasize` and `run`. Both take all of them, so one command line serves for either."""
 
     model: Annotated[
         str, _option("--model -m", "MODEL", "llama3-8b, llama3-70b, llama3-405b, llama3-1t, or a config.json.")
@@ -83,7 +83,7 @@ class Flags:
 
 
 class Command(TyperCommand):
-    """Takes what argparse takes and typer does not: several words after a flag, and flags from a file."""
+    """A command that also takes several words after a flag, as argparse does, and flags from a file."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         valued = {name for param in self.params if not getattr(param, "is_flag", True) for name in param.opts}
@@ -100,7 +100,7 @@ class Command(TyperCommand):
 
 
 def _grouped(args: list[str], valued: set[str]) -> list[list[str]]:
-    """Each flag with its value. A word that follows the value of --hosts or --params gets that flag again."""
+    """Group each flag with its value. A further word after --hosts or --params gets that flag again."""
     groups: list[list[str]] = []
     for word in args:
         last = groups[-1] if groups else [""]

@@ -1,4 +1,4 @@
-"""From the flags of `shardkeep bench` to its settings, refusing those that make no sense."""
+"""Turn the flags of `shardkeep bench` into settings, and refuse those that make no sense."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ def _is_url(path: str) -> bool:
 
 
 def _absolute(path: str) -> str:
-    """Ranks on other hosts may start in another directory."""
+    """Return an absolute path, since ranks on other hosts may start in another directory."""
     return os.path.join(os.getcwd(), expanded) if not os.path.isabs(expanded := os.path.expanduser(path)) else expanded
 
 
