@@ -1,4 +1,4 @@
-"""The course of a run, once all ranks have answered: check, prepare, write, read, clean up."""
+"""The phases of a run, once all ranks have connected: check, prepare, write, read and clean up."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections.abc import Callable
 from types import NoneType
 
 from shardkeep._bench import checks, measured
-from shardkeep._bench.cache import Eviction
-from shardkeep._bench.checks import Survey, amount
+from shardkeep._bench.checks import Survey
 from shardkeep._bench.control import Action, Step
-from shardkeep._bench.measured import Measured
-from shardkeep._bench.results import Results
+from shardkeep._bench.measured import Measured, Results
+from shardkeep._bench.page_cache import Eviction, cache_phrase
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.sizing import sizes
+from shardkeep._bench.sizing import amount, sizes
 from shardkeep._bench.supervisor import Supervisor
 
 
@@ -28,19 +27,19 @@ class Phases:
         settings = self._settings
         surveys = self._check()
         self._prepare(local)
-        keepers = sorted({found.place for found in surveys})
+        removers = sorted({found.directory for found in surveys})
         if old := sorted({number for found in surveys for number in found.present if number <= settings.writes}):
-            self._remove(f"removing {len(old)} checkpoints of an earlier run", keepers, old)
+            self._remove(f"removing {len(old)} checkpoints of an earlier run", removers, old)
         writes = [self._transfer("write", turn, turn) for turn in range(1, settings.writes + 1)]
         reads, evictions = [], []
-        stock = settings.writes or settings.reads
+        stored = settings.writes or settings.reads
         for turn in range(1, settings.reads + 1):
-            number = (turn - 1) % stock + 1
+            number = (turn - 1) % stored + 1
             if not object_store:
                 evictions += self._evict(number)
             reads.append(self._transfer("read", turn, number))
-        if settings.reads > stock:
-            self._notes.append(f"The {settings.reads} reads went round {stock} checkpoint{'s' * (stock > 1)}.")
+        if settings.reads > stored:
+            self._notes.append(f"The {settings.reads} reads went round {stored} checkpoint{'s' * (stored > 1)}.")
         if settings.simulate and settings.processes > measured.SIMULATED_AT_ONCE:
             self._notes.append(
                 f"Simulated ranks take turns at the storage, {measured.SIMULATED_AT_ONCE} at a time, so a straggler "
@@ -50,13 +49,13 @@ class Phases:
         if share >= measured.MOST_GENERATION_SHARE:
             self._notes.append(f"Making the data took up to {share:.0%} of the writes, so the storage may be faster.")
         if settings.cleanup:
-            self._remove("removing the checkpoints", keepers, list(range(1, stock + 1)))
+            self._remove("removing the checkpoints", removers, list(range(1, stored + 1)))
         return Results(
             settings=settings,
             hosts=self._hosts,
             writes=list(map(measured.timing, writes)),
             reads=list(map(measured.timing, reads)),
-            cache=measured.cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
+            cache=cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
             generation_share=share,
             notes=self._notes,
         )
@@ -75,29 +74,29 @@ class Phases:
         step(phase, [Step("unmark", marking)], NoneType)
         checks.check_fit(settings, self._sizes, {host.name: found for host, found in zip(hosts, surveys, strict=True)})
         checks.check_readable(settings, surveys)
-        if settings.writes and (places := len({found.place for found in surveys})) > 1:
-            self._notes.append(f"The folder is not shared: the hosts wrote to {places} separate places.")
+        if settings.writes and (count := len({found.directory for found in surveys})) > 1:
+            self._notes.append(f"The folder is not shared: the hosts wrote to {count} separate places.")
         if any(found.in_memory for found in surveys):
             self._notes.append("The folder is in memory (tmpfs), so these are not the figures of any storage.")
         return surveys
 
     def _prepare(self, local: bool) -> None:
-        supervisor, limit = self._supervisor, self._settings.import_patience
+        supervisor, limit = self._supervisor, self._settings.import_timeout
         self._show("loading the engine")
         prepare = Step("prepare", self._everyone, host="127.0.0.1" if local else "")
         port = supervisor.step("loading the engine", [prepare], int, limit=limit)[0]
         connect = Step("connect", self._everyone, host=supervisor.address_of(0), port=port)
         supervisor.step("connecting to rank 0's Store", [connect], int, limit=limit)
-        supervisor.patience = self._settings.timeout
+        supervisor.timeout = self._settings.timeout
 
-    def _remove(self, phase: str, keepers: list[int], numbers: list[int]) -> None:
+    def _remove(self, phase: str, removers: list[int], numbers: list[int]) -> None:
         self._show(phase)
-        self._supervisor.step(phase, [Step("remove", keepers, numbers=numbers)], NoneType)
+        self._supervisor.step(phase, [Step("remove", removers, numbers=numbers)], NoneType)
 
     def _evict(self, number: int) -> list[Eviction]:
-        """Caches are by host, and a few ranks of each share the files."""
-        teams = [host.ranks[:8] for host in self._sizes.hosts]
-        steps = [Step("evict", team, number, team) for team in teams]
+        """Evict a checkpoint from every host's page cache. A few ranks on each host divide the files among them."""
+        groups = [host.ranks[:8] for host in self._sizes.hosts]
+        steps = [Step("evict", group, number, group) for group in groups]
         return self._supervisor.step(f"evicting checkpoint {number} from the cache", steps, Eviction)
 
     def _transfer(self, action: Action, turn: int, number: int) -> list[Measured]:

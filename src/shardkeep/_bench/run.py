@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from shardkeep._bench import checks, control, joining, launching, rank
-from shardkeep._bench.checks import amount
+from shardkeep._bench import checks, control, launch, rank
 from shardkeep._bench.control import Address
-from shardkeep._bench.joining import Launched, Meeting
-from shardkeep._bench.launching import Launch
+from shardkeep._bench.launch import Launch
+from shardkeep._bench.measured import Results
 from shardkeep._bench.phases import Phases
-from shardkeep._bench.results import Results
+from shardkeep._bench.rendezvous import Launched, Rendezvous, launched
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.sizing import sizes
+from shardkeep._bench.sizing import amount, sizes
 from shardkeep._bench.supervisor import Supervisor
 from shardkeep._errors import CheckpointError
 from shardkeep._storage.directory import Directory
@@ -29,41 +28,44 @@ _FILES_A_THREAD = 6  # both ends of a connection to the Store, and two descripto
 
 
 def run(settings: Settings, show: Callable[[str], None]) -> Results | None:
-    """Gives None on the ranks of a launcher's job other than 0. If the job fails, those end their process."""
+    """Run the benchmark, and return its results.
+
+    In a launcher's job, the ranks other than 0 return None, or exit the process if the job fails.
+    """
     job = _job(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
-    patience = _time_to_answer(settings, job)
-    meeting = Meeting(job, folder, patience) if job else None
-    if job and meeting and job.rank:
-        rank.serve(meeting.find, [job.rank], patience + 2, meeting.advice)
+    timeout = _time_to_answer(settings, job)
+    rendezvous = Rendezvous(job, folder, timeout) if job else None
+    if job and rendezvous and job.rank:
+        rank.serve(rendezvous.find, range(job.rank, job.rank + 1), timeout + 2, rendezvous.advice)
         return None
     show(f"checking: {settings.model.name} on {settings.processes} ranks, in {folder.location}")
     _check_here(settings, folder, job)
     # A rank on another host may have another working directory, or another home.
     shared = msgspec.structs.replace(settings, folder=folder.location)
-    local = meeting.local if meeting else launching.is_local(settings)
+    local = rendezvous.local if rendezvous else launch.is_local(settings)
     with contextlib.ExitStack() as stack:
-        if meeting:
-            server, address = stack.enter_context(meeting.host())
+        if rendezvous:
+            listener, address = stack.enter_context(rendezvous.host())
         else:
-            server = stack.enter_context(control.listen(local))
-            address = Address(launching.own_addresses(settings), server.getsockname()[1], control.new_token())
-        supervisor = Supervisor(shared, server, address.token, show)
+            listener = stack.enter_context(control.listen(local))
+            address = Address(launch.own_addresses(settings), listener.getsockname()[1], control.new_token())
+        supervisor = Supervisor(shared, listener, address.token, show)
         stack.enter_context(_noting_signals(supervisor))
         stack.push(lambda kind, *_: supervisor.end(failed=kind is not None))
         show(f"starting the ranks: {_how(settings, job)}")
         own = msgspec.structs.replace(address, hosts=["127.0.0.1"]) if job else address
-        supervisor.launch = Launch(_command(settings, job, patience + 2), own)
-        supervisor.gather(patience, meeting.advice if meeting else "")
+        supervisor.launch = Launch(_command(settings, job, timeout + 2), own)
+        supervisor.wait_for_ranks(timeout, rendezvous.advice if rendezvous else "")
         return Phases(settings, supervisor, show).run(local, folder.is_object_store)
 
 
 def describe(settings: Settings) -> str:
-    """What `run` would do. It starts no rank and writes nothing."""
+    """Return what `run` would do, without starting a rank or writing a file."""
     job, needs = _job(settings), sizes(settings)
     folder = directory_at(settings.folder, None, settings.timeout)
     lines = [f"Ranks: {_how(settings, job)}"]
-    if not job and launching.uses_mpi(settings):
+    if not job and launch.uses_mpi(settings):
         lines.append(f"Command: {shlex.join(_command(settings, job, _time_to_answer(settings, job) + 2))}")
     lines.append(
         f"Work: write {settings.writes} and read {settings.reads} checkpoints of {amount(needs.total_bytes)} in "
@@ -79,7 +81,7 @@ def describe(settings: Settings) -> str:
 
 
 def _job(settings: Settings) -> Launched | None:
-    job = joining.launched()
+    job = launched()
     if job is None or job.size == 1:  # one task of a scheduler may start the ranks itself
         return None
     if settings.simulate:
@@ -92,8 +94,8 @@ def _job(settings: Settings) -> Launched | None:
 
 
 def _time_to_answer(settings: Settings, job: Launched | None) -> float:
-    imports_first = job.launcher == "torchrun" if job else not launching.uses_mpi(settings)
-    return settings.import_patience if imports_first else max(settings.timeout, _LEAST_TO_ANSWER)
+    imports_first = job.launcher == "torchrun" if job else not launch.uses_mpi(settings)
+    return settings.import_timeout if imports_first else max(settings.timeout, _LEAST_TO_ANSWER)
 
 
 def _how(settings: Settings, job: Launched | None) -> str:
@@ -101,21 +103,21 @@ def _how(settings: Settings, job: Launched | None) -> str:
         return f"{job.size} that {job.launcher} started"
     if settings.simulate:
         return f"{settings.processes} threads of one local process"
-    if launching.uses_mpi(settings):
+    if launch.uses_mpi(settings):
         return f"{settings.processes} through {settings.mpi_bin}"
     return f"{settings.processes} local processes"
 
 
-def _command(settings: Settings, job: Launched | None, patience: float) -> list[str]:
+def _command(settings: Settings, job: Launched | None, timeout: float) -> list[str]:
     if job:  # rank 0 gets a process of its own, so that this one can name it if it hangs
-        return launching.worker_command("fork", 1, patience)
-    if launching.uses_mpi(settings):
-        return launching.mpi_command(settings, patience)
-    return launching.worker_command("threads" if settings.simulate else "fork", settings.processes, patience)
+        return launch.worker_command("fork", 1, timeout)
+    if launch.uses_mpi(settings):
+        return launch.mpi_command(settings, timeout)
+    return launch.worker_command("threads" if settings.simulate else "fork", settings.processes, timeout)
 
 
 def _check_here(settings: Settings, folder: Directory, job: Launched | None, look: bool = True) -> None:
-    """What can be refused before any process starts. All of it is checked again on the hosts."""
+    """Make the checks that need no rank. Each host repeats them once the ranks have started."""
     needed = 64 + settings.processes * (_FILES_A_THREAD if settings.simulate else 2)
     if (limit := control.allow_many_files()) < needed:
         raise CheckpointError(
@@ -124,7 +126,7 @@ def _check_here(settings: Settings, folder: Directory, job: Launched | None, loo
         )
     if job:
         return
-    if not launching.is_local(settings):
+    if not launch.is_local(settings):
         checks.check_fit(settings, sizes(settings), {})
         return
     host = rank.host_name()
@@ -136,7 +138,10 @@ def _check_here(settings: Settings, folder: Directory, job: Launched | None, loo
 
 @contextlib.contextmanager
 def _noting_signals(supervisor: Supervisor) -> Iterator[None]:
-    """A launcher sends SIGTERM when a rank dies. The supervisor must live to name that rank, and to end its own."""
+    """Turn SIGTERM and SIGHUP into a flag on the supervisor.
+
+    A launcher sends SIGTERM when a rank dies, and the supervisor must live to name that rank and end the others.
+    """
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGHUP):

@@ -1,18 +1,24 @@
-"""The figures of a run, as summary.json holds them. A checkpoint's time is that of its slowest rank."""
+"""The figures of a run as summary.json holds them, with notes on where the run departs from MLPerf Storage's."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from statistics import fmean, median_low, pstdev
 
 import msgspec
 
 from shardkeep import __version__
-from shardkeep._bench.results import Results, Timing
-from shardkeep._bench.rules import UNOFFICIAL, departures
-from shardkeep._bench.settings import ranks_by_host
-from shardkeep._bench.workload import Layout
+from shardkeep._bench.measured import Results, Timing
+from shardkeep._bench.settings import Settings, ranks_by_host
+from shardkeep._bench.workload import LLAMAS, Layout
 from shardkeep._errors import printable
+
+UNOFFICIAL = "These results are not official MLPerf submissions: they come from shardkeep, not MLPerf's own code."
+_MLPERF_CHECKPOINTS = 10
+_MLPERF_PAUSE = 5.0
+_MLPERF_SUBSET = 8
+_MLPERF_RANKS_PER_HOST = 4
 
 GIB = 1 << 30
 STRAGGLING = 1.25
@@ -20,7 +26,7 @@ _TICK = 1e-9  # keeps a ratio finite where a clock saw no time pass
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
-    """`rank_seconds` is what each rank took for its own bytes, without waiting for the others."""
+    """One write or read. `seconds` is the slowest rank's time, and `rank_seconds` excludes waiting for others."""
 
     bytes: int
     seconds: float
@@ -84,7 +90,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
     write, read = _phase(results.writes, results.hosts), _phase(results.reads, results.hosts)
     total = sum((results.writes or results.reads)[0].bytes)
     return Summary(
-        system=system,
+        system=system and printable(system),  # an argument of the command may not be UTF-8
         start=start,
         end=end,
         model=settings.model.name,
@@ -95,7 +101,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
         scale=settings.scale,
         simulate=settings.simulate,
         division=settings.division,
-        checkpoint_folder=printable(settings.folder),
+        checkpoint_folder=settings.folder,
         total_bytes=total,
         cache=results.cache,
         generation_share=results.generation_share,
@@ -107,7 +113,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
 
 
 def spread(values: Sequence[float]) -> tuple[float, float]:
-    """The mean and the population's deviation, which is the one that MLPerf gives."""
+    """Return the mean and the population deviation, which is the deviation that MLPerf reports."""
     return fmean(values), pstdev(values)
 
 
@@ -139,7 +145,7 @@ def _phase(timings: list[Timing], placement: list[str]) -> Phase | None:
 
 
 def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints: list[Checkpoint]) -> list[Worker]:
-    """A straggler is slow both in seconds and for its bytes: one that only has more to write is not at fault."""
+    """Return the figures of each group of ranks. A straggler is slow both in seconds and in seconds for each byte."""
     counts = [sum(shares[rank] for rank in ranks) for _, ranks in groups]
     times = [
         max(_TICK, fmean(max(checkpoint.rank_seconds[rank] for rank in ranks) for checkpoint in checkpoints))
@@ -152,3 +158,29 @@ def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints
         slowdown = min(seconds / usual_time, pace / usual_pace)
         workers.append(Worker(host, ranks, count, seconds, slowdown, slowdown >= STRAGGLING))
     return workers
+
+
+def departures(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+    if settings.scale != 1:
+        yield f"Scaled: --scale {settings.scale:g} shrinks the bytes, so fixed costs weigh more than at full size."
+    if settings.simulate:
+        yield "Simulated: --simulate runs the ranks as threads of one process, with no pauses."
+    if settings.is_subset:
+        yield f"A subset: the first {settings.processes:,} of the job's {settings.layout.ranks:,} ranks."
+    if settings.division:
+        yield from (f"MLPerf's {settings.division} division {rule}." for rule in _broken_rules(settings, placement))
+
+
+def _broken_rules(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+    if settings.model.name not in LLAMAS:
+        yield "takes only the four Llama 3 workloads"
+    elif settings.division == "closed" and settings.layout != (layout := LLAMAS[settings.model.name][1]):
+        yield f"fixes the layout at {layout}"
+    if settings.is_subset and settings.processes != _MLPERF_SUBSET:
+        yield f"takes only subsets of {_MLPERF_SUBSET} ranks"
+    if {settings.writes, settings.reads} - {0, _MLPERF_CHECKPOINTS}:
+        yield f"takes {_MLPERF_CHECKPOINTS} writes and {_MLPERF_CHECKPOINTS} reads"
+    if settings.pause != _MLPERF_PAUSE:
+        yield f"pauses for {_MLPERF_PAUSE:g} s before each checkpoint"
+    if min(Counter(placement).values()) < _MLPERF_RANKS_PER_HOST:
+        yield f"runs at least {_MLPERF_RANKS_PER_HOST} ranks on each host"

@@ -1,4 +1,4 @@
-"""From the flags of `shardkeep bench` to its settings, refusing those that make no sense."""
+"""Turn the flags of `shardkeep bench` into settings, and refuse those that make no sense."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import shlex
 import tempfile
 from typing import Any
 
-from shardkeep._bench.configs import read_model
-from shardkeep._bench.hosts import place
-from shardkeep._bench.settings import Settings
+from shardkeep._bench.hf_config import read_model
+from shardkeep._bench.settings import Settings, assign_hosts
 from shardkeep._bench.workload import LLAMAS, Layout, Model
 from shardkeep._cli.bench_flags import Flags
-from shardkeep._errors import CheckpointError, log, printable
+from shardkeep._errors import CheckpointError, log
 
 LEVELS = ("DEBUG", "VERBOSE", "INFO", "STATUS", "WARNING", "ERROR", "CRITICAL")
 _MOST_RANKS = 1 << 20
@@ -43,7 +42,7 @@ def settings_from(flags: Flags) -> Settings:
         model=model,
         layout=layout,
         processes=processes,
-        hosts=place(flags.hosts or [], processes, flags.oversubscribe),
+        hosts=assign_hosts(flags.hosts or [], processes, flags.oversubscribe),
         host_memory=None if flags.memory is None else math.ceil(flags.memory * 2**30),
         folder=_folder(flags.folder, model.name) if flags.folder else "",
         results_dir=_absolute(flags.results_dir or os.path.join(tempfile.gettempdir(), "mlperf_storage_results")),
@@ -61,8 +60,10 @@ def settings_from(flags: Flags) -> Settings:
         allow_run_as_root=flags.allow_run_as_root,
     )
     for flag, path in (("--checkpoint-folder", settings.folder), ("--results-dir", settings.results_dir)):
-        if printable(path) != path:
-            raise CheckpointError(f"{path} is not UTF-8, so it cannot be sent to the ranks. Change {flag}.")
+        try:
+            path.encode()
+        except UnicodeEncodeError:
+            raise CheckpointError(f"{path} is not UTF-8, so it cannot be sent to the ranks. Change {flag}.") from None
     _check_rules(flags, settings, usual)
     return settings
 
@@ -171,7 +172,7 @@ def _is_url(path: str) -> bool:
 
 
 def _absolute(path: str) -> str:
-    """Ranks on other hosts may start in another directory."""
+    """Return an absolute path, since ranks on other hosts may start in another directory."""
     return os.path.join(os.getcwd(), expanded) if not os.path.isabs(expanded := os.path.expanduser(path)) else expanded
 
 

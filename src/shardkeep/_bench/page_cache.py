@@ -1,4 +1,4 @@
-"""Put files out of the page cache, and check that they went."""
+"""Evict files from the page cache, and check that they are gone."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
 from shardkeep import _progress as progress
+from shardkeep._bench.sizing import amount
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN
 from shardkeep._storage.posix import reporting
@@ -22,7 +23,7 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 class Eviction(msgspec.Struct):
-    """Bytes of files: in all, still in memory, of unknown whereabouts, and open to direct I/O."""
+    """The bytes of the evicted files: in all, still cached, not known to be gone, and open to direct I/O."""
 
     size: int = 0
     resident: int = 0
@@ -41,7 +42,7 @@ def evict(paths: Iterable[str]) -> Eviction:
             found.direct += status.st_size * _takes_direct_reads(path)
             if hasattr(os, "posix_fadvise"):
                 with contextlib.suppress(OSError):
-                    os.fdatasync(descriptor)  # dirty pages stay, and a copy made by another tool may have some
+                    os.fdatasync(descriptor)  # dirty pages cannot be evicted, and a fresh copy may have some
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             # Linux tells what is cached only to those who could write the file.
             told = status.st_uid == os.geteuid() or os.access(path, os.W_OK)
@@ -77,3 +78,23 @@ def _resident(descriptor: int, size: int) -> int | None:
             return None
         count += len(pages) - pages.raw.count(0)
     return min(size, count * mmap.PAGESIZE)
+
+
+def cache_phrase(evictions: Sequence[Eviction], read: int, object_store: bool) -> str:
+    """Return the report's phrase on whether reads avoided the cache.
+
+    `read` is the bytes of all reads. Hosts that share a folder each evict all its files, but read only a part.
+    """
+    if object_store:
+        return "bypassed: every read is a request to the object store"
+    size = sum(each.size for each in evictions)
+    if not size:
+        return ""
+    resident = sum(each.resident for each in evictions)
+    if (share := min(1.0, resident / min(size, read))) > 0.01:
+        return f"NOT bypassed: {share:.0%} of the bytes ({amount(resident)}) stayed in memory after eviction"
+    if any(each.unknown for each in evictions):
+        return "eviction requested before each read, but the system does not say whether it worked"
+    if all(each.direct == each.size for each in evictions):
+        return "evicted before each read (checked), and bypassed with direct I/O for all but small files"
+    return "evicted before each read (checked); the filesystem has no direct I/O"

@@ -1,4 +1,4 @@
-"""Start the processes that run ranks, and see that none is left."""
+"""Start the processes that run ranks, and leave none of them behind."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TAIL = 3000
 
 
 def uses_mpi(settings: Settings) -> bool:
-    """mpirun listens on every interface, so ranks on this host alone go without it, unless a flag picks one."""
+    """Return whether mpirun starts the ranks. It listens on every interface, so local ranks use it only if asked."""
     asked = bool(settings.hosts and (settings.mpi_params or settings.mpi_bin != "mpirun"))
     return not settings.simulate and (asked or not is_local(settings))
 
@@ -32,18 +32,18 @@ def is_local(settings: Settings) -> bool:
     return settings.simulate or all(is_this_host(host.name) for host in settings.hosts)
 
 
-def worker_command(mode: str, count: int, patience: float) -> list[str]:
-    return [sys.executable, "-m", "shardkeep._bench.worker", mode, str(count), f"{patience:g}"]
+def worker_command(mode: str, count: int, timeout: float) -> list[str]:
+    return [sys.executable, "-m", "shardkeep._bench.worker", mode, str(count), f"{timeout:g}"]
 
 
-def mpi_command(settings: Settings, patience: float) -> list[str]:
+def mpi_command(settings: Settings, timeout: float) -> list[str]:
     counts: dict[str, int] = {}
     for host in settings.hosts:
         name = "localhost" if is_local(settings) else host.name
         counts[name] = counts.get(name, 0) + host.ranks
     hosts = ",".join(f"{name}:{count}" for name, count in counts.items())
     command = [settings.mpi_bin, "-n", str(settings.processes)]
-    if _is_hydra(settings.mpi_bin):  # it passes the whole environment on, and has neither of Open MPI's guards
+    if _is_hydra(settings.mpi_bin):  # Hydra passes on the whole environment, and needs none of Open MPI's flags
         command += ["-hosts", hosts]
     else:
         command += ["--host", hosts]
@@ -51,7 +51,7 @@ def mpi_command(settings: Settings, patience: float) -> list[str]:
         command += ["--oversubscribe"] * settings.oversubscribe + ["--allow-run-as-root"] * settings.allow_run_as_root
         for name in sorted({ADDRESS_VARIABLE, *(name for name in os.environ if name.startswith(_PASSED_ON))}):
             command += ["-x", name]
-    return [*command, *settings.mpi_params, *worker_command("mpi", settings.processes, patience)]
+    return [*command, *settings.mpi_params, *worker_command("mpi", settings.processes, timeout)]
 
 
 def _is_hydra(program: str) -> bool:
@@ -63,7 +63,7 @@ def _is_hydra(program: str) -> bool:
 
 
 def own_addresses(settings: Settings) -> list[str]:
-    """Where the hosts may reach this one: the interfaces that lead to them, and its name."""
+    """Return the addresses at which the other hosts may reach this one: its interfaces towards them, then its name."""
     if is_local(settings):
         return ["127.0.0.1"]
     found = []
@@ -108,11 +108,11 @@ class Launch:
         start = max(0, os.fstat(descriptor).st_size - _TAIL)
         return os.pread(descriptor, _TAIL, start).decode(errors="replace").strip()
 
-    def end(self, patience: float) -> None:
-        """Wait for so long, then ask, then kill. Asked, both mpirun and the local parent kill their ranks."""
+    def end(self, timeout: float) -> None:
+        """Wait for `timeout` seconds, then send SIGTERM, then SIGKILL. On SIGTERM the command kills its own ranks."""
         process = self._process
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+            process.wait(timeout)
         if process.poll() is None:
             process.terminate()
             process.send_signal(signal.SIGCONT)
