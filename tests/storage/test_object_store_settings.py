@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,7 @@ from ports import free_port
 from ranks import run_ranks
 
 import shardkeep as sk
+from shardkeep._storage.cloud_settings import settings_for
 from shardkeep._storage.paths import directory_at
 
 # ruff: noqa: F811, SIM118
@@ -115,6 +117,60 @@ def test_profiles_give_keys_and_endpoint_in_the_order_of_aws(s3, profiles, monke
     assert sk.read(s3.url()) == {"a": 1} and other.requests
 
 
+def test_a_profile_may_have_its_endpoint_in_a_services_section(s3, profiles, monkeypatch):
+    general, for_s3 = s3.new_proxy(), s3.new_proxy()
+    profiles[0].write_text(
+        f"[profile lab]\nservices = local\nendpoint_url = {general.endpoint}\n"
+        f"[services local]\ns3 =\n  endpoint_url = {for_s3.endpoint}\n"
+    )
+    profiles[1].write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
+    sk.save({"a": 1}, s3.url(), storage_options={"profile": "lab"})
+    assert not for_s3.requests
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert sk.read(s3.url(), storage_options={"profile": "lab"}) == {"a": 1}
+    assert for_s3.requests and not general.requests
+
+
+@pytest.fixture
+def offline_config(nowhere, tmp_path, monkeypatch):
+    """The path of the AWS config file. Any use of the network from Python fails the test before it sends a packet."""
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", nowhere)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **options: pytest.fail(f"looked up {args}"))
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: pytest.fail(f"connected to {args}"))
+    return tmp_path / "config"
+
+
+@pytest.mark.parametrize(
+    "lines", ["", "defaults_mode = auto", "sso_session = x", "role_arn = x\ncredential_source = Ec2InstanceMetadata"]
+)
+def test_reading_a_profile_contacts_no_host(offline_config, lines):
+    offline_config.write_text(f"[profile lab]\n{lines}\n")
+    assert settings_for("s3", {}).credential_provider is None
+    provider = settings_for("s3", {"profile": "lab"}).credential_provider
+    assert (provider is not None) == lines.startswith(("sso", "role"))
+
+
+def test_keys_that_are_rotated_in_the_file_are_seen(offline_config):
+    profile = "[profile lab]\naws_access_key_id = dummy\naws_secret_access_key = "
+    offline_config.write_text(profile + "old")
+    settings = settings_for("s3", {"profile": "lab"})
+    offline_config.write_text(profile + "new")
+    assert settings.credential_provider()["secret_access_key"] == "new" and "new" in settings.secrets
+
+
+def test_a_missing_services_section_matters_only_without_another_endpoint(offline_config, nowhere, monkeypatch):
+    offline_config.write_text("[default]\nservices = typo\n")
+    assert settings_for("s3", {}).config["endpoint"] == nowhere
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert "[services typo]" in refusal(lambda: settings_for("s3", {}))
+
+
+def test_botocore_is_not_needed_without_aws_files(offline_config, nowhere, monkeypatch):
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    assert settings_for("s3", {}).config["endpoint"] == nowhere
+
+
 def test_the_example_of_the_page_runs(s3, profiles, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     profiles[1].write_text(f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
@@ -125,15 +181,16 @@ def test_the_example_of_the_page_runs(s3, profiles, monkeypatch):
 
 def test_a_broken_profile_is_explained(s3, profiles, monkeypatch):
     config, _ = profiles
-    monkeypatch.setitem(sys.modules, "botocore.session", None)
     for text, advice in [
-        ("[profile lab]\nsso_session = x\n", "pip install botocore"),
         ("[profile lab]\naws_access_key_id = hunter2\n", "needs aws_access_key_id and"),
         ("[profile lab]\nhunter2\n", "Check its syntax"),
     ]:
         config.write_text(text)
         message = refusal(lambda: directory_at(s3.url(), {"profile": "lab"}))
         assert advice in message and "hunter2" not in message
+    config.write_text("[profile lab]\nsso_session = x\n")
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    assert "pip install botocore" in refusal(lambda: directory_at(s3.url(), {"profile": "lab"}))
 
 
 def test_a_profile_may_get_its_keys_from_a_program(s3, profiles, tmp_path):

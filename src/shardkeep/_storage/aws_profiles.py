@@ -1,33 +1,54 @@
-"""AWS's shared config and credentials files, which obstore does not read."""
+"""AWS profiles, which botocore reads and obstore does not.
+
+Reading a profile contacts no host. botocore's credential chain ends at the metadata service, so it runs only when a
+request needs the keys of a profile that names a role, SSO or a program.
+"""
 
 from __future__ import annotations
 
-import configparser
 import importlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from shardkeep._errors import CheckpointError
 
-_NEED_BOTOCORE = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
-# obstore asks again five minutes before this ends, so keys that a tool rotates in the file are seen within a minute.
+_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_NEED_CHAIN = {"role_arn", "sso_session", "sso_start_url", "credential_process", "login_session"}
+# obstore asks again five minutes before keys expire, so it sees keys that a tool rotates in the file within a minute.
 _LIFETIME = timedelta(minutes=6)
 
 
-@dataclass
 class Profile:
-    name: str
-    values: dict[str, str] = field(repr=False)
+    """The profile called `name`, or else that of AWS_PROFILE, or else the default one, which need not exist."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name or os.environ.get("AWS_PROFILE") or "default"
+        paths = [os.environ.get(*each) for each in _FILES.items()]
+        profiles = {}
+        if any(os.path.isfile(os.path.expanduser(path)) for path in paths):  # botocore takes 0.2 s to import
+            self._session = _read_session(self.name)
+            profiles = self._session.full_config["profiles"]
+        if self.name not in (*profiles, "default"):
+            raise CheckpointError(f"The AWS profile {self.name!r} is in neither {' nor '.join(paths)}.")
+        self.values: dict[str, Any] = profiles.get(self.name, {})
+
+    def endpoint(self) -> str | None:
+        """Return the S3 endpoint of the profile's `services` section, or else the profile's `endpoint_url`."""
+        s3 = None
+        if section := self.values.get("services"):
+            if not (services := self._session.full_config.get("services", {}).get(section)):
+                raise CheckpointError(f"The AWS profile {self.name!r} needs a [services {section}] section. Add it.")
+            s3 = services.get("s3")
+        return (s3.get("endpoint_url") if isinstance(s3, dict) else None) or self.values.get("endpoint_url")
 
     def provider(self, secrets: set[str]) -> Callable[[], dict[str, Any]] | None:
-        """An obstore credential provider, or None if the profile has no credentials. It notes what it gives."""
-        if _NEED_BOTOCORE & self.values.keys():
-            fetch = self._through_botocore()
+        """Return an obstore credential provider that adds its keys to `secrets`, or None if the profile has no keys."""
+        if _NEED_CHAIN & self.values.keys():
+            fetch = self._keys_from_chain
         elif "aws_access_key_id" in self.values:
-            fetch = self._from_files
+            fetch = self._keys_from_files
             fetch()
         else:
             return None
@@ -39,43 +60,29 @@ class Profile:
 
         return provide
 
-    def _from_files(self) -> tuple[str | None, ...]:
-        values = find(self.name).values
+    def _keys_from_files(self) -> tuple[str | None, ...]:
+        values = Profile(self.name).values
         keys = tuple(values.get(f"aws_{name}") for name in ("access_key_id", "secret_access_key", "session_token"))
         if not all(keys[:2]):
             raise CheckpointError(f"The AWS profile {self.name!r} needs aws_access_key_id and aws_secret_access_key.")
         return keys
 
-    def _through_botocore(self) -> Callable[[], tuple[str | None, ...]]:
-        try:
-            session = importlib.import_module("botocore.session").Session(profile=self.name)
-        except ImportError:
-            raise CheckpointError(
-                f"The AWS profile {self.name!r} gets its credentials from a role, SSO or a program. That needs "
-                "botocore: pip install botocore."
-            ) from None
-        return lambda: tuple(session.get_credentials().get_frozen_credentials()[:3])
+    def _keys_from_chain(self) -> tuple[str | None, ...]:
+        return tuple(self._session.get_credentials().get_frozen_credentials()[:3])
 
 
-def find(name: str | None) -> Profile:
-    """The profile of that name, or else of AWS_PROFILE, or else the default one, which need not exist."""
-    name = name or os.environ.get("AWS_PROFILE") or "default"
-    config = os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")
-    credentials = os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    sections = [_section(config, f"profile {name}"), _section(credentials, name)]
-    if name == "default":
-        sections.insert(0, _section(config, name))
-    elif sections == [None, None]:
-        raise CheckpointError(f"The AWS profile {name!r} is in neither {config} nor {credentials}.")
-    return Profile(name, {key: value for section in sections for key, value in (section or {}).items()})
-
-
-def _section(path: str, name: str) -> dict[str, str] | None:
-    parser = configparser.RawConfigParser(strict=False)
+def _read_session(profile: str) -> Any:
+    """Return a botocore session that has parsed the config and credentials files."""
     try:
-        parser.read(os.path.expanduser(path), encoding="utf-8")
-    except (configparser.Error, UnicodeError):
-        pass  # the parser's error quotes the line, which may hold a key
+        session = importlib.import_module("botocore.session").Session(profile=profile)
+    except ImportError:
+        raise CheckpointError(
+            "Reading the AWS profiles on this machine needs botocore: pip install botocore."
+        ) from None
+    try:
+        _ = session.full_config
+    except importlib.import_module("botocore.exceptions").ConfigParseError as error:
+        path = error.kwargs["path"]  # The error is not chained: it holds the bad line, which may have a key.
     else:
-        return dict(parser[name]) if parser.has_section(name) else None
+        return session
     raise CheckpointError(f"{path} is not a valid AWS settings file. Check its syntax.")
