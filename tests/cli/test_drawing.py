@@ -119,7 +119,7 @@ def test_whole_tensors_that_share_a_line_have_one_writer_each(capsys):
 
 def test_ascii(saved):
     text = command("inspect", saved, "--layouts", "--keys", "bricks", PYTHONIOENCODING="ascii").stdout
-    assert "  2 +-----+-----+\n    | 1   | 2   |\n  5 |     +-----+\n" in text
+    assert "  2 |-----------|\n    | 1   | 2   |\n  5 |     |-----|\n" in text
 
 
 def test_thousands_of_ranks_fit_a_screen(capsys):

@@ -14,9 +14,11 @@ import termios
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pyte
 import pytest
+import rich.console
 import torch
 from commands import command
 from folders import ROOT
@@ -44,6 +46,8 @@ LINES = {
     "bench datasize": ("-np 2 -m PATH", "config.json"),
     "bench run": ("-np 2 -cf out -rd results --what-if -m PATH", "config.json"),
 }
+#: The escape sequences that redraw the bar: erase the line, go up one, and hide or show the cursor.
+REDRAW = re.compile(r"\x1b\[(2K|1A|\?25[lh])")
 MOVES_BYTES = ["verify", "diff", "convert", "copy", "gather"]
 
 
@@ -250,10 +254,10 @@ def test_a_full_disk_for_the_output_is_one_message(home):
 @pytest.mark.parametrize("name", QUICK)
 def test_a_narrow_ascii_terminal_without_colour_loses_nothing(run, name):
     def words(text):
-        return re.sub(r"in[\d.]+s", "", re.sub(r"[\s|+`│├└]", "", text)).encode("ascii", "backslashreplace")
+        return re.sub(r"in[\d.]+s", "", re.sub(r"[+`]-- |[\s|+`│├└]", "", text)).encode("ascii", "backslashreplace")
 
     status, sent, screen = on_terminal(line(name), 40, NO_COLOR="1", PYTHONIOENCODING="ascii")
-    assert status == 0 and sent.isascii() and "\x1b" not in sent.replace("\x1b[K", "")
+    assert status == 0 and sent.isascii() and "\x1b" not in REDRAW.sub("", sent)
     with contextlib.suppress(FileNotFoundError):
         os.rename("out", "earlier")
     assert words(screen) == words(run(*line(name)).stdout)
@@ -270,7 +274,7 @@ def test_the_tree_breaks_its_rows_before_the_terminal_does(home, columns):
 def test_a_terminal_gets_a_bar_that_is_erased(home, name):
     status, sent, screen = on_terminal(line(name), 100)
     size = "24.0" if name == "diff" else "12.0"
-    assert status == 0 and re.search(rf"\r\w+ing  \[#+\]  100%  {size} MiB of {size} MiB  [\d.]+ .i?B/s", sent)
+    assert status == 0 and re.search(rf"100%  \w+ing  {size} MiB of {size} MiB  [\d.]+ .?i?B/s .*━{{12}}", sent)
     assert "\x1b[1;32m" in sent and re.match("OK|Same", screen) and "%" not in screen
 
 
@@ -292,11 +296,38 @@ def test_the_meter_rises_within_a_file(run, monkeypatch, args):
     assert told == sorted(told) and (told[0], told[-1]) == (0, 1) and any(0.2 < share < 0.8 for share in told)
 
 
-def test_the_bar_fits_any_width():
+def test_the_bar_fits_any_width(monkeypatch):
+    def shown(width):
+        lines = rich.console.Console(width=width).render_lines(meter, pad=False)
+        return "\n".join("".join(segment.text for segment in line) for line in lines)
+
+    monkeypatch.setattr(progress, "time", clock := mock.Mock(monotonic=lambda: 0))
     meter = progress.Bar("Verifying")
-    assert meter.line(80) == "Verifying... 0:00"
+    assert shown(80) == ""
+    clock.monotonic = lambda: 1
+    assert shown(80) == "Verifying... 0:00:01"
     meter.count(3 << 40, limit=4 << 40, total=4 << 40)
-    assert all(len(meter.line(width)) <= width for width in range(120)) and "75%" in meter.line(10)
+    assert all(len(shown(width)) <= width for width in range(1, 120)) and "75%" in shown(10)
+
+
+def test_a_warning_appears_whole_above_the_bar(home):
+    missing = "[red]" + "long-" * 20
+    _, sent, screen = on_terminal([*line("verify"), missing], 60)
+    assert f"{missing}." in sent and re.match("Warning: There is nothing at", screen) and "%" not in screen
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_narrow_terminal_gets_each_key_in_one_piece(home, count):
+    keys = [f"{'long_' * 10}{number}" for number in range(count)]
+    sk.save({key: torch.ones(1) for key in keys}, "a")
+    sent = on_terminal(["inspect", "a", "--all"], 40)[1]
+    assert set(keys) <= set(sent.split())
+
+
+def test_force_color_puts_no_escapes_in_a_pipe(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    done = run(*line("inspect"))
+    assert "\x1b" not in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -25,14 +25,12 @@ if TYPE_CHECKING:
 _LAYOUTS, _NAMES, _LISTED = 8, 3, 8
 _ROWS, _PLANES, _WIDEST_LABEL = 8, 4, 18
 _GAP = "..."
-# By the lines that meet: 1 up, 2 down, 4 left, 8 right.
-_JOINTS, _ASCII_JOINTS = " │││─┘┐┤─└┌├─┴┬┼", " |||-+++-+++-+++"
 
-_Span = tuple[int, int] | None  # a range of one axis, or None for those that are left out
+_Span = tuple[int, int] | None  # A range of one axis, or None for the ranges that are left out.
 
 
 def show_layouts(layouts: Sequence[LayoutInfo], everything: bool) -> None:
-    """Those that are cut come first."""
+    """Print each layout, with those of sharded tensors first."""
     ordered = sorted(layouts, key=lambda layout: len(layout.shards) == 1)
     for layout in ordered if everything else ordered[:_LAYOUTS]:
         say()
@@ -91,7 +89,7 @@ def _list_shards(shards: Sequence[ShardInfo], everything: bool) -> None:
 
 
 def _spell(ranks: Sequence[int], width: int) -> str:
-    """Such as "0-3,8", or "0,8,..,120" for an even stride. What does not fit is counted: "0,3 +12"."""
+    """Return ranks as "0-3,8", or as "0,8,..,120" for an even stride. Those that do not fit are counted: "0,3 +12"."""
     steps = {b - a for a, b in itertools.pairwise(ranks)}
     if len(ranks) > 4 and len(steps) == 1 and steps != {1}:
         return f"{ranks[0]},{ranks[1]},..,{ranks[-1]}"
@@ -104,7 +102,7 @@ def _spell(ranks: Sequence[int], width: int) -> str:
 
 
 class _Grid:
-    """The last two axes that are cut run down and across. Each range of any other cut axis gets a plane."""
+    """A drawing of one layout. The last two sharded axes run down and across; each range of any other gets a plane."""
 
     def __init__(self, layout: LayoutInfo) -> None:
         self._shape, self._shards = layout.shape, layout.shards
@@ -116,7 +114,7 @@ class _Grid:
         others = [axis for axis in reversed(range(len(edges))) if axis not in cut]
         *self._down, self._across = sorted([*reversed(cut), *others][:2])
         self._outer = cut[:-2]
-        self._joints = _JOINTS if output.can_print(_JOINTS) else _ASCII_JOINTS
+        self._joints = _joints()
         #: Whether a shard or a rank was left out.
         self.is_partial = False
 
@@ -146,7 +144,7 @@ class _Grid:
         self.is_partial |= None in rows or None in columns or any("+" in label for label in labels.values())
 
         def at(row: int, column: int) -> object:
-            """Equal for cells that no line divides."""
+            """Return a value that is equal for cells that no line divides."""
             if not (0 <= row < len(rows) and 0 <= column < len(columns)):
                 return "outside"
             return (row, column) if cells[row][column] is None else cells[row][column]
@@ -181,8 +179,18 @@ class _Grid:
         return spans if len(spans) <= most else [*spans[: most - 2], None, spans[-1]]
 
 
+def _joints() -> str:
+    """Return the box characters, indexed by the lines that meet: 1 up, 2 down, 4 left, 8 right."""
+    from rich.box import SQUARE
+
+    box = SQUARE.substitute(output.console_for(sys.stdout).options)
+    from_left = box.top + box.bottom_right + box.top_right + box.row_right
+    from_right = box.top + box.bottom_left + box.top_left + box.row_left
+    return f" {box.mid_left * 3}{from_left}{from_right}{box.top}{box.bottom_divider}{box.top_divider}{box.row_cross}"
+
+
 def _edges(spans: Sequence[_Span]) -> list[int]:
-    """The index at each line. A gap is never first or last."""
+    """Return the index at each line. A gap is never first or last."""
     edges = [0]
     for span, following in itertools.zip_longest(spans, spans[1:]):
         edges.append(span[1] if span else following[0] if following else 0)

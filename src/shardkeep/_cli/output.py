@@ -1,7 +1,7 @@
 """What commands print: results on stdout; errors, warnings and progress on stderr.
 
 Keys, paths and host names come from files that anyone may have written. Nothing here reads text as markup, and
-characters that a terminal would act on are escaped.
+characters that a terminal would act on are escaped. rich is imported only when it has something to draw.
 """
 
 from __future__ import annotations
@@ -13,17 +13,15 @@ import json
 import math
 import os
 import sys
-import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import msgspec
 
 from shardkeep._errors import DamageError
 
-_ERASE = "\r\x1b[K"
-_stderr_lock = threading.Lock()
-_status_is_shown = threading.Event()
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
 
 
 class Status(enum.IntEnum):
@@ -34,11 +32,11 @@ class Status(enum.IntEnum):
 
 
 class Style(enum.Enum):
-    BOLD = "1"
-    DIM = "2"
-    BAD = "1;31"
-    GOOD = "1;32"
-    NOTE = "33"
+    BOLD = "bold"
+    DIM = "dim"
+    BAD = "bold red"
+    GOOD = "bold green"
+    NOTE = "yellow"
 
 
 class Styled(NamedTuple):
@@ -55,22 +53,14 @@ def status_of(error: Exception) -> Status:
 
 def prepare_streams() -> None:
     for name in ("stdout", "stderr"):
-        if (stream := getattr(sys, name)) is None:  # the shell closed it
+        if (stream := getattr(sys, name)) is None:  # The shell closed the stream.
             setattr(sys, name, io.StringIO())
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
-def can_print(text: str) -> bool:
-    try:
-        text.encode(sys.stdout.encoding or "utf-8")
-    except UnicodeError:
-        return False
-    return True
-
-
 def is_terminal(stream: TextIO) -> bool:
-    """Whether it takes escape sequences."""
+    """Return whether a stream accepts escape sequences."""
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
@@ -79,15 +69,30 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def columns(stream: TextIO) -> int:
-    """The terminal's width, or a usual one if there is no terminal or it does not say."""
+    """Return the terminal's width, or 80 if that is unknown."""
     with contextlib.suppress(OSError, ValueError):
         return os.get_terminal_size(stream.fileno()).columns or 80
     return 80
 
 
+def console_for(stream: TextIO, **options: Any) -> Console:
+    """Return a rich console that reads no markup. It ignores FORCE_COLOR, so a pipe never gets escape sequences."""
+    from rich.console import Console
+
+    options |= {"force_terminal": is_terminal(stream), "color_system": "standard" if has_colour(stream) else None}
+    return Console(file=stream, markup=False, emoji=False, highlight=False, **options)
+
+
+def render(drawing: RenderableType, width: int = sys.maxsize) -> list[str]:
+    """Return the lines that rich draws for stdout. rich does not print them: it exits with 1 if the pipe is closed."""
+    console, colour = console_for(sys.stdout, width=width, height=1), has_colour(sys.stdout)
+    lines = console.render_lines(drawing, pad=False)
+    return ["".join(style.render(text) if colour and style else text for text, style, _ in x).rstrip() for x in lines]
+
+
 def say(*pieces: Piece) -> None:
     """Print one line."""
-    print(_render(pieces, has_colour(sys.stdout)), flush=True)
+    print(_join(pieces, has_colour(sys.stdout)), flush=True)
 
 
 def say_ok(text: str) -> None:
@@ -95,33 +100,23 @@ def say_ok(text: str) -> None:
 
 
 def say_rest(count: int, noun: str, plural: str = "") -> None:
-    """The last line of a list that was cut short, if it was."""
+    """Print how many items a list left out, if it left out any."""
     if count > 0:
         rest = counted(count, f"more {noun}", plural and f"more {plural}")
         say(Styled(f"  and {rest}; --all lists them", Style.DIM))
 
 
 def tell(*pieces: Piece) -> None:
-    """Print one line on stderr, in the place of the status."""
-    with _stderr_lock:
-        erase = _ERASE if _status_is_shown.is_set() else ""
-        print(erase + _render(pieces, has_colour(sys.stderr)), file=sys.stderr, flush=True)
+    """Print one line on stderr, above the progress bar if there is one."""
+    print(_join(pieces, has_colour(sys.stderr)) + "\n", end="", file=sys.stderr, flush=True)
 
 
 def complain(label: str, message: str) -> None:
     tell(Styled(f"{label}: ", Style.BAD), message)
 
 
-def set_status(text: str) -> None:
-    """Replace the last line of the terminal. It must fit."""
-    with _stderr_lock, contextlib.suppress(OSError):  # work goes on if the terminal is gone
-        if text or _status_is_shown.is_set():
-            (_status_is_shown.set if text else _status_is_shown.clear)()
-            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
-
-
 def print_json(report: object, **fields: object) -> None:
-    """Print a report's fields, and some more, on one line of ASCII."""
+    """Print the fields of `report`, and `fields`, on one line of ASCII."""
     data = msgspec.to_builtins(report) | msgspec.to_builtins(fields)
     try:
         text = json.dumps(data, allow_nan=False)
@@ -143,7 +138,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def styled(piece: Piece) -> Styled:
-    """With escapes for the characters that a terminal would act on, or that its encoding lacks."""
+    """Return a piece with escapes for the characters that a terminal would act on, or that stdout's encoding lacks."""
     text, style = (piece, None) if isinstance(piece, str) else piece
     if not text.isprintable():
         text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -153,15 +148,19 @@ def styled(piece: Piece) -> Styled:
 
 
 def paint(piece: Styled, colour: bool) -> str:
-    return f"\x1b[{piece.style.value}m{piece.text}\x1b[0m" if colour and piece.style and piece.text else piece.text
+    if not (colour and piece.style):
+        return piece.text
+    import rich.style
+
+    return rich.style.Style.parse(piece.style.value).render(piece.text)
 
 
-def _render(pieces: Iterable[Piece], colour: bool) -> str:
+def _join(pieces: Iterable[Piece], colour: bool) -> str:
     return "".join(paint(styled(piece), colour) for piece in pieces)
 
 
 def _spell_non_finite(data: Any) -> Any:
-    """JSON has no NaN or infinity, and null would lose the difference between them."""
+    """Replace NaN and infinity with strings. JSON has neither, and null would not tell them apart."""
     if isinstance(data, dict):
         return {key: _spell_non_finite(value) for key, value in data.items()}
     if isinstance(data, list | tuple):

@@ -1,87 +1,75 @@
-"""One line on a terminal's stderr that says how far long work has come."""
+"""The progress bar on stderr. Only a terminal gets one."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import time
 from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from shardkeep._cli import output
 from shardkeep._cli.output import size
 from shardkeep._progress import Progress, reporting_to
 
-_TICK = 0.2  # seconds; work that is over sooner and has no size shows nothing
-_BAR = 20
+if TYPE_CHECKING:
+    from rich.console import Console, ConsoleOptions, RenderResult
+
+_REFRESH = 0.2  # seconds
 
 
 class Bar(Progress):
-    """A `Progress` with a line to show. Until a size is expected, the line has only the time taken."""
+    """A `Progress` that rich can draw as one line. Until it has a total, the line shows only the time taken."""
 
     def __init__(self, doing: str) -> None:
         super().__init__()
         self._doing = doing
-        self._started = time.monotonic()
-        self._moving_since: float | None = None
+        self._started = self._counting_since = time.monotonic()
 
     def count(self, done: int, *, limit: int = 0, total: int = 0) -> None:
-        if total:
-            self._moving_since = self._moving_since or time.monotonic()
+        if not self.total:
+            self._counting_since = time.monotonic()
         super().count(done, limit=limit, total=total)
 
     @property
     def took(self) -> str:
         return f"{time.monotonic() - self._started:.1f} s"
 
-    @property
-    def has_size(self) -> bool:
-        return self.total > 0
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """A narrow terminal crops the end of the line, so the most useful figures come first."""
+        from rich.progress_bar import ProgressBar
+        from rich.segment import Segment
 
-    def line(self, width: int) -> str:
-        """The most that fits in `width`."""
         now, done, total = time.monotonic(), self.done, self.total
-        if not total or self._moving_since is None:
-            return f"{self._doing}... {_clock(now - self._started)}"[:width]
-        rate = done / max(now - self._moving_since, 1e-3)
-        filled = _BAR * done // total
-        bar, share = f"[{'#' * filled:<{_BAR}}]", f"{100 * done // total:3}%"
-        amount, speed = f"{size(done)} of {size(total)}", f"{size(rate)}/s"
-        left = f"{_clock((total - done) / rate)} left" if rate else ""
-        choices = [[bar, share, amount, speed, left], [share, amount, speed, left], [share, amount, speed], [share]]
-        lines = ["  ".join([self._doing, *choice]).rstrip() for choice in choices]
-        return next((line for line in lines if len(line) <= width), share[:width])
+        if total:
+            rate = done / max(now - self._counting_since, 1e-3)
+            left = f"{timedelta(seconds=round((total - done) / rate))} left" if rate else ""
+            figures = f"{size(done)} of {size(total)}  {size(rate)}/s  {left}"
+            yield Segment(f"{100 * done // total:3}%  {self._doing}  {figures:<48}  ")
+            yield ProgressBar(total, done, width=12)
+        elif now - self._started >= _REFRESH:
+            yield Segment(f"{self._doing}... {timedelta(seconds=round(now - self._started))}")
+        else:
+            yield Segment("")  # Quick work shows nothing.
 
 
 @contextlib.contextmanager
 def showing(doing: str, wanted: bool = True) -> Iterator[Bar]:
-    """Keep the line up to date until the block ends, and then erase it."""
-    progress, ended = Bar(doing), threading.Event()
-    if not wanted or not output.is_terminal(sys.stderr):
-        with reporting_to(progress):
-            yield progress
-        return
+    """Show the progress of a block, and erase the bar at its end. Warnings appear above the bar."""
+    with reporting_to(bar := Bar(doing)):
+        if not wanted or not output.is_terminal(sys.stderr):
+            yield bar
+            return
+        from rich.live import Live
 
-    def draw() -> None:
-        output.set_status(progress.line(output.columns(sys.stderr) - 1))
-
-    def keep_drawing() -> None:
-        while not ended.wait(_TICK):
-            draw()
-
-    painter = threading.Thread(target=keep_drawing, name="shardkeep-progress", daemon=True)
-    painter.start()
-    try:
-        with reporting_to(progress):
-            yield progress
-        if progress.has_size:
-            draw()
-    finally:
-        ended.set()
-        painter.join()
-        output.set_status("")
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        console = output.console_for(sys.stderr, soft_wrap=True)
+        live = Live(bar, console=console, transient=True, refresh_per_second=1 / _REFRESH, redirect_stdout=False)
+        try:
+            with contextlib.suppress(OSError):  # The work goes on if the terminal is gone.
+                live.start()
+                console.show_cursor()  # A command that is killed would leave the cursor hidden.
+            yield bar
+        finally:
+            with contextlib.suppress(OSError):
+                live.stop()

@@ -1,78 +1,74 @@
-"""Aligned columns. Nothing is cut, so keys can be copied: in a narrow terminal, a row goes on in the next line."""
+"""Aligned columns. No key or path is cut or folded, so that it can be copied."""
 
 from __future__ import annotations
 
 import sys
-import textwrap
-import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from shardkeep._cli import output
 from shardkeep._cli.output import Piece, Style, Styled
 
-_GAP = 2
-_WIDEST_COLUMN = 56  # a longer cell pushes its own row to the right, and not the others
+_GAP, _HANG = 2, 4
+_WIDEST_COLUMN = 56  # A longer cell pushes only its own row to the right.
 _NARROWEST_PROSE = 24
-_HANG = 4
-_MOST_FITTED = 100  # rows
+_MOST_ROWS = 100
 
 
 def table(rows: Iterable[Sequence[Piece]], *, right: Sequence[int] = (), indent: int = 0) -> None:
-    """Print rows, with the columns in `right` flush right. A column that is empty throughout takes no room."""
+    """Print rows, with the columns in `right` flush right. A column that is empty throughout takes no room.
+
+    rich takes 0.5 ms a row, and cuts or folds a cell that does not fit. So a long or wide table is printed row by row.
+    """
+    from rich.padding import Padding
+    from rich.table import Column, Table
+    from rich.text import Text
+
     cells = [[output.styled(piece) for piece in row] for row in rows]
-    widths: dict[int, int] = {}
-    for row in cells:
-        for column, cell in enumerate(row):
-            widths[column] = max(widths.get(column, 0), min(_width(cell.text), _WIDEST_COLUMN))
+    columns = enumerate(zip_longest(*cells, fillvalue=Styled("", None)))
+    widths = {at: width for at, column in columns if (width := max(_width(cell.text) for cell in column))}
     edge = output.columns(sys.stdout) if sys.stdout.isatty() else sys.maxsize
-    if len(cells) <= _MOST_FITTED and indent + sum(width + _GAP for width in widths.values()) > edge:
-
-        def breaks(first: int) -> int:
-            return sum(_lay_out(row, widths | {0: first}, right, indent, edge, False).count("\n") for row in cells)
-
-        # A few long names may push their own rows to the right, if that lets the other rows fit.
-        choices = {min(_width(row[0].text), widths[0]) for row in cells if row}
-        widths[0] = min(sorted(choices, reverse=True), key=breaks)
-    colour = output.has_colour(sys.stdout)
-    for row in cells:
-        print(_lay_out(row, widths, right, indent, edge, colour))
+    *fixed, last = widths or [0]
+    room = edge - indent - sum(widths[at] + _GAP for at in fixed)
+    if widths and len(cells) <= _MOST_ROWS and all(widths[at] <= _WIDEST_COLUMN for at in fixed):
+        words = [_width(word) for row in cells for cell in row[last:] for word in cell.text.split()]
+        if room >= min(widths[last], max([_NARROWEST_PROSE, *words])):  # The last column may wrap between words.
+            heads = [Column(justify="right" if at in right else "left", no_wrap=at != last) for at in widths]
+            grid = Table.grid(*heads, padding=(0, _GAP, 0, 0))
+            for row in cells:
+                grid.add_row(
+                    *(Text(text, style.value if style else "") for at, (text, style) in enumerate(row) if at in widths)
+                )
+            print(*output.render(Padding.indent(grid, indent), edge), sep="\n")
+            return
+    if fixed:  # A narrower first column lets most rows fit.
+        widths[fixed[0]] = min(widths[fixed[0]], max(edge // 3, widths[fixed[0]] + room - widths[last]))
+    _print_rows(cells, {at: min(width, _WIDEST_COLUMN) for at, width in widths.items()}, right, indent, edge)
 
 
 def heading(cells: Iterable[str]) -> list[Piece]:
     return [Styled(cell, Style.BOLD) for cell in cells]
 
 
-def _lay_out(
-    row: list[Styled], widths: dict[int, int], right: Sequence[int], start: int, edge: int, colour: bool
-) -> str:
-    line, at, is_broken = "", 0, False
-    hang, second = start + _HANG, start + widths.get(0, 0) + _GAP
-    for column, cell in enumerate(row):
-        if length := _width(cell.text):
-            earliest = at + _GAP if line else 0
-            aligned = start + (widths[column] - length if column in right else 0)
-            place = earliest if is_broken else max(earliest, aligned)
-            if line and place + length > edge:
-                if column == len(row) - 1 and earliest + length <= edge:
-                    place = edge - length
-                elif column == len(row) - 1 and edge - place >= _NARROWEST_PROSE and " " in cell.text:
-                    words = textwrap.wrap(cell.text, edge - place, break_long_words=False, break_on_hyphens=False)
-                    cell = cell._replace(text=("\n" + " " * place).join(words))
-                else:
-                    line, at, is_broken = line + "\n", 0, True
-                    place = second if second + _rest(row, column) <= edge else hang
-            line += " " * (place - at) + output.paint(cell, colour)
-            at = place + length
-        start += widths[column] + _GAP if widths[column] else 0
-    return line
-
-
-def _rest(row: list[Styled], first: int) -> int:
-    return sum(_width(cell.text) + _GAP for cell in row[first:] if cell.text) - _GAP
+def _print_rows(rows: list[list[Styled]], widths: dict[int, int], right: Sequence[int], indent: int, edge: int) -> None:
+    """Pad each cell to its column. A cell that would pass `edge` starts a new line."""
+    colour, second = output.has_colour(sys.stdout), indent + widths.get(0, 0) + _GAP
+    for row in rows:
+        line, end, start = "", 0, indent
+        for at, width in widths.items():
+            if at < len(row) and (length := _width(row[at].text)):
+                place = max(end + _GAP if line else 0, start + (width - length if at in right else 0))
+                if line and place + length > edge:
+                    line, end, start = line + "\n", 0, -edge  # The rest of the row is not aligned.
+                    place = second if second + length <= edge else indent + _HANG
+                line, end = line + " " * (place - end) + output.paint(row[at], colour), place + length
+            start += width + _GAP
+        print(line)
 
 
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    visible = [char for char in text if unicodedata.category(char) not in ("Mn", "Me")]
-    return len(visible) + sum(unicodedata.east_asian_width(char) in "WF" for char in visible)
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -17,16 +17,20 @@ from shardkeep._cli import output
 from shardkeep._cli.output import Piece, Style, Styled, counted, size
 from shardkeep._cli.table import table
 
+if TYPE_CHECKING:
+    from rich.tree import Tree
+
 _ROWS = 60
 _SIBLINGS = 20
+_GUIDES = ("  ", "│ ", "├ ", "└ ")  # These are half as wide as rich's own, which leaves room for deep keys.
 
-# A name keeps its separator, so "a.b" and "a/b" stay apart, and the names down a path join to give the key.
+# A name keeps its separator, so "a.b" and "a/b" stay apart, and the names down a path join to form the key.
 _NAMES = re.compile(r"[^./]*[./]")
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,17})([^0-9]*)\Z", re.DOTALL)
 
 
 class Leaf(NamedTuple):
-    """What is shown beside a key. Leaves fold together only if they are equal."""
+    """The columns beside a key. Leaves fold together only if they are equal."""
 
     bytes: int | None
     type: str
@@ -39,14 +43,16 @@ class _Node(msgspec.Struct, eq=False, gc=False):
     children: dict[str, _Node] = {}
     count: int = 0
     bytes: int = 0
-    form: int = 0  # equal for nodes with equal contents
+    form: int = 0  # Nodes with equal contents have the same number.
     copies: int = 1
-    is_rest: bool = False  # stands for siblings that there is no room for
+    is_rest: bool = False  # The node stands for the siblings that are left out.
     shown: list[_Node] = []
 
 
 def show_tree(leaves: Iterable[tuple[str, Leaf]]) -> bool:
-    """Print the tree, and say whether it accounts for every leaf."""
+    """Print the tree, and return whether it accounts for every leaf."""
+    from rich.tree import Tree
+
     root = _Node("")
     branches = {"": root}
     for key, leaf in leaves:
@@ -61,8 +67,10 @@ def show_tree(leaves: Iterable[tuple[str, Leaf]]) -> bool:
         node.children[last] = _Node(last, leaf)
     _measure(root, {})
     whole = _open(root)
-    lines = ("├ ", "└ ", "│ ") if output.can_print("├└│") else ("+ ", "` ", "| ")
-    table([row for top in root.shown for row in _rows(top, "", "", lines)], right=[1])
+    drawing = Tree("", hide_root=True)
+    drawing.TREE_GUIDES = [_GUIDES]
+    rows = list(_rows(root, drawing))
+    table(([name, *row[1:]] for name, row in zip(output.render(drawing), rows, strict=True)), right=[1])
     return whole
 
 
@@ -82,7 +90,7 @@ def _measure(root: _Node, forms: dict[object, int]) -> None:
 
 
 def _open(root: _Node) -> bool:
-    """Each top-level entry opens a whole level at a time, so that like things are shown alike."""
+    """Choose the rows, and return whether they cover every leaf. Each top-level entry opens a whole level at a time."""
     root.shown = _capped(_folded(root.children.values()))
     whole, room = not any(node.is_rest for node in root.shown), _ROWS - len(root.shown)
     levels = deque([top] for top in root.shown)
@@ -101,7 +109,7 @@ def _open(root: _Node) -> bool:
 
 
 def _below(node: _Node) -> list[_Node]:
-    """The rows under a node. A lone child moves up into the node's own row."""
+    """Return the rows under a node. A lone child moves up into the node's own row."""
     children = _folded(node.children.values())
     while len(children) == 1 and 1 in (node.copies, children[0].copies):
         only = children[0]
@@ -146,16 +154,16 @@ def _runs(numbers: Iterable[int]) -> str:
     return ",".join(spans if len(spans) <= 5 else [*spans[:3], "...", spans[-1]])
 
 
-def _rows(node: _Node, lead: str, indent: str, lines: tuple[str, str, str]) -> Iterator[list[Piece]]:
-    times = f"x{node.copies:,}" if node.copies > 1 else ""
-    if node.leaf:
-        yield leaf_row(lead + node.name, node.leaf, times)
-        return
-    entries = Styled(counted(node.count, "entry", "entries"), Style.DIM)
-    yield [lead + node.name, size(node.bytes) if node.bytes else "", times, entries]
-    for child in node.shown:
-        last = child is node.shown[-1]
-        yield from _rows(child, indent + lines[last], indent + ("  " if last else lines[2]), lines)
+def _rows(parent: _Node, drawing: Tree) -> Iterator[list[Piece]]:
+    """Add the names below `parent` to `drawing`, and yield a row for each of them."""
+    for node in parent.shown:
+        times = f"x{node.copies:,}" if node.copies > 1 else ""
+        if node.leaf:
+            yield leaf_row(node.name, node.leaf, times)
+        else:
+            entries = Styled(counted(node.count, "entry", "entries"), Style.DIM)
+            yield [node.name, size(node.bytes) if node.bytes else "", times, entries]
+        yield from _rows(node, drawing.add(output.styled(node.name).text))
 
 
 def leaf_row(name: str, leaf: Leaf, times: str = "") -> list[Piece]:
