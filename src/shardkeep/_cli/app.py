@@ -1,6 +1,6 @@
 """The list of commands, and how one is run. A command is a function whose docstring is its help.
 
-`--help` imports all their modules, so those import whatever is slow, such as torch, only when a command runs.
+`--help` imports every command's module, so slow imports, such as torch and rich, belong inside functions.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def run(args: list[str]) -> int:
 
 
 def build(only: str = "") -> Any:
-    """All commands, or just the one that is about to run: typer takes a while over each flag."""
+    """Return the root command. If `only` names a command, the others are left out: typer builds them slowly."""
     # Plain help keeps the examples as they are written, and starts faster.
     app = typer.Typer(
         add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
@@ -82,7 +82,7 @@ def _message(error: Exception) -> str:
     if not hasattr(error, "format_message"):
         return str(as_checkpoint_error(error))
     text, context = error.format_message(), getattr(error, "ctx", None)
-    if context and text.startswith("Missing argument"):  # typer fills DST first, and would then ask for SRC
+    if context and text.startswith("Missing argument"):  # typer fills DST first, and would ask only for SRC.
         names = (each.metavar for each in context.command.params if each.param_type_name == "argument")
         text = f"Missing argument: give {' and '.join(names)}"
     stop = "" if text.endswith((".", "?", "?)")) else "."

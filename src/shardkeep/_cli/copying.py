@@ -51,7 +51,7 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
 
     Exit status: 0 DST is whole, 1 SRC is damaged or incomplete, 2 bad usage or cannot run.
     """
-    # RANK and WORLD_SIZE alone do not tell: some clusters set them for every shell.
+    # RANK and WORLD_SIZE do not prove that torchrun is in use: some clusters set them for every shell.
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return copy(sources, target, as_json)
     if len(sources) > 1:
@@ -64,7 +64,7 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
     # Up to torch 2.9, Gloo prints a line for each connection, which must not get into the report.
     sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # only the group's Store is used, so its ranks need never connect
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # Only the group's Store is used, so its ranks need not connect.
     dist.init_process_group("gloo", timeout=timedelta(seconds=DEFAULT_TIMEOUT))
     try:
         with progress.showing("Copying", wanted=dist.get_rank() == 0) as meter:

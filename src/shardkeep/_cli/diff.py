@@ -24,7 +24,7 @@ def diff(
 ) -> Status:
     """Compare two checkpoints bit for bit.
 
-    Gives the keys on one side only, changes of shape, dtype and value, and for each tensor the count, first index and
+    Lists the keys on one side only, changes of shape, dtype and value, and for each tensor the count, first index and
     largest size of its differences. The layouts may differ, and neither checkpoint has to fit in memory.
 
     \b

@@ -50,7 +50,7 @@ def inspect(
 ) -> Status:
     """Show what a checkpoint holds.
 
-    Gives a tree with sizes, dtypes and layouts, from the manifest alone. For a checkpoint on several nodes, it says
+    Prints a tree with sizes, dtypes and layouts, from the manifest alone. For a checkpoint on several nodes, it says
     which parts are here and where the rest was written. It also shows DCP, Megatron and Hugging Face checkpoints, and
     files of torch.save.
 
@@ -164,7 +164,7 @@ def _leaves(entries: dict[str, EntryInfo], source: Source) -> Iterator[tuple[str
 
 
 def _preview(encoded: bytes) -> str:
-    """Numbers and strings are encoded as themselves; other types are tagged, and would read badly."""
+    """Return a short form of a saved value. A tagged type would read badly, so it shows as "a value"."""
     text = encoded.decode(errors="replace")
     if match := _NON_FINITE.fullmatch(text):
         return f"= {struct.unpack('>d', bytes.fromhex(match[1]))[0]}"

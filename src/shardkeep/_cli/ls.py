@@ -22,7 +22,7 @@ Roots = Annotated[list[str], argument("ROOT", "A Checkpointer's root, or its dir
 def ls(locations: Roots, as_json: Json = False) -> Status:
     """List the steps under a Checkpointer's root.
 
-    They come in the order of their commits, and a resume starts from the one marked "latest". This reads the
+    Steps come in the order of their commits, and a resume starts from the one marked "latest". This reads the
     manifests and checks that each file is there at its full size; `shardkeep verify` checks the bytes. Given only some
     nodes' roots, it counts the rest as missing.
 

@@ -1,4 +1,4 @@
-"""Say which parts of a checkpoint are in the directories given, and where the rest was written."""
+"""The list of a checkpoint's parts: which are in the directories given, and where the rest was written."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHOWN = 8
 
 
 def show_parts(parts: Sequence[PartInfo], everything: bool) -> None:
-    """Prints nothing for a whole checkpoint that was saved to one directory."""
+    """Print a row for each part, or nothing if the checkpoint is whole and was saved to one directory."""
     here, away = [part for part in parts if not part.absent], [part for part in parts if part.absent]
     if len(parts) <= 1 and not away:
         return

@@ -1,4 +1,4 @@
-"""Requests to one bucket: retried while there is hope, and ended in time to say why."""
+"""Requests to one bucket. Transient faults are retried, and the retries end early enough to report the cause."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 SCHEMES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 
-# Shares of `timeout`. A call gives up on a silent rank at 1, and a request must have told its cause by then.
+# These are fractions of `timeout`. A request must report its fault before the other ranks time out on this one.
 _RETRY_SHARE, _REQUEST_SHARE = 0.8, 0.22
-_SIGNATURE_LIFE = 600.0  # obstore repeats a part with the signature that it had, which S3 takes for 15 minutes
+_SIGNATURE_LIFE = 600.0  # obstore retries a part with its first signature, which S3 accepts for 15 minutes.
 _MOST_CACHED = 16
 
 _buckets: dict[tuple[object, ...], Bucket] = {}
@@ -33,10 +33,10 @@ class Bucket:
         except ImportError:
             raise CheckpointError(f"{scheme}:// paths need obstore: pip install 'shardkeep[cloud]'.") from None
         self.scheme, self.name, self.timeout = scheme, name, min(timeout, 1e6)
-        #: Whether the store refuses to create a name twice. None until that has been tried.
+        #: Whether the store refuses to create a name twice. It is None until a write has tested that.
         self.creates_once: bool | None = None
         self._has_answered = False
-        self._options = options  # keeps alive the objects whose addresses are in the cache's key
+        self._options = options  # This keeps alive the objects whose addresses are in the cache's key.
         self._settings = settings = settings_for(scheme, options)
         self._timeout = _RETRY_SHARE * self.timeout
         self._longest_pause = min(15.0, self.timeout / 20)
@@ -59,7 +59,7 @@ class Bucket:
 
         self._build = build
         try:
-            # obstore repeats neither a cut listing nor a create-only put, and does repeat a 501. So `request` does
+            # obstore retries neither a cut listing nor a create-only put, and does retry a 501. So `request` does
             # the retries, except of the parts of an upload, which only obstore can reach.
             self._store, self.uploader = build(0, limit), build(1_000_000, limit)
         except Exception as error:
@@ -81,9 +81,9 @@ class Bucket:
         *,
         optional: bool = False,
     ) -> T:
-        """Give `send(store)`, which must be safe to repeat. `answers` has results for statuses that are no errors.
+        """Return `send(store)`, which must be safe to repeat. `answers` maps expected HTTP statuses to results.
 
-        An `optional` request is given up early: one that used all its time is not sent again.
+        An `optional` request is retried only briefly, so one that timed out is not sent again.
         """
         check_process()
         started, pause = time.monotonic(), 0.05
@@ -95,7 +95,7 @@ class Bucket:
                 return result
             except CheckpointError:
                 raise
-            except Exception as error:  # not chained: its text may hold credentials
+            except Exception as error:  # The error is not chained, because its text may hold credentials.
                 fault = self.diagnose(error)
             if answers and fault.status in answers and not fault.transient:
                 return answers[fault.status]
@@ -113,7 +113,7 @@ class Bucket:
         return CheckpointError(f"Cannot {action} {path}: {fault.cause}.{tried}")
 
     def probe(self, key: str) -> Fault:
-        """Why an upload is stuck, as far as one quick request shows. obstore tells only once it has tried to abort."""
+        """Return why an upload is stuck, from one quick request. obstore reports nothing before it tries to abort."""
         try:
             self._build(0, timedelta(seconds=min(2.0, self.timeout / 20))).head(key)
         except Exception as error:
@@ -122,7 +122,7 @@ class Bucket:
         return Fault("the store takes no more data: it is throttling, stalled or cut off", transient=True)
 
 
-_jitter = random.SystemRandom()  # leaves the training's random stream alone, and differs between seeded ranks
+_jitter = random.SystemRandom()  # It leaves the training's random stream alone, and differs between seeded ranks.
 
 
 def check_process() -> None:
@@ -136,7 +136,7 @@ def check_process() -> None:
 
 
 def bucket_for(scheme: str, name: str, options: Mapping[str, Any] | None, timeout: float) -> Bucket:
-    """Calls with equal settings share their connections and credentials."""
+    """Return a cached `Bucket`, so that calls with equal settings share their connections and credentials."""
     if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
         raise CheckpointError(f"storage_options must be a dict with str keys, not this {type(options).__name__}.")
     options = dict(options or {})

@@ -1,4 +1,4 @@
-"""What an error of obstore means. It has few types, so the status and the server's code are read from its text."""
+"""The diagnosis of obstore's errors. obstore has few error types, so the status and code are read from the text."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CREDENTIALS = {
 
 @dataclass(frozen=True)
 class Fault:
-    """`cause` is safe to show. It never quotes a response, since those echo keys and session tokens."""
+    """Why a request failed. `cause` never quotes a response, because responses echo keys and session tokens."""
 
     cause: str
     status: int = 0
@@ -42,12 +42,12 @@ def diagnose(error: Exception, scheme: str, bucket: str, secrets: Iterable[str],
     busy = code in _BUSY or status in (408, 429) or (status >= 500 and status != 501)
     answer = f"{status} {code or phrase.strip()}".strip() if status else code
     settings = f"{_CREDENTIALS[scheme]}, or storage_options"
-    if isinstance(error, NotImplementedError):  # obstore's own, for what its settings rule out
+    if isinstance(error, NotImplementedError):  # obstore raises this for what its settings rule out.
         return Fault("the store does not support that", 501)
     if code in _NO_BUCKET:
         return Fault(f"the bucket {bucket!r} does not exist. Create it, or check its name and the endpoint")
     if _METADATA.search(headline):
-        if busy or (had_credentials and not status):  # it throttles when the ranks of a node ask at once
+        if busy or (had_credentials and not status):  # The service throttles a node's ranks if they ask at once.
             return Fault("the metadata service that gives the credentials is busy or does not answer", transient=True)
         return Fault(f"no credentials were found, and no metadata service gave any. Set {settings}")
     if code in _BAD_KEYS or status == 401:

@@ -1,4 +1,4 @@
-"""Judge the resumed job against the unbroken one."""
+"""The checks that compare the resumed job with the unbroken one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Hashes = dict[str, dict[str, str]]
 
 @dataclass(frozen=True)
 class Seen:
-    """What a rank saw: the state when it saved or had loaded, and the loss at each step after that."""
+    """One rank's record: the hashes of its state at the save or after the load, and its loss at each later step."""
 
     step: int
     hashes: Hashes

@@ -1,4 +1,4 @@
-"""The demo's story, and its verdict."""
+"""`shardkeep demo`: the two jobs, and the report on them."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def demo(as_json: Json = False) -> Status:
     Exit status: 0 every check passed, 1 a check failed, 2 bad usage or cannot run.
     """
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, frame: sys.exit(128 + received))  # unwind, so as to clear up
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))  # Unwinding cleans up.
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="shardkeep-demo-") as scratch:
-        # Importing torch's optimizers makes a cache directory that would stay.
+        # Importing torch's optimizers makes a cache directory that would be left behind.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, "torch")
         a, b, new = (os.path.join(scratch, node, "checkpoint") for node in ("node-a", "node-b", "node-c"))
         report = run([a, b], [b, new, a], _narrator(as_json))
@@ -47,14 +47,14 @@ def demo(as_json: Json = False) -> Status:
 
 
 def _narrator(as_json: bool) -> Callable[[str], None]:
-    """The story is this command's progress. A bar would need a thread, and the ranks are forked."""
+    """Return the function that prints progress. The demo has no bar: that needs a thread, and the ranks are forked."""
     if not as_json:
         return say
     return output.tell if sys.stderr.isatty() else lambda line: None
 
 
 def run(save_paths: Sequence[str], resume_paths: Sequence[str], tell: Callable[[str], None]) -> Report:
-    """Run both jobs. Each has one rank for each of its paths, and a rank sees the checkpoint only through its own."""
+    """Run both jobs. Each has one rank for each of its paths, and a rank sees the checkpoint only at its own path."""
     tell(f"Training a small transformer with FSDP2 on {len(save_paths)} ranks...")
     from shardkeep._cli.demo import training
     from shardkeep._cli.demo.job import run_job

@@ -29,12 +29,12 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_job(function: Callable[[str], T], paths: Sequence[str]) -> list[T]:
-    """Give `function(path)` of each rank. However this ends, every rank has ended first."""
+    """Run `function(path)` on one rank for each path, and return the results. No rank outlives the call."""
     context = multiprocessing.get_context("fork")
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     try:
-        # A signal must not fall between the start of a rank and the note of it.
+        # Signals are blocked until each new process is in `processes`, so that none escapes the clean-up.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         try:
             with socket.create_server((_LOOPBACK, 0)) as listener:
@@ -49,7 +49,7 @@ def run_job(function: Callable[[str], T], paths: Sequence[str]) -> list[T]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return _results(pipes)
     finally:
-        # Rank 0 serves the Store, so it goes last.
+        # Rank 0 serves the Store, so it is killed last.
         for each in reversed(processes):
             each.kill()
         for each in processes:
@@ -79,18 +79,18 @@ def _results(pipes: list[Connection]) -> list[Any]:
 def _rank(
     function: Callable[[str], object], paths: Sequence[str], rank: int, listener: socket.socket, pipe: Connection
 ) -> None:
-    # Ctrl-C reaches every process of the terminal. It stays blocked here: the parent ends the ranks.
+    # Ctrl-C reaches every process of the terminal. SIGINT stays blocked here, because the parent ends the ranks.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     orphaned = threading.Thread(target=_exit_with_parent, daemon=True)
     orphaned.start()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # up to torch 2.9, Gloo prints a line for each connection
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Up to torch 2.9, Gloo prints a line for each connection.
     try:
         _join_group(rank, len(paths), listener)
         pipe.send((None, function(paths[rank])))
     except Exception as error:
         pipe.send((str(as_checkpoint_error(error)), None))
-    orphaned.join()  # the other ranks may still need this one's sockets
+    orphaned.join()  # The other ranks may still need this rank's sockets.
 
 
 def _exit_with_parent() -> None:
@@ -107,7 +107,7 @@ def _join_group(rank: int, world_size: int, listener: socket.socket) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     port, timeout = listener.getsockname()[1], timedelta(seconds=_DEADLINE)
-    # Left to itself, the Store would listen on every interface.
+    # Without our socket, the Store would listen on every interface.
     own = listener.detach() if rank == 0 else None
     listener.close()
     store = dist.TCPStore(

@@ -16,15 +16,15 @@ from shardkeep import load, save
 from shardkeep._cli.demo.checks import Hashes, Resumed, Unbroken
 
 _SAVE_AT, _STEPS = 12, 18
-_BATCH, _CONTEXT = 12, 32  # the batch is the same at any world size that divides it
-_VOCABULARY, _WIDTH, _LAYERS = 128, 64, 2  # 3 divides neither size, so the resumed job's shards are uneven
+_BATCH, _CONTEXT = 12, 32  # The global batch is the same at any world size that divides it.
+_VOCABULARY, _WIDTH, _LAYERS = 128, 64, 2  # 3 divides neither size, so the resumed job's shards are uneven.
 _TEXT = b"Save on any layout and load on any other. A load gives the saved bits, or it says why it cannot. " * 8
 
 State = dict[str, Any]
 
 
 def warm_up() -> None:
-    """The first optimizer imports much of torch. Made before the ranks are forked, it does so once for all."""
+    """Make an optimizer before the ranks are forked. The first one imports much of torch, which they then share."""
     torch.optim.AdamW([torch.empty(0, requires_grad=True)])
 
 
@@ -67,7 +67,7 @@ def _new_state(seed: int) -> State:
     model, mesh = _Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.layers, model):
         sharded = fully_shard(module, mesh=mesh)
-        sharded.set_force_sum_reduction_for_comms(True)  # in torch 2.8, Gloo's average is a sum
+        sharded.set_force_sum_reduction_for_comms(True)  # In torch 2.8, Gloo's average is a sum.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * _STEPS)
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 0}
@@ -92,7 +92,7 @@ def _train(state: State, until: int) -> dict[int, float]:
 
 
 def _hashes(state: State) -> Hashes:
-    """torch gathers these tensors, so the check does not rest on the code that it checks."""
+    """Hash each whole tensor. torch gathers the shards, so the check does not rest on shardkeep."""
     parameters = dict(state["model"].named_parameters())
     return {
         "weights": {name: _hash(parameter) for name, parameter in parameters.items()},
