@@ -6,7 +6,6 @@ request needs the keys of a profile that names a role, SSO or a program.
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
@@ -74,14 +73,16 @@ class Profile:
 def _read_session(profile: str) -> Any:
     """Return a botocore session that has parsed the config and credentials files."""
     try:
-        session = importlib.import_module("botocore.session").Session(profile=profile)
+        from botocore.exceptions import ConfigParseError  # type: ignore[import-untyped]
+        from botocore.session import Session  # type: ignore[import-untyped]
     except ImportError:
         raise CheckpointError(
             "Reading the AWS profiles on this machine needs botocore: pip install botocore."
         ) from None
+    session = Session(profile=profile)
     try:
         _ = session.full_config
-    except importlib.import_module("botocore.exceptions").ConfigParseError as error:
+    except ConfigParseError as error:
         path = error.kwargs["path"]  # The error is not chained: it holds the bad line, which may have a key.
     else:
         return session
