@@ -104,7 +104,7 @@ class Load:
         Restorer(match.builder).restore(capture.root, match.result)
         self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
-        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.loaded, match.missing))
+        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.findings.loaded, match.findings.missing))
         peer_bytes = peer_files.peer_bytes
         return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
@@ -122,7 +122,9 @@ class Load:
 
     def _finish(self, match: Match) -> None:
         """The last round. Each distinct warning is logged once, by the first rank that has it."""
-        lines = [text.replace("{}", some(map(repr, dict.fromkeys(keys)))) for text, keys in match.notices.items()]
+        lines = [
+            text.replace("{}", some(map(repr, dict.fromkeys(keys)))) for text, keys in match.findings.notices.items()
+        ]
         speakers = self.call.gather(lines, _first_with_each, (list[str], dict[str, int]))
         for line in lines:
             if speakers.get(line) == self.call.rank:

@@ -19,8 +19,9 @@ from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.rename import Renamer
-from shardkeep._state.build import NOTHING, Builder
+from shardkeep._state.build import NOTHING
 from shardkeep._state.capture import Capture
+from shardkeep._state.findings import Findings
 from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
     Held,
@@ -69,18 +70,16 @@ class Match:
         self.saved = Mapping(source, renamer)
         per_rank = (key for key, node in source.tree.items() if isinstance(node, RankLocal))
         self._unused_rules = renamer.unused_rules(per_rank) if renamer else []
-        self._ranks = RankChooser(self, rank, world_size, read)
-        self.builder = Builder(self.saved, capture.classes, self._ranks.build)
+        self.findings = Findings(options.may_miss)
+        if self._unused_rules:
+            self.findings.notices[_UNUSED_RULES] = self._unused_rules
+        self._ranks = RankChooser(self.saved, capture.classes, options, self.findings, rank, world_size, read)
+        self.builder = self._ranks.builder
         #: What to read, and what must turn out equal although it shares memory with another tensor of the target.
         self.read_items = self.builder.read_items
         self.expected: list[ReadItem] = []
-        self.loaded: list[str] = []
-        self.missing: list[str] = []
-        self.notices = {_UNUSED_RULES: self._unused_rules} if self._unused_rules else {}
         self.asked: set[str] = set()
-        self.filled_options: dict[int, torch.Tensor] = {}
-        self._absent: list[str] = []
-        self._problems: list[str] = []
+        self._filled_options: dict[int, torch.Tensor] = {}
         self._ties = Ties()
         self._sources: dict[HeldTensor, MappedTensor] = {}
         self._items_of: dict[HeldTensor, list[ReadItem]] = {}
@@ -89,14 +88,6 @@ class Match:
         for held in filter(overlapping(self._sources).__contains__, self._items_of):
             self.expected += self._items_of[held]
         self._raise_problems()
-
-    def notice(self, template: str, key: str) -> None:
-        """Note a warning. Those with one template are given together, with their keys in place of `{}`."""
-        self.notices.setdefault(template, []).append(key)
-
-    def problem(self, text: str) -> Result:
-        self._problems.append(text)
-        return KEEP
 
     def match(self, held: Held, depth: int) -> Result:
         """`depth` counts levels below an object's `state_dict`, and is 0 outside any."""
@@ -122,7 +113,10 @@ class Match:
             is_module = isinstance(held.state, HeldBranch) and held.state.type == "module"
             return self.match(held.state, 0 if is_module else 1)
         if isinstance(held, HeldOptimizer):
-            return self.match(held.state, depth) if held.state else OptimizerTarget(self, held).result()
+            if held.state:
+                return self.match(held.state, depth)
+            target = OptimizerTarget(held, self.capture, self.builder, self.findings, self.match, self._filled_options)
+            return target.result()
         if isinstance(held, HeldBranch) and isinstance(node, Branch):
             if (held.type in SEQUENCES) == (node.type in SEQUENCES):
                 return self._branch(held, node, depth)
@@ -130,7 +124,7 @@ class Match:
             return self._replace(held, node)
         if held.type not in STATEFUL and self._may_be_replaced(held, depth):
             return self._replace(held, node)
-        return self.problem(
+        return self.findings.problem(
             f"{keys.show(key)} is a {held.type} in the target, but {_describe(node)} in the checkpoint."
         )
 
@@ -139,13 +133,13 @@ class Match:
         if depth > 2 and all(_is_plain(leaf) and not self.options.may_miss(leaf.key) for leaf in leaves):
             return NOTHING  # deep in an object's state, entries are data, and come and go
         for leaf in leaves:
-            (self.missing if self.options.may_miss(leaf.key) else self._absent).append(leaf.key)
+            self.findings.miss(leaf.key)
         return KEEP
 
     def _unsaved(self, held: HeldUnsaved, node: Node | None) -> Result:
         if isinstance(node, Unsaved) and node.hash != hash_head(held):
-            self.missing.append(held.key)
-            self.notice(
+            self.findings.missing.append(held.key)
+            self.findings.notice(
                 "These non-persistent buffers are not in checkpoints, and differ from the saved model's: {}. "
                 "If the model was built on the meta device, initialize them.",
                 held.key,
@@ -160,18 +154,20 @@ class Match:
         if not (isinstance(node, Tensor) and held.obj is None):
             sharded = next(self._sharded_in(held.key), None)
             if sharded is not None:
-                return self.problem(f"{sharded!r} was saved in shards, and the target has no tensor to load it into.")
+                return self.findings.problem(
+                    f"{sharded!r} was saved in shards, and the target has no tensor to load it into."
+                )
         if isinstance(node, Branch) and _is_empty_sequence(held.obj) and self.options.extra != "restore":
             self._branch(HeldBranch(held.key, held.obj, node.type), node, 0)  # its entries are extra
             return KEEP
         return Supplied(self._create(held.key))
 
     def _create(self, key: str) -> Any:
-        known = len(self.missing)
+        known = len(self.findings.missing)
         value = self.builder.build(key)
-        left_out = set(self.missing[known:])
+        left_out = set(self.findings.missing[known:])
         if value is not NOTHING:
-            self.loaded += (leaf for leaf in self.saved.leaves(key) if leaf not in left_out)
+            self.findings.loaded += (leaf for leaf in self.saved.leaves(key) if leaf not in left_out)
         self._ask_all(key)
         return value
 
@@ -204,22 +200,24 @@ class Match:
         if not isinstance(node, Tensor):
             if is_data:
                 return self._replace(held, node)
-            return self.problem(f"{key!r} is a tensor in the target, but {_describe(node)} in the checkpoint.")
+            return self.findings.problem(f"{key!r} is a tensor in the target, but {_describe(node)} in the checkpoint.")
         if node.shape != held.cut.shape:
             if is_data and (not held.pieces or node.shape[1:] == held.cut.shape[1:]):
                 return self._replace(held, node)  # an object's buffer that grows
-            return self.problem(
+            return self.findings.problem(
                 f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
             )
         if node.dtype != held.dtype and not self._may_cast(held, node.dtype, "in the checkpoint"):
             return KEEP
-        self.loaded.append(key)
+        self.findings.loaded.append(key)
         if not held.pieces:
             return KEEP
         if held.numpy and not (held.obj.flags.writeable and np.shares_memory(held.obj, held.pieces[0].numpy())):
             return Supplied(self.builder.build(key))
         if not all(piece.is_contiguous() or _has_room(piece) for piece in held.pieces):
-            return self.problem(f"{key!r} is a tensor whose elements share memory, as after expand(). Clone it first.")
+            return self.findings.problem(
+                f"{key!r} is a tensor whose elements share memory, as after expand(). Clone it first."
+            )
         mapped = self.saved.tensor(key, node)
         twin = self._ties.earlier(held)
         if twin is None:
@@ -239,9 +237,9 @@ class Match:
             return True
         both = f"{held.key!r} is {dtype} {where} and {held.dtype} in the target"
         if can_cast(dtype, held.dtype):
-            self.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
+            self.findings.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
         else:
-            self.problem(f"{both}, and one cannot be cast to the other.")
+            self.findings.problem(f"{both}, and one cannot be cast to the other.")
         return False
 
     def _supplied(self, held: Held, chosen: Supplied) -> Result:
@@ -251,7 +249,7 @@ class Match:
         if not isinstance(held, HeldTensor):
             return chosen
         if getattr(value, "shape", None) != held.cut.shape:
-            return self.problem(
+            return self.findings.problem(
                 f"The per_rank function must give a tensor of shape {list(held.cut.shape)} for {held.key!r}. "
                 "To take any shape, put None in the tensor's place."
             )
@@ -285,7 +283,7 @@ class Match:
                 elif (value := self._create(key)) is not NOTHING:
                     filled.added[self.builder.name(key)] = value
         if unplaced:
-            self.problem(
+            self.findings.problem(
                 f"The checkpoint has entries that no rank's target has a place for: {some(map(repr, unplaced))}. "
                 "Add them to the target, map them with rename=, or pass extra='ignore'."
             )
@@ -305,16 +303,17 @@ class Match:
         return not has_weights(key) and next(self._sharded_in(key), None) is None
 
     def _raise_problems(self) -> None:
-        if self._absent:
-            spare = [key for key in self.saved.children(keys.parent(self._absent[0])) if key not in self.asked]
+        if self.findings.absent:
+            spare = [key for key in self.saved.children(keys.parent(self.findings.absent[0])) if key not in self.asked]
             hint = f" Beside the first, it has {some(map(repr, spare), 4)}." if spare else ""
-            self._problems.insert(
+            self.findings.problems.insert(
                 0,
-                f"The checkpoint lacks {some(map(repr, self._absent))}.{hint} To keep the target's own values, list "
+                f"The checkpoint lacks {some(map(repr, self.findings.absent))}.{hint} To keep the target's own values, list "
                 "them in allow_missing=; if they have new names, use rename=.",
             )
-        if self._problems:
-            message = f"{self.saved.source.location} does not fit the target. {some(self._problems, 5, ' ')}"
+        if self.findings.problems:
+            problems = some(self.findings.problems, 5, " ")
+            message = f"{self.saved.source.location} does not fit the target. {problems}"
             if self._unused_rules:
                 message += " " + _UNUSED_RULES.format(some(map(repr, self._unused_rules)))
             raise StateError(message)

@@ -7,7 +7,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,9 +18,7 @@ from shardkeep._core.plans import Rule
 from shardkeep._errors import StateError
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldTensor, HeldUnsaved, Parameter
 from shardkeep._state.tensors import Lowering, plain
-
-if TYPE_CHECKING:
-    from shardkeep._state.capture import Capture
+from shardkeep._state.walker import Walker
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:{})\.".format("|".join(internals.WRAPPER_ATTRIBUTES)))
 _EXTRA_STATE = "_extra_state"
@@ -32,7 +30,7 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def capture_module(capture: Capture, key: str, given: nn.Module) -> HeldObject:
+def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
     module = _without_fabric(given)
     flat = list(internals.flat_parameters(module))
     state = _gather_by_hand(module, flat) if flat else _state_dict(module)
@@ -137,7 +135,7 @@ def _gather_by_hand(root: nn.Module, flat: list[tuple[torch.Tensor, list[interna
 
 
 def _add_flat(
-    capture: Capture,
+    capture: Walker,
     shard: torch.Tensor,
     members: list[internals.FlatMember],
     prefixes: dict[str, nn.Module],

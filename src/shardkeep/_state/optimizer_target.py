@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,8 +12,10 @@ from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor
 from shardkeep._errors import some
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
-from shardkeep._state.build import allocate
-from shardkeep._state.held import HeldBranch, HeldOptimizer, HeldValue, Parameter
+from shardkeep._state.build import Builder, allocate
+from shardkeep._state.capture import Capture
+from shardkeep._state.findings import Findings
+from shardkeep._state.held import Held, HeldBranch, HeldOptimizer, HeldValue, Parameter
 from shardkeep._state.optimizers import (
     GROUPS,
     NOT_OPTIONS,
@@ -29,17 +32,28 @@ from shardkeep._state.optimizers import name_of as name_for_key
 from shardkeep._state.results import Filled, Installed, Result, Supplied
 from shardkeep._state.values import Encoder
 
-if TYPE_CHECKING:
-    from shardkeep._state.match import Match
-
 # These choose kernels for the machine at hand, and are no part of what was learned.
 _EXECUTION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _SCHEDULER_OPTIONS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 
 
 class OptimizerTarget:
-    def __init__(self, match: Match, held: HeldOptimizer) -> None:
-        self._match, self._held, self._saved = match, held, match.saved
+    """One optimizer of the target. `match` matches the entries that this allocates.
+
+    `filled_options` is shared by a load's optimizers: it has the option tensors that were filled, by their identity.
+    """
+
+    def __init__(
+        self,
+        held: HeldOptimizer,
+        capture: Capture,
+        builder: Builder,
+        findings: Findings,
+        match: Callable[[Held, int], Result],
+        filled_options: dict[int, torch.Tensor],
+    ) -> None:
+        self._held, self._capture, self._builder, self._saved = held, capture, builder, builder.saved
+        self._findings, self._match, self._filled_options = findings, match, filled_options
         self._optimizer = unwrapped(held.obj)
         self._local = local_optimizer(self._optimizer)
         self._tensors: dict[int, dict[Any, torch.Tensor]] = {}  # the state of each parameter that is being loaded
@@ -47,15 +61,15 @@ class OptimizerTarget:
         self._options: list[dict[str, Any]] = []
 
     def result(self) -> Result:
-        match, held = self._match, self._held
+        findings, held = self._findings, self._held
         node = self._saved.tree[held.key]
         is_object = isinstance(node, Branch) and node.type == "object"
         if is_object and self._local is self._optimizer and keys.join(held.key, "param_groups") in self._saved.tree:
             # Its state_dict() took another form once it had stepped, as with a counter beside the parameters' state.
-            held.state = match.capture.walk_object(held.key, self._local, self._local.state_dict())
-            return match.match(held.state, 0)
+            held.state = self._capture.walk_object(held.key, self._local, self._local.state_dict())
+            return self._match(held.state, 0)
         if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.tree):
-            return match.problem(
+            return findings.problem(
                 f"{held.key!r} is an optimizer in the target, but was not saved as one. If its state_dict() was saved, "
                 "get that with read() and pass it to load_state_dict()."
             )
@@ -75,8 +89,8 @@ class OptimizerTarget:
                     self._tensors[id(tensor)] = {}
                     for parameter in found:
                         self._add_slots(state, group, tensor, parameter)
-        add_extras(match.capture, root, held)
-        result = match.match(root, 0)
+        add_extras(self._capture, root, held)
+        result = self._match(root, 0)
         self._options = [self._group_options(index, result.children[GROUPS]) for index in range(len(held.groups))]
         return Installed(root, result, self._install)
 
@@ -85,10 +99,10 @@ class OptimizerTarget:
 
     def _miss(self, groups: HeldBranch, parameters: list[Parameter]) -> None:
         key = keys.join(groups.key, self._name(parameters[0]))
-        if any(self._match.options.may_miss(parameter.key) for parameter in parameters):
-            self._match.missing.append(key)  # a weight that may be new has no optimizer state either
+        if any(self._findings.may_miss(parameter.key) for parameter in parameters):
+            self._findings.missing.append(key)  # a weight that may be new has no optimizer state either
         else:
-            self._match.miss(HeldValue(key, None, b""))
+            self._findings.miss(key)
 
     def _add_slots(self, state: HeldBranch, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter) -> None:
         name = self._name(parameter)
@@ -96,13 +110,13 @@ class OptimizerTarget:
             return
         branch = add_branch(state, name)
         for key in self._saved.children(branch.key):
-            node, slot = self._saved.tree[key], self._match.builder.name(key)
+            node, slot = self._saved.tree[key], self._builder.name(key)
             branch.names[keys.last(key)] = slot
             if isinstance(node, Tensor) and not node.numpy:
                 tensors = self._tensors[id(tensor)]
                 if slot not in tensors:
                     tensors[slot] = self._allocate(key, slot, node, group, tensor, parameter)
-                branch.children[keys.last(key)] = hold_slot(self._match.capture, key, tensors[slot], tensor, parameter)
+                branch.children[keys.last(key)] = hold_slot(self._capture, key, tensors[slot], tensor, parameter)
             else:
                 branch.children[keys.last(key)] = HeldValue(key, None, b"")
 
@@ -128,28 +142,28 @@ class OptimizerTarget:
             on_device = slot != "step" or group.get("fused") or group.get("capturable")
             return allocate(key, node, dtype, tensor.device if on_device else torch.device("cpu"))
         new = allocate(key, node, dtype, tensor.device)
-        lowering = self._match.capture.lowering
+        lowering = self._capture.lowering
         if isinstance(tensor, lowering.dtensor):  # replicated, as `new_zeros` makes factored state
             return lowering.dtensor.from_local(new, tensor.device_mesh, run_check=False)  # type: ignore[attr-defined, no-any-return]
         return new
 
     def _like(self, make: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if not isinstance(tensor, self._match.capture.lowering.dtensor):
+        if not isinstance(tensor, self._capture.lowering.dtensor):
             return make(tensor.detach(), dtype=dtype)  # type: ignore[no-any-return]
         return internals.dtensor_like(tensor, make(internals.dtensor_parts(tensor)[0].detach(), dtype=dtype))
 
     def _group_options(self, index: int, groups: Filled) -> dict[str, Any]:
         """The saved options of the parameters in a group of the target, which must all have had the same."""
-        match, held = self._match, self._held
+        findings, held = self._findings, self._held
         names = [name for tensor, _ in held.groups[index] for name in self._names.get(id(tensor), ())]
         saved = {name: result.value for name in names if isinstance(result := groups.children[name], Supplied)}
         if not saved:
             return {}
         for name, value in saved.items():
             if not (type(value) is dict and type(value.get("index")) is int and type(value.get("options")) is dict):
-                match.problem(f"The saved group of {name!r} in {held.key!r} is malformed.")
+                findings.problem(f"The saved group of {name!r} in {held.key!r} is malformed.")
                 return {}
-        encoder = Encoder(match.capture.classes, arrays=True)
+        encoder = Encoder(self._capture.classes, arrays=True)
         by_position = {value["index"]: name for name, value in saved.items()}
         # Not by position alone: each pipeline stage has a group 0 of its own.
         by_options: dict[bytes, str] = {}
@@ -160,25 +174,25 @@ class OptimizerTarget:
         first, *others = by_options.values()
         options = dict(saved[first]["options"])
         if others:
-            match.problem(
+            findings.problem(
                 f"{first!r} and {others[0]!r} are in one group of {held.key!r}, but were saved in groups with "
                 "different options. Group the parameters as before."
             )
         if held.scheduled and list(by_position) != [index]:
             position, name = next(item for item in by_position.items() if item[0] != index)
-            match.problem(
+            findings.problem(
                 f"{name!r} is in group {index} of {held.key!r}, but was saved in group {position}. The scheduler "
                 "holds its rates by position: put the groups in their saved order."
             )
         current = self._optimizer.param_groups[index]
         absent = sorted(current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
         foreign = sorted(options.keys() - current.keys() - {*_SCHEDULER_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
-        if not match.options.may_miss(keys.join(held.key, GROUPS)):
+        if not findings.may_miss(keys.join(held.key, GROUPS)):
             self._check_kind({str(value.get("algorithm", "")) for value in saved.values()}, foreign, absent)
         for option in absent:
             key = f"{keys.join(held.key, GROUPS)}/{first}/{option}"
-            match.missing.append(key)
-            match.notice("These optimizer options were not saved, and keep their present values: {}.", key)
+            findings.missing.append(key)
+            findings.notice("These optimizer options were not saved, and keep their present values: {}.", key)
         return {name: value for name, value in options.items() if name not in _EXECUTION_OPTIONS or name not in current}
 
     def _check_kind(self, algorithms: set[str], foreign: list[str], absent: list[str]) -> None:
@@ -191,7 +205,7 @@ class OptimizerTarget:
             found += some(absent)
         else:
             return
-        self._match.problem(
+        self._findings.problem(
             f"{key!r} {found}. Leave it out of the target, or pass allow_missing={keys.join(key, GROUPS)!r} to load "
             "it all the same."
         )
@@ -202,14 +216,14 @@ class OptimizerTarget:
             group[name] = value
             return
         new = torch.empty_like(old).copy_(torch.as_tensor(value, dtype=old.dtype))
-        if id(old) not in self._match.filled_options:
-            self._match.filled_options[id(old)] = old.copy_(new)  # a captured graph holds this very tensor
+        if id(old) not in self._filled_options:
+            self._filled_options[id(old)] = old.copy_(new)  # a captured graph holds this very tensor
         elif not torch.equal(old, new):
             group[name] = new  # groups that take a default share its tensor
 
     def _undo_casts(self, tensors: list[torch.Tensor]) -> None:
         """torch's `load_state_dict`, which an optimizer's own may call, casts all state to its parameter's dtype."""
-        dtensor = self._match.capture.lowering.dtensor
+        dtensor = self._capture.lowering.dtensor
         casts, lossy = [], set()
         for tensor in tensors:
             slots = self._local.state.get(tensor, {})

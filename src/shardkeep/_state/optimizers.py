@@ -6,7 +6,7 @@ options of its group. A name is the parameter's own key, with dots for slashes.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -24,9 +24,7 @@ from shardkeep._state.held import (
     Parameter,
     nodes_of,
 )
-
-if TYPE_CHECKING:
-    from shardkeep._state.capture import Capture
+from shardkeep._state.walker import Walker
 
 STATE, GROUPS = "state", "groups"
 NOT_OPTIONS = ("params", "param_names")
@@ -64,7 +62,7 @@ def add_branch(parent: HeldBranch, component: str) -> HeldBranch:
     return branch
 
 
-def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -> None:
+def capture_optimizer(capture: Walker, held: HeldOptimizer, *, loading: bool) -> None:
     optimizer = unwrapped(held.obj)
     local = local_optimizer(optimizer)
     try:
@@ -111,7 +109,7 @@ def capture_optimizer(capture: Capture, held: HeldOptimizer, *, loading: bool) -
     add_extras(capture, root, held)
 
 
-def _is_scheduled_through_wrapper(capture: Capture, optimizer: Any) -> bool:
+def _is_scheduled_through_wrapper(capture: Walker, optimizer: Any) -> bool:
     """A scheduler may hold another wrapper of the optimizer than the state does, and Accelerate wraps it in turn."""
     objects = (held.obj for held in nodes_of(capture.root) if isinstance(held, HeldObject))
     schedulers = (getattr(obj, "scheduler", obj) for obj in objects if not isinstance(obj, torch.nn.Module))
@@ -123,13 +121,13 @@ def is_stepped(tensor: torch.Tensor, parameter: Parameter) -> bool:
     return bool(tensor.numel()) or 0 in parameter.shape
 
 
-def hold_slot(capture: Capture, key: str, value: Any, tensor: torch.Tensor, parameter: Parameter) -> Held:
+def hold_slot(capture: Walker, key: str, value: Any, tensor: torch.Tensor, parameter: Parameter) -> Held:
     if parameter.carve and isinstance(value, torch.Tensor) and value.ndim and value.shape == tensor.shape:
         return parameter.carve(key, value)
     return capture.walk(key, value, Rule.STRICT)
 
 
-def add_extras(capture: Capture, root: HeldBranch, held: HeldOptimizer) -> None:
+def add_extras(capture: Walker, root: HeldBranch, held: HeldOptimizer) -> None:
     for name, value in held.extras.items():
         component = capture.component(root.key, name)
         if component in root.children:
@@ -149,7 +147,7 @@ def _is_standard(packed: Any, optimizer: Any) -> bool:
 
 
 class _Namer:
-    def __init__(self, capture: Capture, key: str) -> None:
+    def __init__(self, capture: Walker, key: str) -> None:
         self._capture, self._key = capture, key
         self._bare: dict[object, list[HeldTensor]] | None = None
         self._taken: dict[str, str] = {}

@@ -1,0 +1,32 @@
+"""What matching a target with a checkpoint has found so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardkeep._state.results import KEEP, Result
+
+
+@dataclass
+class Findings:
+    """Keys by their outcome, and the warnings and errors that the load will give."""
+
+    may_miss: Callable[[str], bool]
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # these keep the target's own values
+    absent: list[str] = field(default_factory=list)  # the checkpoint lacks these, and the options do not allow that
+    notices: dict[str, list[str]] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    def miss(self, key: str) -> None:
+        """Note an entry of the target that the checkpoint lacks."""
+        (self.missing if self.may_miss(key) else self.absent).append(key)
+
+    def notice(self, template: str, key: str) -> None:
+        """Note a warning. Those with one template are logged together, with their keys in place of `{}`."""
+        self.notices.setdefault(template, []).append(key)
+
+    def problem(self, text: str) -> Result:
+        self.problems.append(text)
+        return KEEP
