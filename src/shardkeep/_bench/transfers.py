@@ -41,7 +41,7 @@ from shardkeep._storage.directory import Directory
 T = TypeVar("T")
 
 
-def serve_store(local: bool, patience: float) -> Store:
+def serve_store(local: bool, timeout: float) -> Store:
     """Given only an address, a TCPStore listens on every interface all the same, so it gets a socket."""
     server = listen(local)
     port = server.getsockname()[1]
@@ -49,14 +49,14 @@ def serve_store(local: bool, patience: float) -> Store:
         "127.0.0.1",
         port,
         is_master=True,
-        timeout=timedelta(seconds=patience),
+        timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=server.detach(),
     )
 
 
-def reach_store(host: str, port: int, patience: float) -> Store:
-    return dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
+def reach_store(host: str, port: int, timeout: float) -> Store:
+    return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
 
 
 class _SimulatedCall(StoreCollective):

@@ -29,12 +29,6 @@ if TYPE_CHECKING:
 
 _VALUE_WIDTH = 22
 _NON_FINITE = re.compile(r'\{"float":"([0-9a-f]{16})"\}')
-_FORMATS = {
-    "dcp": "PyTorch DCP",
-    "megatron": "Megatron torch_dist",
-    "hf": "Hugging Face safetensors",
-    "torch": "torch.save",
-}
 
 Keys = Annotated[
     list[str] | None,
@@ -119,13 +113,15 @@ def _matching(entries: dict[str, EntryInfo], globs: list[str]) -> dict[str, Entr
 
 
 def _show_heading(info: CheckpointInfo, everything: bool) -> None:
+    from shardkeep._formats.registry import FORMATS
+
     tensors = sum(entry.kind == "tensor" for entry in info.entries.values())
     others = counted(len(info.entries) - tensors, "other entry", "other entries")
-    is_ours = info.format == "shardkeep"
-    ranks = f" by {counted(info.world_size, 'rank')}" if info.format not in ("hf", "torch") else ""
+    row = FORMATS[info.format]
+    ranks = f" by {counted(info.world_size, 'rank')}" if row.has_ranks else ""
     rows = [
         ["saved", f"{info.committed_at:%Y-%m-%d %H:%M:%S} UTC{ranks}"],
-        ["format", f"{info.format} {info.version}, save {info.save_id}" if is_ours else _FORMATS[info.format]],
+        ["format", f"{row.title} {info.version}, save {info.save_id}" if info.version else row.title],
         ["size", f"{size(info.bytes)}: {counted(tensors, 'tensor')}, {others}"],
     ]
     if info.files:
@@ -137,32 +133,28 @@ def _show_heading(info: CheckpointInfo, everything: bool) -> None:
 
 
 def _leaves(entries: dict[str, EntryInfo], source: Source) -> Iterator[tuple[str, Leaf]]:
-    from shardkeep._core.tree import Tensor, Value
-    from shardkeep._formats.native.reader import NativeSource
+    from msgspec.structs import replace
 
-    manifest = source.manifest if isinstance(source, NativeSource) else None
-    tree, layouts, values = (manifest.tree, manifest.layouts, manifest.values) if manifest else ({}, [], [])
+    from shardkeep._core.tree import Tensor, Value
 
     @functools.cache
-    def tensor(dtype: str, shape: tuple[int, ...], stored: int, shards: int, twin: str | None, cut: int | None) -> Leaf:
-        kind = f"{dtype} {list(shape)}"
-        if twin:
-            return Leaf(None, kind, f"tied to {twin}")
-        if cut is not None:
-            return Leaf(stored, kind, _describe(layouts[cut]))
+    def tensor(node: Tensor, stored: int, shards: int) -> Leaf:
+        kind = f"{node.dtype} {list(node.shape)}"
+        if node.same_as:
+            return Leaf(None, kind, f"tied to {node.same_as}")
+        if layout := source.layout(node):
+            return Leaf(stored, kind, _describe(layout))
         return Leaf(stored, kind, "whole" if shards == 1 else f"{shards:,} shards")
 
     for key, entry in entries.items():
-        node = tree.get(key)
-        if entry.kind == "tensor":
-            number = node.layout if isinstance(node, Tensor) else None
-            yield key, tensor(entry.dtype, entry.shape, entry.bytes, entry.shards, entry.same_as, number)
-        elif entry.kind == "per_rank":
-            yield key, Leaf(None, "per rank", counted(entry.shards, "rank"))
-        elif isinstance(node, Value) and node.index is not None:
-            yield key, Leaf(None, _preview(bytes(values[node.index])), "")
+        node = source.tree[key]
+        if isinstance(node, Tensor):
+            yield key, tensor(replace(node, turn=0, split=1, rank=0), entry.bytes, entry.shards)
+        elif isinstance(node, Value):
+            encoded = source.inline_value(node)
+            yield key, Leaf(None, "a value" if encoded is None else _preview(encoded), "")
         else:
-            yield key, Leaf(None, "a value", "")
+            yield key, Leaf(None, "per rank", counted(entry.shards, "rank"))
 
 
 def _preview(encoded: bytes) -> str:

@@ -50,6 +50,11 @@ def open_collective(
     return StoreCollective(_channel_of(group), Identity(operation, step, name, collectives_run(group)), timeout)
 
 
+def collective_on(channel: Channel | None, operation: str, timeout: float = DEFAULT_TIMEOUT) -> Collective:
+    """Return a collective on a side channel, or that of this process alone if there is no channel."""
+    return Collective(operation, timeout) if channel is None else StoreCollective(channel, Identity(operation), timeout)
+
+
 def side_channel(group: dist.ProcessGroup | None) -> Channel | None:
     """A new channel, for calls that run beside the group's others. All ranks open theirs in the same order."""
     if group is None:

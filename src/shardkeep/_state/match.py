@@ -308,8 +308,8 @@ class Match:
             hint = f" Beside the first, it has {some(map(repr, spare), 4)}." if spare else ""
             self.findings.problems.insert(
                 0,
-                f"The checkpoint lacks {some(map(repr, self.findings.absent))}.{hint} To keep the target's own values, list "
-                "them in allow_missing=; if they have new names, use rename=.",
+                f"The checkpoint lacks {some(map(repr, self.findings.absent))}.{hint} To keep the target's own "
+                "values, list them in allow_missing=; if they have new names, use rename=.",
             )
         if self.findings.problems:
             problems = some(self.findings.problems, 5, " ")

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from shardkeep import _progress as progress
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import Collective
-from shardkeep._comm.messages import Identity
-from shardkeep._comm.store_collective import StoreCollective
+from shardkeep._comm.process_groups import collective_on
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 from shardkeep._load.opening import open_manifest
 from shardkeep._save.options import SaveOptions
@@ -133,13 +132,8 @@ class Uploads:
                     self._changed.notify_all()
                     return
                 offered = self._offered = next(filter(self._is_kept, self._queue), self._queue[-1])
-                call = self._call = self._open_call()
+                call = self._call = collective_on(self._channel, "upload", self._timeout)
             self._upload_next(call, offered)
-
-    def _open_call(self) -> Collective:
-        if self._channel is None:
-            return Collective("upload", self._timeout)
-        return StoreCollective(self._channel, Identity("upload"), self._timeout)
 
     def _upload_next(self, call: Collective, offered: Step) -> None:
         saving, due, error = Save(call), None, None

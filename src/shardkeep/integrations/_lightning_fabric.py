@@ -13,13 +13,18 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 import shardkeep as sk
-from shardkeep._core import keys
-from shardkeep._core.tree import Branch, RankLocal
-from shardkeep._errors import some
-from shardkeep._state.loaders import counts_own_data, current_state, load_state
-from shardkeep._state.options import Policy
-from shardkeep._state.values import is_stateful
-from shardkeep._storage.paths import Path
+from shardkeep._support import (
+    Branch,
+    Path,
+    Policy,
+    RankLocal,
+    counts_own_data,
+    current_state,
+    is_stateful,
+    keys,
+    load_state,
+    some,
+)
 from shardkeep.integrations import _lightning_state as states
 from shardkeep.integrations._lightning_loading import Reading, Route, dig, name_of, route_of
 from shardkeep.integrations._lightning_options import WithOptions

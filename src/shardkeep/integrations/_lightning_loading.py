@@ -12,13 +12,18 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from torch.distributed.tensor import DTensor
 
 import shardkeep as sk
-from shardkeep._core import keys
-from shardkeep._core.tree import Branch, Tensor, Unsaved, children_of
-from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._state import values
-from shardkeep._state.containers import make_container
-from shardkeep._state.options import Extra
-from shardkeep._state.records import Classes
+from shardkeep._support import (
+    DTYPES,
+    Branch,
+    Classes,
+    Extra,
+    Tensor,
+    Unsaved,
+    children_of,
+    keys,
+    make_container,
+    name_of,
+)
 from shardkeep.integrations._lightning_paths import LIGHTNING_EXTRAS, Found, Paths
 
 #: The names on the way to a saved entry.
@@ -87,10 +92,6 @@ class Reading:
 
     def _has_tensors(self, key: str) -> bool:
         return isinstance(self._found.tree[key], Tensor) or any(map(self._has_tensors, self._children.get(key, ())))
-
-
-def name_of(key: str) -> Any:
-    return keys.parse_component(keys.last(key), lambda data: values.decode(data, Classes(), key))
 
 
 def route_of(key: str) -> Route:

@@ -7,11 +7,8 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep._comm.process_groups import check_timeout
-from shardkeep._core.tree import RankLocal
-from shardkeep._errors import CheckpointError, check_count
-from shardkeep._state.options import LoadOptions, Policy
-from shardkeep._storage.paths import StorageOptions
+from shardkeep import CheckpointError
+from shardkeep._support import LoadOptions, Policy, RankLocal, StorageOptions, check_count, check_timeout
 from shardkeep.integrations._lightning_paths import Found, Paths
 
 

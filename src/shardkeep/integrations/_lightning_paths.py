@@ -16,14 +16,22 @@ from typing import Any, Literal
 import msgspec
 
 import shardkeep as sk
-from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
-from shardkeep._core.tree import Tree
-from shardkeep._errors import log
-from shardkeep._formats.registry import detect, open_source
-from shardkeep._save.leftovers import clear_unfinished, uncommit
-from shardkeep._storage.bucket import SCHEMES
-from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import Path, StorageOptions, directory_at
+from shardkeep._support import (
+    SCHEMES,
+    Directory,
+    Path,
+    StorageOptions,
+    Tree,
+    check_timeout,
+    clear_unfinished,
+    detect,
+    directory_at,
+    log,
+    open_collective,
+    open_source,
+    resolve_group,
+    uncommit,
+)
 
 #: Where Lightning's distributed checkpoints keep all but the model and the optimizers.
 LIGHTNING_EXTRAS = "meta.pt"

@@ -10,10 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardkeep import _torch_internals as internals
-from shardkeep._errors import StateError, some
-from shardkeep._state.modules import plain_name
-from shardkeep._state.optimizers import local_optimizer, unwrapped
+from shardkeep import StateError
+from shardkeep._support import internals, local_optimizer, plain_name, some, unwrapped
 
 #: The name of each parameter, by its `id`.
 Names = Mapping[int, str]

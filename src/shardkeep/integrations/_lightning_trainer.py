@@ -17,12 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
 import shardkeep as sk
-from shardkeep._errors import log, some
-from shardkeep._state.modules import plain_name
-from shardkeep._state.options import Policy
-from shardkeep._state.records import Classes
-from shardkeep._state.values import Encoder
-from shardkeep._storage.paths import Path
+from shardkeep._support import Classes, Encoder, Path, Policy, log, plain_name, some
 from shardkeep.integrations import _lightning_state as states
 from shardkeep.integrations._lightning_loading import Reading, Route, dig
 from shardkeep.integrations._lightning_options import WithOptions

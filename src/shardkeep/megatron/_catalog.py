@@ -5,16 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from shardkeep._comm.collective import Collective, run_alone
-from shardkeep._core import keys
-from shardkeep._core.tree import Tensor
-from shardkeep._formats.megatron import ASIDE, NOTE
-from shardkeep._formats.registry import open_source
-from shardkeep._io.source import Source
-from shardkeep._load.opening import open_together
-from shardkeep._state import values
-from shardkeep._state.records import Classes
-from shardkeep._storage.paths import Path, directory_at
+from shardkeep._support import ASIDE, NOTE, Collective, Path, Source, Tensor, directory_at, name_of, open_together, peek
 
 _OBJECT = re.compile(r"(.*)/shard_[-\d.]*_[\d.]*", re.DOTALL)
 
@@ -29,11 +20,11 @@ class Catalog:
         self.objects: dict[str, str] = {}
         self.common: dict[Any, Any] = {}
         self.note = note
-        classes, listed = Classes(), set(note.get("names", ()))
+        listed = set(note.get("names", ()))
         for key, node in source.tree.items():
             if not key or "/" in key:
                 continue
-            name = keys.parse_component(key, lambda data: values.decode(data, classes, keys.ROOT))
+            name = name_of(key)
             if not isinstance(name, str):
                 self.common[name] = name
             elif key not in listed and (cell := _OBJECT.fullmatch(name)):
@@ -56,4 +47,4 @@ def find_catalog(call: Collective, path: Path) -> Catalog:
 
 def peek_catalog(path: Path) -> Catalog:
     """Read the catalog on this rank alone, from its own directory."""
-    return Catalog(run_alone("inspect", lambda: open_source(path, whole=False), f"opening {path}"))
+    return Catalog(peek(path))

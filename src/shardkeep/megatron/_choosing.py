@@ -13,14 +13,8 @@ import msgspec
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._comm.collective import Collective, Reply
-from shardkeep._core import keys
-from shardkeep._errors import CheckpointError, StateError, log, name_ranks, some
-from shardkeep._formats.megatron import ASIDE, NOTE
-from shardkeep._state.markers import Parts, Shard
-from shardkeep._state.records import Classes
-from shardkeep._state.values import Encoder
-from shardkeep._storage.paths import Path
+from shardkeep import CheckpointError, Parts, Shard, StateError
+from shardkeep._support import ASIDE, NOTE, Collective, Path, Reply, encode_value, keys, log, name_ranks, some
 from shardkeep.megatron._claims import Claim, ShardRegion, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, kind_of
 from shardkeep.megatron._lowering import dense, pieces_of, storable
@@ -136,7 +130,7 @@ def _team(strategy: Any) -> int | None:
 def _encoded(value: Any) -> bytes:
     """Empty for what is not plain data. If rank 0 has such a thing, the engine walks it or says what is wrong."""
     with contextlib.suppress(CheckpointError):
-        return Encoder(Classes(), arrays=True).encode(value, keys.ROOT)
+        return encode_value(value)
     return b""
 
 

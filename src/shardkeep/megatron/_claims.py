@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
-from shardkeep._comm.messages import Identity
-from shardkeep._comm.process_groups import resolve_group, side_channel
-from shardkeep._comm.store_collective import StoreCollective
-from shardkeep._core.boxes import Box, Shape, flat_boxes
-from shardkeep._core.tiling import cover_fault
-from shardkeep._errors import CheckpointError, StateError, name_ranks
+from shardkeep import CheckpointError, StateError
+from shardkeep._support import (
+    Box,
+    Channel,
+    Collective,
+    Shape,
+    collective_on,
+    cover_fault,
+    flat_boxes,
+    name_ranks,
+    resolve_group,
+    side_channel,
+)
 from shardkeep.megatron._kinds import OBJECT, kind_of
 from shardkeep.megatron.dist_checkpointing.core import CheckpointingException
 from shardkeep.megatron.dist_checkpointing.mapping import is_main_replica
@@ -31,10 +36,7 @@ def side_collective(operation: str, group: dist.ProcessGroup | None = None, coll
     group = resolve_group(group, collective)
     if group is not None and group not in _channels:
         _channels[group] = side_channel(group)
-    channel = None if group is None else _channels[group]
-    if channel is None:
-        return Collective(operation, DEFAULT_TIMEOUT)
-    return StoreCollective(channel, Identity(operation), DEFAULT_TIMEOUT)
+    return collective_on(None if group is None else _channels[group], operation)
 
 
 @contextlib.contextmanager

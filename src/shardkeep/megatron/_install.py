@@ -11,7 +11,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from shardkeep._errors import CheckpointError, log
+from shardkeep import CheckpointError
+from shardkeep._support import log
 from shardkeep.megatron._choosing import NoDirectory
 from shardkeep.megatron._claims import refuse_msc
 from shardkeep.megatron._trackers import Tracking

@@ -7,14 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep._api.load import load
-from shardkeep._core.boxes import Box, intersect, whole
-from shardkeep._core.dtypes import is_lossless
-from shardkeep._errors import StateError, log, some
-from shardkeep._io.torch_dtypes import DTYPE_NAMES
-from shardkeep._save.async_save import wait_for_pending
-from shardkeep._state.markers import Parts, Shard
-from shardkeep._storage.paths import Path
+from shardkeep import Parts, Shard, StateError, load
+from shardkeep._support import DTYPE_NAMES, Box, Path, intersect, is_lossless, log, some, wait_for_pending, whole
 from shardkeep.megatron._catalog import Catalog, find_catalog
 from shardkeep.megatron._claims import Claim, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, OBJECT, is_sharded, kind_of

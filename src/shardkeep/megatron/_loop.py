@@ -17,11 +17,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata
 
-from shardkeep._errors import CheckpointError, NotFoundError, log
-from shardkeep._formats.megatron import DCP_NOTE
-from shardkeep._formats.native import discovery
-from shardkeep._formats.native import manifest as manifests
-from shardkeep._storage.paths import Path, directory_at
+from shardkeep import CheckpointError, NotFoundError
+from shardkeep._support import DCP_NOTE, Path, directory_at, discovery, log, manifests
 from shardkeep.integrations.dcp import ShardkeepReader
 from shardkeep.megatron import _trackers
 from shardkeep.megatron._claims import refuse_msc, side_collective

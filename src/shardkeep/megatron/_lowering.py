@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from shardkeep._core.boxes import Box
-from shardkeep._errors import StateError
-from shardkeep._state.records import GENERATOR, Record, kind_of, register
+from shardkeep import Record, StateError, register
+from shardkeep._support import GENERATOR, Box, kind_of
 from shardkeep.megatron._claims import ShardRegion
 from shardkeep.megatron.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 

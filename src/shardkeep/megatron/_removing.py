@@ -8,20 +8,23 @@ import tempfile
 
 import torch
 
-from shardkeep._api.load import load
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective, run_alone
-from shardkeep._core.tree import Tensor
-from shardkeep._formats.megatron import NOTE
-from shardkeep._formats.native.reader import require_native
-from shardkeep._formats.registry import open_source
-from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.options import SaveOptions
-from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Save
-from shardkeep._save.user_files import UserFiles
-from shardkeep._storage.base import ALIGN
-from shardkeep._storage.paths import Path, directory_at
+from shardkeep import load
+from shardkeep._support import (
+    ALIGN,
+    DEFAULT_TIMEOUT,
+    DTYPES,
+    NOTE,
+    Collective,
+    LocalPlan,
+    Path,
+    SaveOptions,
+    Tensor,
+    UserFiles,
+    directory_at,
+    peek,
+    require_native,
+    run_save,
+)
 from shardkeep.megatron._catalog import Catalog
 
 
@@ -31,14 +34,11 @@ def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
     objects = [name for name in catalog.objects if not name.startswith(prefix)]
     if len(tensors) + len(objects) == len(catalog.tensors) + len(catalog.objects):
         return
-    source = run_alone("inspect", lambda: open_source(path, whole=False), f"opening {path}")
-    require_native(source, "is only read. Convert it first.")
+    require_native(peek(path), "is only read. Convert it first.")
     state = dict.fromkeys([*catalog.common, *objects]) | _file_backed(tensors, None if "://" in str(path) else path)
     files = load(state, path, collective=False).files
     options = SaveOptions(directory_at(path), overwrite=True, files=UserFiles(files), notes={NOTE: catalog.note})
-    call = Collective("save", DEFAULT_TIMEOUT)
-    with Save(call) as saving, call:
-        saving.run(StatePayload(LocalPlan(state)), options)
+    run_save(Collective("save", DEFAULT_TIMEOUT), lambda: (LocalPlan(state), options))
 
 
 def _file_backed(nodes: dict[str, Tensor], directory: Path | None) -> dict[str, torch.Tensor]:

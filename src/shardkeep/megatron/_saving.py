@@ -5,14 +5,22 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
-from shardkeep._comm.process_groups import open_collective, resolve_group
-from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
-from shardkeep._save.local_plan import LocalPlan
-from shardkeep._save.options import SaveOptions
-from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Hooks, Save
-from shardkeep._storage.paths import Path, directory_at
+from shardkeep._support import (
+    DEFAULT_TIMEOUT,
+    Collective,
+    Hooks,
+    LocalPlan,
+    Path,
+    PendingSave,
+    Save,
+    SaveOptions,
+    directory_at,
+    open_collective,
+    resolve_group,
+    run_save,
+    start_async,
+    wait_for_pending,
+)
 from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
 
@@ -33,9 +41,7 @@ class Saving(Hooks):
         return open_collective("save", self.path, DEFAULT_TIMEOUT, resolve_group(None, True))
 
     def run(self) -> None:
-        call = self._open_call()
-        with Save(call, self) as saving, call:
-            saving.run(StatePayload(LocalPlan(self._state)), self._options())
+        run_save(self._open_call(), lambda: (LocalPlan(self._state), self._options()), self)
         self.tracking.after_blocking_save()
 
     def start(self) -> PendingSave:

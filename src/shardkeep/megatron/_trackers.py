@@ -21,15 +21,20 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from shardkeep._comm.collective import Collective
-from shardkeep._errors import CheckpointError, log, name_ranks
-from shardkeep._formats.native import discovery
-from shardkeep._formats.native import manifest as manifests
-from shardkeep._formats.native.discovery import ManifestSummary
-from shardkeep._formats.registry import TRACKER
-from shardkeep._save.pipeline import Save
-from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
-from shardkeep._storage.paths import directory_at
+from shardkeep import CheckpointError
+from shardkeep._support import (
+    TEMPORARY_PREFIX,
+    TRACKER,
+    Collective,
+    Directory,
+    ManifestSummary,
+    Save,
+    directory_at,
+    discovery,
+    log,
+    manifests,
+    name_ranks,
+)
 from shardkeep.megatron._claims import side_collective
 
 #: From Megatron 0.21 on, this file counts before `TRACKER`.

@@ -13,15 +13,8 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem as DcpReadItem
 
-from shardkeep import _progress as progress
-from shardkeep._core.boxes import Box
-from shardkeep._core.tree import Tensor
-from shardkeep._errors import StateError
-from shardkeep._io.device_copy import Fence
-from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import ReadItem, Reads, read_box
-from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._state.records import Classes, Record
+from shardkeep import Record, StateError
+from shardkeep._support import DTYPES, Box, Classes, Fence, ReadItem, Reads, Source, Tensor, progress, read_box
 from shardkeep.integrations.dcp._items import keeps_methods
 from shardkeep.integrations.dcp._names import Entry, Members, Names, View
 

@@ -11,11 +11,8 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from shardkeep._errors import StateError
-from shardkeep._formats.torch_save.archive_reader import MAGIC
-from shardkeep._save.local_plan import LocalPlan
-from shardkeep._state.held import HeldObject, HeldOptimizer, HeldPerRank, nodes_of
-from shardkeep._state.markers import Parts, Shard
+from shardkeep import Parts, Shard, StateError
+from shardkeep._support import MAGIC, HeldObject, HeldOptimizer, HeldPerRank, LocalPlan, nodes_of
 
 Steps = tuple[str | int, ...]
 

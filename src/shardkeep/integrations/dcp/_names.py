@@ -14,14 +14,23 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from shardkeep._core import keys
-from shardkeep._core.tree import STATEFUL, Branch, RankLocal, Tensor, Unsaved, Value
-from shardkeep._errors import CheckpointError, DamageError, StateError, name_ranks
-from shardkeep._io.source import Source
-from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._state.build import Builder
-from shardkeep._state.optimizers import GROUPS, STATE
-from shardkeep._state.records import Classes
+from shardkeep import CheckpointError, DamageError, StateError
+from shardkeep._support import (
+    DTYPES,
+    GROUPS,
+    STATE,
+    STATEFUL,
+    Branch,
+    Builder,
+    Classes,
+    RankLocal,
+    Source,
+    Tensor,
+    Unsaved,
+    Value,
+    keys,
+    name_ranks,
+)
 
 Steps = tuple[str | int, ...]
 

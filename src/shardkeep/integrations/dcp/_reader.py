@@ -11,15 +11,20 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from shardkeep._comm.collective import run_alone
-from shardkeep._comm.process_groups import check_timeout
-from shardkeep._errors import CheckpointError, log, some
-from shardkeep._formats.registry import open_source
-from shardkeep._io.source import Source
-from shardkeep._load.opening import open_together
-from shardkeep._save.async_save import wait_for_pending
-from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep import CheckpointError
+from shardkeep._support import (
+    Directory,
+    Source,
+    StorageOptions,
+    check_timeout,
+    directory_at,
+    log,
+    open_source,
+    open_together,
+    run_alone,
+    some,
+    wait_for_pending,
+)
 from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
 from shardkeep.integrations.dcp._names import Names, View

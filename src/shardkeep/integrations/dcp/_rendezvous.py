@@ -22,12 +22,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
 
-from shardkeep._comm.channel import Channel
-from shardkeep._comm.collective import Collective
-from shardkeep._comm.messages import Identity
-from shardkeep._comm.process_groups import open_channel, resolve_group
-from shardkeep._comm.store_collective import StoreCollective
-from shardkeep._errors import CheckpointError
+from shardkeep import CheckpointError
+from shardkeep._support import Channel, Collective, collective_on, open_channel, resolve_group
 
 Plan = TypeVar("Plan", SavePlan, LoadPlan)
 
@@ -111,10 +107,8 @@ def new_call(operation: str, timeout: float) -> Iterator[Collective]:
         raise CheckpointError(_NOT_MET)
     channel = (channels.pop(name, None) or _new_channel(world, name, ranks)) if ranks else None
     _keep(world, channels)
-    if channel is None:
-        yield Collective(operation, timeout)
-    else:
-        yield StoreCollective(channel, Identity(operation, None, 0, 0), timeout)
+    yield collective_on(channel, operation, timeout)
+    if channel is not None:
         _keep(world, {name: channel})
 
 

@@ -10,14 +10,17 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from shardkeep._comm.process_groups import check_timeout
-from shardkeep._errors import CheckpointError
-from shardkeep._formats.native.reader import THROUGH_DCP
-from shardkeep._save.async_save import wait_for_pending
-from shardkeep._save.options import SaveOptions
-from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Save
-from shardkeep._storage.paths import StorageOptions, directory_at
+from shardkeep import CheckpointError
+from shardkeep._support import (
+    THROUGH_DCP,
+    LocalPlan,
+    SaveOptions,
+    StorageOptions,
+    check_timeout,
+    directory_at,
+    run_save,
+    wait_for_pending,
+)
 from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._items import local_plan_of
 
@@ -74,13 +77,18 @@ class ShardkeepWriter(StorageWriter):
         return _rendezvous.convene(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        with _rendezvous.new_call("save", self._timeout) as call, Save(call) as saving, call:
+        results: list[WriteResult] = []
+
+        def prepare() -> tuple[LocalPlan, SaveOptions]:
             directory = directory_at(self._path, self._storage_options, self._timeout)
             # DCP has left each replica to one rank, so there are none to compare.
             options = SaveOptions(directory, self._overwrite, replicas=self._replicas, check_replicas=False)
             options.notes[THROUGH_DCP] = True
-            local_plan, results = local_plan_of(plan, planner)
-            saving.run(StatePayload(local_plan), options)
+            local_plan, results[:] = local_plan_of(plan, planner)
+            return local_plan, options
+
+        with _rendezvous.new_call("save", self._timeout) as call:
+            run_save(call, prepare)
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done

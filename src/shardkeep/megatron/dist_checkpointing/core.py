@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from shardkeep._errors import CheckpointError
-from shardkeep._formats.native import manifest as manifests
-from shardkeep._storage.paths import Path, directory_at
+from shardkeep import CheckpointError
+from shardkeep._support import Path, directory_at, manifests
 
 __all__ = ["CheckpointingException", "check_is_distributed_checkpoint"]
 

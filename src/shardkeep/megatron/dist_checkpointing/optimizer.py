@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardkeep._errors import log
+from shardkeep._support import log
 from shardkeep.megatron._kinds import FACTORY, TENSOR, kind_of
 
 from .dict_utils import nested_values

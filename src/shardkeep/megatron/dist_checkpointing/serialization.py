@@ -8,11 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._api.load import load as load_state
-from shardkeep._core import keys
-from shardkeep._state import values
-from shardkeep._state.records import Classes
-from shardkeep._storage.paths import Path
+from shardkeep import load as load_state
+from shardkeep._support import Path, decode_value, values
 from shardkeep.megatron._catalog import Catalog, find_catalog, peek_catalog
 from shardkeep.megatron._choosing import sharded_save
 from shardkeep.megatron._claims import megatron_errors, side_collective
@@ -119,7 +116,7 @@ def load_common_state_dict(checkpoint_dir: Path) -> StateDict:
     catalog = peek_catalog(checkpoint_dir)
     register_classes()
     if catalog.encoded_common is not None:
-        return dict(values.decode(catalog.encoded_common.encode(), Classes(), keys.ROOT))
+        return dict(decode_value(catalog.encoded_common.encode()))
     state = dict.fromkeys(catalog.common)
     load_state(state, checkpoint_dir, collective=False)
     return common_of(catalog, state)

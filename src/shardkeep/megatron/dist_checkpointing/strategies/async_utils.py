@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from shardkeep._errors import CheckpointError
-from shardkeep._save.async_save import PendingSave
+from shardkeep import CheckpointError
+from shardkeep._support import PendingSave
 from shardkeep.megatron._claims import megatron_errors, side_collective
 from shardkeep.megatron._saving import Saving
 
