@@ -1,6 +1,6 @@
 """The clock for the timeouts of collectives. A test replaces `current`, and then need not wait in real time.
 
-Waits inside the Store's client and Gloo stay on the real clock.
+Waits inside Gloo stay on the real clock.
 """
 
 from __future__ import annotations

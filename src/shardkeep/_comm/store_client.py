@@ -10,9 +10,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
+
+from shardkeep._comm import clock
 
 T = TypeVar("T")
 Store = Any  # a `torch.distributed.Store`; its annotations lack most of its methods
@@ -88,19 +90,21 @@ class StoreClient:
         check: Callable[[], None] = lambda: None,
         longest_poll_interval: float = 0.1,
     ) -> T:
-        """Give `operation(store)`. While it is late, `check` is called, and may raise to stop waiting."""
+        """Return `operation(store)`. While it is late, `check` is called, and may raise to stop waiting."""
         with self._lock:
             if self._connection is None:
                 self._connection = _Connection(self._store)
                 self._final_operations = self._connection.final_operations
             connection = self._connection
             future = connection.submit(operation)
+        answered = threading.Event()
+        future.add_done_callback(lambda _: answered.set())
         poll_interval = 0.1
         while not future.done() and timeout > 0:
-            before = time.monotonic()
-            if not wait([future], min(timeout, poll_interval)).done:
+            before = clock.now()
+            if not clock.wait(answered, min(timeout, poll_interval)):
                 poll_interval = min(2 * poll_interval, longest_poll_interval)
-                timeout -= min(time.monotonic() - before, 1.0)  # if this process was stopped, the Store is not to blame
+                timeout -= min(clock.now() - before, 1.0)  # if this process was stopped, the Store is not to blame
                 check()
         if future.done() and future.exception() is None:
             return future.result()
@@ -147,7 +151,7 @@ def peek(store: Store, key: str) -> bytes | None:
 
 
 def put(store: Store, values: dict[str, bytes]) -> list[str]:
-    """Set values of any size, and give the keys that were used."""
+    """Set values of any size, and return the keys that were used."""
     flat = {}
     for key, value in values.items():
         if len(value) <= _LARGEST_VALUE:
