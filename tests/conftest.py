@@ -46,6 +46,15 @@ def tmp_path(request, tmp_path):
 
 
 @pytest.fixture
+def clock():
+    """A virtual clock, for the ranks of a `thread_ranks.ThreadJob`."""
+    from thread_ranks import virtual_time
+
+    with virtual_time() as clock:
+        yield clock
+
+
+@pytest.fixture
 def in_process(monkeypatch, capsys):
     """`diff` needs torch, which a new process takes seconds to import."""
     from shardkeep._cli.main import main

@@ -8,66 +8,137 @@ import time
 
 import pytest
 import torch.distributed as dist
-from faults import HOST, PATIENT, TIMEOUT, call, label, mark, side_by_side, steps_in, wait_for
+from faults import HOST, TIMEOUT, call, label, mark, side_by_side, steps_in, wait_for
 from ports import free_port
-from ranks import Job, StoreProcess, run_ranks
+from ranks import Job, StoreProcess
+from thread_ranks import PROMPT, ThreadJob, before_each, is_on_time
 
 from shardkeep import CheckpointError
 from shardkeep._comm.store_collective import StoreCollective
 
-OPERATIONS = ["save", "load"]
 #: On one shared directory. A test below keeps these true, so that no round goes without its faults.
 ROUNDS = {"save": 4, "load": 7}
 
 
-def before_round(number, action):
-    """Have this process act once, just before it joins a round of its next call."""
-    exchange, count = StoreCollective.exchange, itertools.count()
+def before_round(number, rank, action):
+    """Within the block, a rank acts once, just before it joins the round with this number."""
+    count = itertools.count()
 
-    def hooked(*args, **options):
-        if next(count) == number:
-            StoreCollective.exchange = exchange
+    def hook(collective, *_):
+        if collective.rank == rank and next(count) == number:
             action()
-        return exchange(*args, **options)
 
-    StoreCollective.exchange = hooked
-    return count
+    return before_each(StoreCollective, "exchange", hook)
 
 
 def disk_full():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.clocked
-def test_a_rank_raises_before_each_round(tmp_path, operation):
-    cases = list(itertools.product([0, 2], range(ROUNDS[operation])))
+def job_with_checkpoint(clock, path, **options):
+    job = ThreadJob(clock, **options)
+    assert job.run(lambda rank: job.call("save", path, rank).error) == [None] * 3
+    return job
 
-    def job(rank):
-        call("save", tmp_path, rank)
-        exchange, count = StoreCollective.exchange, before_round(-1, None)
-        call(operation, tmp_path, rank)
-        StoreCollective.exchange = exchange
-        assert next(count) == ROUNDS[operation]
-        outcomes = []
-        for step, (victim, number) in enumerate(cases, 2):
-            if rank == victim:
-                before_round(number, disk_full)
-            dist.barrier()
-            outcomes.append(call(operation, tmp_path, rank, timeout=PATIENT))
-            assert call("save", tmp_path, rank, step).error is None
-            assert steps_in(tmp_path) == [step] * 3
-        return outcomes
 
-    for outcomes in run_ranks(3, job, store_in_rank0=operation == "save"):
-        for (victim, _), outcome in zip(cases, outcomes, strict=True):
+@pytest.mark.parametrize("operation", ROUNDS)
+def test_the_number_of_rounds(clock, tmp_path, operation):
+    job, ranks = job_with_checkpoint(clock, tmp_path), []
+    with before_each(StoreCollective, "exchange", lambda collective, *_: ranks.append(collective.rank)):
+        job.run(lambda rank: job.call(operation, tmp_path, rank))
+    assert sorted(ranks) == sorted([0, 1, 2] * ROUNDS[operation])
+
+
+@pytest.mark.parametrize("operation", ROUNDS)
+def test_a_rank_raises_before_each_round(clock, tmp_path, operation):
+    job = job_with_checkpoint(clock, tmp_path, server=0 if operation == "save" else "store")
+
+    def fail_then_save(step):
+        def main(rank):
+            job.barrier()
+            outcome = job.call(operation, tmp_path, rank)
+            assert job.call("save", tmp_path, rank, step).error is None
+            return outcome
+
+        return job.run(main)
+
+    for step, (victim, number) in enumerate(itertools.product([0, 2], range(ROUNDS[operation])), 2):
+        with before_round(number, victim, disk_full):
+            outcomes = fail_then_save(step)
+        assert steps_in(tmp_path) == [step] * 3
+        for outcome in outcomes:
             assert (outcome.error, outcome.ranks) == (CheckpointError, [victim])
             assert f"rank {victim} (host {HOST})" in outcome.message and "No space left" in outcome.message
-            assert outcome.seconds < 2
+            assert outcome.seconds < PROMPT
 
 
-def strike(folder, operation, fault, victim, number, server):
-    """`victim` is a rank or "store". After a freeze it is thawed, and all ranks save again."""
+def strikes():
+    """Yield the operation, the fault, its victim, the round that it precedes, and who serves the Store."""
+    for operation, rounds in ROUNDS.items():
+        for number in range(rounds):
+            # To the others a dead rank and a frozen one look alike, so each round has each fault and each victim once.
+            first, second = ("SIGKILL", "SIGSTOP") if number % 2 else ("SIGSTOP", "SIGKILL")
+            yield operation, first, 0, number, "other"
+            yield operation, second, 2, number, "rank0"
+        for fault, number in [("SIGKILL", 0), ("SIGKILL", 2), ("SIGSTOP", 0), ("SIGSTOP", 1)]:
+            yield operation, fault, 0, number, "rank0"
+            yield operation, fault, "store", number, "other"
+
+
+def loses_the_store(victim, server):
+    return victim == "store" or (victim, server) == (0, "rank0")
+
+
+def check_strike(case, outcomes, path):
+    operation, fault, victim, number, server = case
+    cause = "Lost the job's Store" if loses_the_store(victim, server) else f"Rank {victim} (host {HOST})"
+    for outcome in outcomes:
+        assert (outcome.error, outcome.ranks) == (CheckpointError, [] if victim == "store" else [victim])
+        assert cause in outcome.message
+    if fault == "SIGSTOP":
+        assert steps_in(path) == [3] * 3
+    elif operation == "save" and steps_in(path) != [1] * 3:
+        assert steps_in(path) == [2] * 3 and number >= 2
+        assert all("committed all the same" in each.message or "unknown" in each.message for each in outcomes)
+
+
+@pytest.mark.parametrize("case", list(strikes()), ids=label)
+def test_a_process_dies_or_is_frozen(clock, tmp_path, case):
+    """After a freeze the victim is thawed, and all ranks save again."""
+    operation, fault, victim, number, server = case
+    job = job_with_checkpoint(clock, tmp_path, server=0 if server == "rank0" else "store")
+    others = [rank for rank in range(3) if rank != victim]
+
+    def act():
+        job.mark("struck")
+        (job.kill if fault == "SIGKILL" else job.freeze)(victim)
+
+    def main(rank):
+        job.barrier()
+        outcome = job.call(operation, tmp_path, rank, 2)
+        if fault == "SIGSTOP":
+            job.mark(f"ended{rank}")
+            job.wait_for("thawed")
+            # The next call starts at once, while the thawed rank is still in the last one.
+            assert job.call("save", tmp_path, rank, 3).error is None
+        return outcome
+
+    with before_round(number, 1 if victim == "store" else victim, act):
+        job.start(main)
+        if fault == "SIGSTOP":
+            job.wait_for(*(f"ended{rank}" for rank in others))
+            job.thaw(victim)
+            job.mark("thawed")
+            job.results()
+        outcomes = job.results(others)
+    check_strike(case, outcomes, tmp_path)
+    for outcome in outcomes:
+        seconds = outcome.ended - job.wait_for("struck")
+        assert seconds < PROMPT if fault == "SIGKILL" and loses_the_store(victim, server) else is_on_time(seconds)
+
+
+def send_signal(folder, operation, fault, victim, number, server):
+    """The same with real processes, sockets and signals."""
     path, struck = folder / "checkpoint", folder / "struck"
     others = [rank for rank in range(3) if rank != victim]
 
@@ -77,10 +148,9 @@ def strike(folder, operation, fault, victim, number, server):
             os.kill(store_pid if victim == "store" else os.getpid(), getattr(signal, fault))
 
         call("save", path, rank)
-        if rank == (1 if victim == "store" else victim):
-            before_round(number, act)
         dist.barrier()
-        outcome = call(operation, path, rank, 2, timeout=TIMEOUT)
+        with before_round(number, 1 if victim == "store" else victim, act):
+            outcome = call(operation, path, rank, 2, timeout=TIMEOUT)
         if fault == "SIGKILL":
             return outcome
         mark(folder / f"ended{rank}")
@@ -100,41 +170,28 @@ def strike(folder, operation, fault, victim, number, server):
             return ranks.results(others), wait_for(struck), path
 
 
-def strikes():
-    for operation, rounds in ROUNDS.items():
-        for number in range(rounds):
-            # To the others a dead rank and a frozen one look alike, so each round has each fault and each victim once.
-            first, second = ("SIGKILL", "SIGSTOP") if number % 2 else ("SIGSTOP", "SIGKILL")
-            yield operation, first, 0, number, "other"
-            yield operation, second, 2, number, "rank0"
-        for fault, number in [("SIGKILL", 0), ("SIGKILL", 2), ("SIGSTOP", 0), ("SIGSTOP", 1)]:
-            yield operation, fault, 0, number, "rank0"
-            yield operation, fault, "store", number, "other"
+SIGNALS = [
+    ("save", "SIGKILL", 2, 2, "rank0"),
+    ("load", "SIGSTOP", 0, 2, "other"),
+    ("save", "SIGKILL", 0, 2, "rank0"),
+    ("load", "SIGSTOP", 0, 1, "rank0"),
+    ("load", "SIGKILL", "store", 0, "other"),
+    ("save", "SIGSTOP", "store", 1, "other"),
+]
+signalled_jobs = side_by_side(send_signal, SIGNALS)
 
 
-STRIKES = list(strikes())
-struck_jobs = side_by_side(strike, STRIKES)
-
-
-@pytest.mark.parametrize("case", STRIKES, ids=label)
+@pytest.mark.parametrize("case", SIGNALS, ids=label)
 @pytest.mark.clocked
-def test_a_process_dies_or_is_frozen(struck_jobs, case):
-    operation, fault, victim, number, server = case
-    outcomes, struck_at, path = struck_jobs[case].result()
-    store_is_lost = victim == "store" or (victim, server) == (0, "rank0")
+def test_a_real_process_dies_or_is_frozen(signalled_jobs, case):
+    outcomes, struck_at, path = signalled_jobs[case].result()
+    check_strike(case, outcomes, path)
     for outcome in outcomes:
-        assert (outcome.error, outcome.ranks) == (CheckpointError, [] if victim == "store" else [victim])
         assert outcome.ended - max(struck_at, outcome.started) < TIMEOUT + 2
-        assert ("Lost the job's Store" if store_is_lost else f"Rank {victim} (host {HOST})") in outcome.message
-    if fault == "SIGSTOP":
-        assert steps_in(path) == [3] * 3
-    elif operation == "save" and steps_in(path) != [1] * 3:
-        assert steps_in(path) == [2] * 3 and number >= 2
-        assert all("committed all the same" in each.message or "unknown" in each.message for each in outcomes)
 
 
 def strike_before_any_call(folder, fault, server):
-    """The ranks have never met, so none has been told who serves the Store."""
+    """The ranks have had no rendezvous, so none has been told who serves the Store."""
 
     def job(rank, store_pid, port):
         if server == "rank0":

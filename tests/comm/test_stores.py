@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from faults import PATIENT, attempt, call, key_count, mark, state_at, steps_in, wait_for
 from ranks import run_ranks, serve_store
+from thread_ranks import TIMEOUT, ThreadJob, is_on_time, virtual_time
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import shardkeep
@@ -47,33 +48,33 @@ def in_threads(store, job, world_size=3):
         return list(pool.map(job, [Channel(store, rank, world_size) for rank in range(world_size)]))
 
 
-def pool_blobs(channel, blob, step=None, timeout=PATIENT, raises=False):
+def pool_blobs(channel, blob, step=None, timeout=TIMEOUT, raises=False):
     with StoreCollective(channel, Identity("save", step), timeout) as group_call:
         if raises:
             raise OSError("no luck")
         return group_call.gather(blob, b"".join, (bytes, bytes))
 
 
-@pytest.mark.clocked
-def test_every_kind_of_store_carries_calls_and_failures(store):
-    given_up = threading.Event()
+def test_every_kind_of_store_carries_calls_and_failures(store, clock):
+    job = ThreadJob(clock, store=store)
 
-    def job(channel):
-        rank = channel.rank
+    def main(rank):
+        channel = job.channels[rank]
         assert pool_blobs(channel, b"%d" % rank, 1) == b"012"
         with pytest.raises(CheckpointError, match="rank 1 .* no luck"):
             pool_blobs(channel, b"", 2, raises=rank == 1)
         with pytest.raises(CheckpointError, match="different calls"):
             pool_blobs(channel, b"", 30 if rank else 3)
+        job.barrier()
         if rank == 2:
-            given_up.wait(PATIENT)
+            job.wait_for("gave up")
         else:
-            outcome = attempt(pool_blobs, channel, b"", 4, timeout=1)
-            given_up.set()
-            assert outcome.ranks == [2] and outcome.seconds < 1 + 2
+            outcome = attempt(pool_blobs, channel, b"", 4)
+            job.mark("gave up")
+            assert outcome.ranks == [2] and is_on_time(outcome.seconds)
         assert pool_blobs(channel, b"%d" % rank * 20_000, 5) == b"0" * 20_000 + b"1" * 20_000 + b"2" * 20_000
 
-    in_threads(store, job)
+    job.run(main)
 
 
 def test_every_kind_of_store_carries_more_than_its_largest_value(store):
@@ -84,38 +85,30 @@ def test_every_kind_of_store_carries_more_than_its_largest_value(store):
 
 
 @pytest.mark.parametrize("came", [(0,), (1, 2), (0, 1, 2)], ids=str)
-@pytest.mark.clocked
-def test_a_new_job_ignores_the_keys_of_a_dead_one(store, came):
-    def dead_job(channel):
-        if channel.rank in came:
-            attempt(pool_blobs, channel, b"old", timeout=0.1)
-
-    in_threads(store, dead_job)
-    # These threads are older than the tombstone, so they cannot tell it by its age: the ranks that had seats go first.
-    seated = threading.Barrier(3)
-
-    def job(channel):
-        if channel.rank in came:
-            channel.join_epoch(store)
-        seated.wait(PATIENT)
-        return pool_blobs(channel, b"new")
-
-    assert in_threads(store, job) == [b"new" * 3] * 3
+def test_a_new_job_ignores_the_keys_of_a_dead_one(store, clock, came):
+    dead = ThreadJob(clock, store=store)
+    dead.run(lambda rank: rank in came and attempt(pool_blobs, dead.channels[rank], b"old", timeout=1))
+    job = ThreadJob(clock, store=store)
+    # This process is older than the abort record, so it cannot tell the record by its age. The ranks that were in the
+    # dead job's epoch go first.
+    for rank in came:
+        job.channels[rank].join_epoch(store)
+    assert job.run(lambda rank: pool_blobs(job.channels[rank], b"new")) == [b"new" * 3] * 3
 
 
-@pytest.mark.clocked
-def test_a_new_rank_tells_a_dead_jobs_tombstone_by_its_age(tmp_path):
+def test_a_new_rank_tells_a_dead_jobs_abort_record_by_its_age(tmp_path):
     store = serve_store()
-    assert attempt(pool_blobs, Channel(store, 0, 2), b"old", timeout=0.5).ranks == [1]
+    with virtual_time():
+        assert attempt(pool_blobs, Channel(store, 0, 2), b"old").ranks == [1]
 
     def job(rank, port):
         wait = LateJoiner._wait_for
         LateJoiner._wait_for = lambda *args: (mark(tmp_path / "seen"), wait(*args))[1]
-        if rank == 0:  # its seat is taken, so its call would open a new era before rank 1 has seen the old one
-            wait_for(tmp_path / "seen", seconds=10)
+        if rank == 0:  # it was in the old epoch, so its call would open a new one before rank 1 has seen the old one
+            wait_for(tmp_path / "seen")
         return pool_blobs(Channel(dist.TCPStore("127.0.0.1", port), rank, 2), b"new")
 
-    time.sleep(0.05)  # the kernel gives a process's age in hundredths of a second
+    time.sleep(0.05)  # the kernel reports a process's age in hundredths of a second
     assert run_ranks(2, job, store.port, init=False) == [b"newnew"] * 2
 
 
@@ -200,7 +193,7 @@ if rank or "destroys" in how:
 
 
 def test_a_file_store_is_removed_at_exit_as_it_is_without_shardkeep(tmp_path):
-    """The next job that met by a file left behind would read this one's addresses."""
+    """The next job whose rendezvous used a file left behind would read this one's addresses."""
 
     def leaves_the_file(*how):
         folder = tmp_path / "-".join(["job", *how])

@@ -10,33 +10,190 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from faults import HOST, PATIENT, TIMEOUT, attempt, call, label, mark, side_by_side, state_at, steps_in, wait_for
+from faults import HOST, PATIENT, TIMEOUT, attempt, call, label, mark, side_by_side, steps_in, wait_for
 from ranks import Job, StoreProcess, run_ranks
+from thread_ranks import PROMPT, ThreadJob, before_each, is_on_time
+from virtual_clock import STRIDE
 
 import shardkeep
 from shardkeep import CheckpointError, StateError
 from shardkeep import _progress as progress
-from shardkeep._comm import store_collective
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.posix_files import PosixReader, PosixWriter
 
 TRANSFERS = {"save": (PosixWriter, "write"), "load": (PosixReader, "read_into")}
+#: Twice the default timeout.
+LONG = 600
+#: Longer than any test lasts in virtual time.
+FOREVER = 1e6
 
 
-def before_each(owner, name, action):
-    """Make a method act first, and give the function that undoes this."""
-    original = getattr(owner, name)
+def job_with_checkpoint(clock, path, world_size=3):
+    job = ThreadJob(clock, world_size)
+    assert job.run(lambda rank: job.call("save", path, rank).error) == [None] * world_size
+    return job
 
-    def hooked(*args):
-        action(*args)
-        return original(*args)
 
-    setattr(owner, name, hooked)
-    return lambda: setattr(owner, name, original)
+@pytest.mark.parametrize(("operation", "slow_rank"), [("save", 0), ("load", 1)])
+def test_slow_storage_is_outlasted(clock, tmp_path, operation, slow_rank):
+    """Storage takes twice as long as the timeout, and moves all the while."""
+    job, free_at = ThreadJob(clock, 2), 0.0
+    states = [{f"rank{n}": torch.arange(8 << 20 if n == slow_rank else 8, dtype=torch.int32)} for n in range(2)]
+    targets = [{key: torch.zeros_like(value) for key, value in state.items()} for state in states]
+    one_at_a_time = threading.Lock()
+
+    def crawl(_, offset, data):
+        nonlocal free_at
+        with one_at_a_time:
+            free_at = done_at = max(free_at, clock.now()) + LONG * len(data) / (32 << 20)
+        clock.sleep(done_at - clock.now())
+
+    for function, given in (shardkeep.save, states), (shardkeep.load, targets):
+        is_slow = function.__name__ == operation
+        with before_each(*TRANSFERS[function.__name__], crawl if is_slow else lambda *_: None):
+            outcomes = job.run(lambda rank: attempt(function, given[rank], tmp_path, group=job.group(rank)))  # noqa: B023
+        for outcome in outcomes:
+            assert outcome.message == "" and outcome.seconds == pytest.approx(LONG * is_slow, abs=PROMPT)
+    for state, target in zip(states, targets, strict=True):
+        assert all(map(torch.equal, state.values(), target.values()))
+
+
+def slow_hashing(clock, slow_rank):
+    """Within the block, one rank's `files=` take long to hash, which comes before the rendezvous."""
+
+    def crawl(_):
+        for _ in range(10 * (clock.process == slow_rank)):
+            clock.sleep(LONG / 10)
+            progress.tick()
+
+    return before_each(UserFiles, "claims", crawl)
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "vocabulary").write_text("a b")
+    return {"vocabulary": tmp_path / "vocabulary"}
+
+
+@pytest.mark.parametrize("slow_rank", [0, 2])
+def test_slow_work_before_the_rendezvous_is_outlasted(clock, tmp_path, files, slow_rank):
+    job, path = ThreadJob(clock), tmp_path / "checkpoint"
+    with slow_hashing(clock, slow_rank):
+        outcomes = job.run(lambda rank: job.call("save", path, rank, files=files if rank == slow_rank else None))
+    for outcome in outcomes:
+        assert outcome.message == "" and outcome.seconds >= LONG
+    assert steps_in(path) == [1] * 3
+
+
+def test_an_error_reaches_a_rank_before_the_rendezvous(clock, tmp_path, files):
+    job, path = ThreadJob(clock, 2), tmp_path / "checkpoint"
+
+    def main(rank):
+        if rank == 0:
+            return job.call("save", path, rank, files=files)
+        clock.sleep(100)
+        return attempt(shardkeep.save, {"bad": object()}, path, group=job.group(rank))
+
+    with slow_hashing(clock, 0):
+        busy, failing = job.run(main)
+    assert (busy.error, busy.ranks, busy.message) == (StateError, [1], failing.message)
+    assert busy.ended - failing.started < PROMPT
+
+
+@pytest.mark.parametrize(
+    ("operation", "victim", "other_raises"),
+    [("save", 0, False), ("load", 2, False), ("save", 2, True), ("load", 0, True)],
+)
+def test_stalled_storage(clock, tmp_path, operation, victim, other_raises):
+    """One rank's storage never answers. That rank is named, unless another rank's error comes first."""
+    job = job_with_checkpoint(clock, tmp_path)
+
+    def transfer(*_):
+        if clock.process == victim:
+            job.mark("stalled")
+            clock.sleep(FOREVER)
+        elif clock.process == 1 and other_raises:
+            job.wait_for("stalled")
+            job.mark("refused")
+            raise PermissionError("Permission denied")
+
+    with before_each(*TRANSFERS[operation], transfer):
+        outcomes = job.run(lambda rank: job.call(operation, tmp_path, rank, 2))
+    for outcome in outcomes:
+        assert (outcome.error, outcome.ranks) == (CheckpointError, [1 if other_raises else victim])
+        assert HOST in outcome.message and ("Permission denied" if other_raises else "progress") in outcome.message
+        if other_raises:
+            assert outcome.ended - job.wait_for("refused") < PROMPT
+        else:
+            assert is_on_time(outcome.ended - job.wait_for("stalled"))
+    assert steps_in(tmp_path) == [1] * 3
+    assert job.run(lambda rank: job.call("save", tmp_path, rank, 3).error) == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("operation", "waiting_for"),
+    [("save", "rank"), ("load", "rank"), ("save", "storage"), ("load", "storage"), ("save", "store")],
+)
+def test_ctrl_c(clock, tmp_path, operation, waiting_for):
+    """Rank 0 is interrupted, and rank 1 hears of it. All ranks then save."""
+    job = job_with_checkpoint(clock, tmp_path, 2)
+
+    def main(rank):
+        if rank == 1 and waiting_for != "storage":
+            job.wait_for("interrupted")
+        outcome = job.call(operation, tmp_path, rank, 2)
+        if rank == 0 and waiting_for == "store":
+            job.thaw("store")
+        job.mark("interrupted")
+        return outcome
+
+    if waiting_for == "store":
+        job.freeze("store")
+    stalled = 0 if waiting_for == "storage" else "no rank"
+    with before_each(*TRANSFERS[operation], lambda *_: clock.sleep(FOREVER * (clock.process == stalled))):
+        job.start(main)
+        clock.sleep(10)
+        job.mark("pressed")
+        job.press_ctrl_c(0)
+        interrupted, other = job.results()
+    assert interrupted.error is KeyboardInterrupt
+    assert (other.error, other.ranks) == (CheckpointError, [0]) and "KeyboardInterrupt" in other.message
+    assert max(interrupted.ended, other.ended) - job.wait_for("pressed") < PROMPT
+    assert job.run(lambda rank: job.call("save", tmp_path, rank, 3).error) == [None] * 2
+    assert steps_in(tmp_path, 2) == [3, 3]
+
+
+@pytest.mark.parametrize("waiting_for", ["caller", "writer", "store"])
+def test_a_rank_says_every_30_seconds_whom_it_waits_for(clock, tmp_path, monkeypatch, waiting_for):
+    job, heard = job_with_checkpoint(clock, tmp_path), {0: [], 1: [], 2: []}
+    listener, started = logging.Handler(logging.WARNING), clock.now()
+    listener.emit = lambda record: heard[clock.process].append((clock.now() - started, record.getMessage()))
+    monkeypatch.setattr(logging.getLogger("shardkeep"), "handlers", [listener])
+
+    def hold_up(where):
+        if clock.process == 2 and waiting_for in where:
+            clock.sleep(max(0, started + 75 - clock.now()))
+
+    def main(rank):
+        hold_up(["caller", "store"])
+        if rank == 2 and waiting_for == "store":
+            job.thaw("store")
+        return job.call("save", tmp_path, rank, 2).message
+
+    if waiting_for == "store":
+        job.freeze("store")
+    with before_each(PosixWriter, "write", lambda *_: hold_up(["writer"])):
+        assert job.run(main) == [""] * 3
+    awaited = "the job's Store" if waiting_for == "store" else f"rank 2 (host {HOST})"
+    for rank in 0, 1:
+        (first, _), (second, _) = heard[rank]
+        assert 30 < first <= 30 + STRIDE + PROMPT and 30 < second - first <= 30 + STRIDE
+        for seconds, message in heard[rank]:
+            assert message in [f"This save has waited {int(seconds) + up} s for {awaited}." for up in (0, 1)]
 
 
 def slow_storage(folder, operation, slow_rank):
-    """Storage takes twice as long as both timeouts, and moves all the while."""
+    """Storage takes twice as long as the call's timeout and the training group's, and moves all the while."""
 
     def job(rank):
         state = {f"rank{rank}": torch.arange(8 << 20 if rank == slow_rank else 8, dtype=torch.int32)}
@@ -50,12 +207,12 @@ def slow_storage(folder, operation, slow_rank):
             with one_at_a_time:
                 time.sleep(2 * TIMEOUT * len(data) / (32 << 20))
 
-        undo = before_each(*TRANSFERS[operation], crawl)
         target = {key: torch.zeros_like(value) for key, value in state.items()}
         options = {"timeout": TIMEOUT, "group": training}
         dist.barrier()
-        outcome = attempt(getattr(shardkeep, operation), state if operation == "save" else target, folder, **options)
-        undo()
+        with before_each(*TRANSFERS[operation], crawl):
+            given = state if operation == "save" else target
+            outcome = attempt(getattr(shardkeep, operation), given, folder, **options)
         dist.barrier(training)
         if operation == "save":
             shardkeep.load(target, folder, timeout=PATIENT)
@@ -65,72 +222,6 @@ def slow_storage(folder, operation, slow_rank):
     outcomes = run_ranks(2, job)
     assert [outcome.message for outcome in outcomes] == ["", ""]
     assert outcomes[slow_rank].seconds > 1.9 * TIMEOUT
-
-
-def work_before_the_meeting(folder, rank, seconds, **options):
-    """Save with a file that takes long to hash."""
-
-    def crawl(_):
-        for _ in range(int(seconds * 10)):
-            time.sleep(0.1)
-            progress.tick()
-
-    (folder / "vocabulary").write_text("a b")
-    before_each(UserFiles, "claims", crawl)
-    return call("save", folder / "checkpoint", rank, files={"vocabulary": folder / "vocabulary"}, **options)
-
-
-def slow_before_the_meeting(folder, slow_rank):
-    def job(rank):
-        if rank == slow_rank:
-            return work_before_the_meeting(folder, rank, 2 * TIMEOUT, timeout=TIMEOUT)
-        return call("save", folder / "checkpoint", rank, timeout=TIMEOUT)
-
-    assert [outcome.message for outcome in run_ranks(3, job)] == [""] * 3
-    assert steps_in(folder / "checkpoint") == [1] * 3
-
-
-def error_reaches_a_rank_before_the_meeting(folder):
-    def job(rank):
-        if rank == 0:
-            return work_before_the_meeting(folder, rank, PATIENT)
-        time.sleep(0.5)
-        return attempt(shardkeep.save, {"bad": object()}, folder / "checkpoint")
-
-    busy, failing = run_ranks(2, job)
-    assert (busy.error, busy.ranks, busy.message) == (StateError, [1], failing.message)
-    assert busy.ended - max(busy.started, failing.started) < 2
-
-
-def stall(folder, operation, victim, other_raises):
-    """One rank's storage never answers. It is named, unless another rank's error comes first."""
-
-    def job(rank):
-        def hang(*_):
-            mark(folder / "stalled")
-            time.sleep(PATIENT)
-
-        def refuse(*_):
-            wait_for(folder / "stalled")
-            mark(folder / "refused")
-            raise PermissionError("Permission denied")
-
-        call("save", folder / "checkpoint", rank)
-        action = hang if rank == victim else refuse if rank == 1 and other_raises else lambda *_: None
-        undo = before_each(*TRANSFERS[operation], action)
-        outcome = call(operation, folder / "checkpoint", rank, 2, timeout=PATIENT if other_raises else TIMEOUT)
-        undo()
-        assert steps_in(folder / "checkpoint") == [1] * 3
-        assert call("save", folder / "checkpoint", rank, 3).error is None
-        return outcome
-
-    for outcome in run_ranks(3, job):
-        assert (outcome.error, outcome.ranks) == (CheckpointError, [1 if other_raises else victim])
-        assert HOST in outcome.message and ("Permission denied" if other_raises else "progress") in outcome.message
-        if other_raises:
-            assert outcome.ended - wait_for(folder / "refused") < 2
-        else:
-            assert outcome.ended - wait_for(folder / "stalled") < TIMEOUT + 2
 
 
 def ctrl_c(folder, operation, waiting_for):
@@ -146,15 +237,14 @@ def ctrl_c(folder, operation, waiting_for):
         call("save", path, rank)
         dist.barrier()
         stalled = waiting_for == "storage" and rank == 0
-        undo = before_each(*TRANSFERS[operation], lambda *_: time.sleep(PATIENT * stalled))
         if rank == 0:
             if waiting_for == "store":
                 os.kill(store_pid, signal.SIGSTOP)
             threading.Timer(1, press).start()
         elif waiting_for != "storage":
             wait_for(folder / "interrupted")
-        outcome = call(operation, path, rank, 2, timeout=PATIENT)
-        undo()
+        with before_each(*TRANSFERS[operation], lambda *_: time.sleep(PATIENT * stalled)):
+            outcome = call(operation, path, rank, 2, timeout=PATIENT)
         os.kill(store_pid, signal.SIGCONT)
         mark(folder / "interrupted")
         if rank == 1:
@@ -172,68 +262,16 @@ def ctrl_c(folder, operation, waiting_for):
     assert steps_in(path, 2) == [3, 3]
 
 
-def warning(folder, waiting_for):
-    def job(rank, store_pid):
-        messages = []
-
-        class Listener(logging.Handler):
-            def emit(self, record):
-                messages.append(record.getMessage())
-                if len(messages) == 2:
-                    mark(folder / f"warned{rank}")
-
-        call("save", folder / "checkpoint", rank)
-        dist.barrier()
-        assert store_collective.WARN_EVERY == 30
-        store_collective.WARN_EVERY = 1.0
-        logging.getLogger("shardkeep").addHandler(Listener(logging.WARNING))
-
-        def hold_up(*_):
-            wait_for(folder / "warned0", folder / "warned1")
-            os.kill(store_pid, signal.SIGCONT)
-
-        if rank == 2 and waiting_for == "writer":
-            before_each(PosixWriter, "write", hold_up)
-        elif rank == 2:
-            if waiting_for == "store":
-                os.kill(store_pid, signal.SIGSTOP)
-            mark(folder / "ready")
-            hold_up()
-        elif waiting_for == "store":
-            wait_for(folder / "ready")
-        shardkeep.save(state_at(2, rank), folder / "checkpoint", overwrite=True)
-        return messages
-
-    with StoreProcess() as store, Job(3, job, store.pid, port=store.port) as ranks:
-        heard = ranks.results()
-    for messages in heard[:2]:
-        awaited = "the job's Store" if waiting_for == "store" else f"rank 2 (host {HOST})"
-        assert messages[1].startswith("This save has waited") and messages[1].endswith(f" s for {awaited}.")
-
-
-CASES = [
+REAL_CASES = [
     ("slow_storage", "save", 0),
-    ("slow_storage", "load", 1),
-    ("slow_before_the_meeting", 0),
-    ("slow_before_the_meeting", 2),
-    ("stall", "save", 0, False),
-    ("stall", "load", 2, False),
-    ("stall", "save", 2, True),
-    ("stall", "load", 0, True),
-    ("error_reaches_a_rank_before_the_meeting",),
     ("ctrl_c", "save", "rank"),
-    ("ctrl_c", "load", "rank"),
-    ("ctrl_c", "save", "storage"),
     ("ctrl_c", "load", "storage"),
     ("ctrl_c", "save", "store"),
-    ("warning", "caller"),
-    ("warning", "writer"),
-    ("warning", "store"),
 ]
-jobs = side_by_side(lambda folder, scenario, *case: globals()[scenario](folder, *case), CASES)
+jobs = side_by_side(lambda folder, scenario, *case: globals()[scenario](folder, *case), REAL_CASES)
 
 
-@pytest.mark.parametrize("case", CASES, ids=label)
+@pytest.mark.parametrize("case", REAL_CASES, ids=label)
 @pytest.mark.clocked
-def test_a_wait(jobs, case):
+def test_a_wait_of_real_processes(jobs, case):
     jobs[case].result()

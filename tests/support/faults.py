@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from shardkeep._comm import clock
 from shardkeep._torch_internals import group_store
 
 #: Long enough that a busy machine does not look like a frozen rank.
@@ -21,7 +22,7 @@ HOST = socket.gethostname()
 
 @dataclass
 class Outcome:
-    """Times are of the monotonic clock, which all processes of a machine share."""
+    """How a call ended. Times are virtual, or else of the monotonic clock, which a machine's processes share."""
 
     started: float
     ended: float
@@ -35,12 +36,12 @@ class Outcome:
 
 
 def attempt(function, *args, **options):
-    started = time.monotonic()
+    started = clock.now()
     try:
         function(*args, **options)
     except (shardkeep.CheckpointError, KeyboardInterrupt) as error:
-        return Outcome(started, time.monotonic(), type(error), str(error), getattr(error, "ranks", []))
-    return Outcome(started, time.monotonic())
+        return Outcome(started, clock.now(), type(error), str(error), getattr(error, "ranks", []))
+    return Outcome(started, clock.now())
 
 
 def state_at(step, rank):
@@ -72,7 +73,7 @@ def mark(path):
 
 
 def wait_for(*paths, seconds=PATIENT):
-    """Give the latest of the times that `mark` left."""
+    """Wait for the files, and return the latest of the times that `mark` left."""
     deadline = time.monotonic() + seconds
     while not all(path.exists() for path in paths):
         assert time.monotonic() < deadline, f"no process made {paths}"
@@ -89,7 +90,7 @@ def key_count():
 
 
 def side_by_side(scenario, cases, at_once=12):
-    """A fixture that gives `(case, scenario(folder, *case))`. The cases mostly wait, so they all run together."""
+    """A fixture that maps each case to the future of `scenario(folder, *case)`. Cases mostly wait, so all run at once."""
 
     @pytest.fixture(scope="module")
     def runs(request, quick_folder):

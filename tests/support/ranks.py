@@ -35,7 +35,7 @@ class Died:
 
 
 def run_ranks(world_size, function, *args, **options):
-    """Give `function(rank, *args)` of every rank. An exception or a death in any of them fails the test."""
+    """Return `function(rank, *args)` of every rank. An exception or a death in any of them fails the test."""
     with Job(world_size, function, *args, **options) as job:
         results = job.results()
     deaths = {rank: result for rank, result in enumerate(results) if isinstance(result, Died)}
