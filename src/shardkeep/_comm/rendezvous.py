@@ -1,4 +1,4 @@
-"""What a rank does when it finds a tombstone in place of the meeting it came for."""
+"""What a rank does when it finds an abort record in place of the rendezvous that it came for."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SINCE_BOOT = 7  # Linux's CLOCK_BOOTTIME, which some of conda's builds of Pytho
 
 
 def predates_this_process(verdict: Abort) -> bool:
-    """Whether a tombstone looks like a dead job's. Clocks differ, so this is only a reason to wait and see."""
+    """Whether an abort record looks like a dead job's. Clocks differ, so this is only a reason to wait and see."""
     try:
         with open("/proc/self/stat") as file:
             started = int(file.read().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
@@ -37,14 +37,14 @@ class LateJoiner:
     pause: Callable[[float], None]
 
     def new_epoch(self) -> bool:
-        """Wait for a rank that sat in the dead job's era to open the next one."""
+        """Wait for a rank that was in the dead job's epoch to open the next one."""
         return bool(self._wait_for(self.channel.join_epoch, self.timeout))
 
     def later_call(self, number: int, identity: Identity, abort_record: Abort) -> int | None:
         """The number of the call that this rank is really making, or None if it is late for the one that failed.
 
-        A rank that skipped a call and a rank that is late for it see the same tombstone. The first must catch up, and
-        the second must never bring old state to a later save, so catching up takes evidence: a rank that was in the
+        A rank that skipped a call and a rank that is late for it see the same abort record. The first must catch up,
+        and the second must never bring old state to a later save, so catching up takes evidence: a rank that was in the
         failed call has since changed what it calls, and now calls what this rank does.
         """
         earlier = {rank: call for rank, call in (abort_record.callers or {}).items() if rank != self.channel.rank}

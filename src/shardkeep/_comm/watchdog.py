@@ -29,7 +29,7 @@ class Watchdog:
         return clock.now() >= self._next
 
     def keep(self, store: Store, present: Iterable[int] | None, waited: float, *, beat: bool) -> bytes | None:
-        """Beat, and abort the call if a rank is silent or has not come. `present` is None once all have met."""
+        """Beat, and abort the call if a rank is silent or has not come. `present` is None after the rendezvous."""
         call_keys = self._call_keys
         if beat:
             self._channel.beat(store)
