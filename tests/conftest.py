@@ -89,7 +89,7 @@ def _applies(item):
         for package, bound in (pair for mark in item.iter_markers(name) for pair in mark.kwargs.items()):
             if (found := _release(package)) and not holds(found, Version(bound).release):
                 return False
-    # The wheels of Megatron Core have its training loop from 0.17 on. For an older one, give a checkout.
+    # The wheels of Megatron Core have its training loop from 0.17 on. For an older one, set MEGATRON_LM.
     is_old = (_release("megatron") or (1,)) < (0, 17)
     return not (item.get_closest_marker("megatron_loop") and is_old and not os.environ.get("MEGATRON_LM"))
 

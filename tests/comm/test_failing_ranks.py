@@ -134,7 +134,10 @@ def test_a_process_dies_or_is_frozen(clock, tmp_path, case):
     check_strike(case, outcomes, tmp_path)
     for outcome in outcomes:
         seconds = outcome.ended - job.wait_for("struck")
-        assert seconds < PROMPT if fault == "SIGKILL" and loses_the_store(victim, server) else is_on_time(seconds)
+        if fault == "SIGKILL" and loses_the_store(victim, server):
+            assert seconds < PROMPT
+        else:
+            assert is_on_time(seconds)
 
 
 def send_signal(folder, operation, fault, victim, number, server):

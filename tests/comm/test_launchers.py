@@ -22,7 +22,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 @contextlib.contextmanager
 def started(command, log, **environment):
-    """Gives a function that waits for the command to succeed."""
+    """Yield a function that waits for the command to succeed."""
     with open(log, "w") as output:
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | environment
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
@@ -77,7 +77,7 @@ def torchrun_restarts_among_stale_keys(folder):
 
 @contextlib.contextmanager
 def two_nodes(folder):
-    """Gives a command prefix for each of two nodes. They share a cable, and each has its own disk at `folder/disk`."""
+    """Yield a command prefix for each of two nodes. They share a cable, and each has its own disk at `folder/disk`."""
     if missing := [tool for tool in ("unshare", "nsenter", "mount", "ip") if not shutil.which(tool)]:
         pytest.skip(f"needs {', '.join(missing)} (util-linux and iproute2)")
     as_root = os.geteuid() == 0

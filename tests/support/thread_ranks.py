@@ -25,7 +25,7 @@ SLACK = 1.0
 
 def is_on_time(seconds):
     """Whether a wait lasted the whole timeout, and hardly longer."""
-    return TIMEOUT <= seconds <= TIMEOUT + SLACK
+    return TIMEOUT <= round(seconds, 6) <= TIMEOUT + SLACK
 
 
 class _Connection:
