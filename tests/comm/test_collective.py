@@ -78,6 +78,7 @@ def test_split_shares_each_field_by_itself(job):
 
 def test_cache_as_sends_a_large_field_only_when_it_has_changed(clock):
     job = ThreadJob(clock)
+    on_ranks(job, Collective.barrier)  # a job's first round runs twice
 
     def uploads(step, plans, cache_as):
         seen = []

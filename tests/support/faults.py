@@ -90,7 +90,7 @@ def key_count():
 
 
 def side_by_side(scenario, cases, at_once=12):
-    """A fixture that maps each case to the future of `scenario(folder, *case)`. Cases mostly wait, so all run at once."""
+    """A fixture that maps each case to the future of `scenario(folder, *case)`. The cases run side by side."""
 
     @pytest.fixture(scope="module")
     def runs(request, quick_folder):
