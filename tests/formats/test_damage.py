@@ -1,4 +1,4 @@
-"""Damaged and crafted checkpoints give the right data, or an error that names the file or the key."""
+"""Damaged and crafted checkpoints yield the right data, or an error that names the file or the key."""
 
 import copy
 import json
@@ -58,7 +58,7 @@ def load_all(path):
 
 
 def assert_damaged(path, *words):
-    """Gives the error of the load."""
+    """Check that every reader refuses the checkpoint, and return the error of the load."""
     report = sk.verify(path)
     assert not report and len(report.problems) == 1 and all(word in report.problems[0] for word in words), report
     for attempt in (sk.read, load_all):
@@ -402,7 +402,7 @@ def test_mutations(path, part):
             except sk.CheckpointError as error:
                 outcomes.add("refused")
                 assert isinstance(error, sk.DamageError | sk.StateError) or "Upgrade" in str(error), (seed, error)
-                assert str(path) in str(error) or "'" in str(error), (seed, error)
+                assert str(path) in str(error), (seed, error)
             else:
                 if attempt in (sk.read, load_all):
                     outcomes.add("read")
