@@ -178,7 +178,9 @@ def test_no_collective_runs_on_the_training_group(tmp_path):
 
 
 FILE_STORE_JOB = """
-import sys, torch
+import atexit, sys, threading, torch
+# This runs after shardkeep's own handlers, which are registered later.
+atexit.register(lambda: print(*(thread.name for thread in threading.enumerate()), sep=","))
 folder, rank, how = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
 torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 torch.distributed.barrier()
@@ -196,19 +198,23 @@ def test_a_file_store_is_removed_at_exit_as_it_is_without_shardkeep(tmp_path):
     """The next job whose rendezvous used a file left behind would read this one's addresses."""
 
     def leaves_the_file(*how):
+        """On the way, check the cause: Python does not free a Store while a thread is left."""
         folder = tmp_path / "-".join(["job", *how])
         folder.mkdir()
 
         def run(rank):
             command = [sys.executable, "-c", FILE_STORE_JOB, folder, str(rank), *how]
-            subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=120, check=True)
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+            done = subprocess.run(command, env=environment, timeout=120, check=True, stdout=subprocess.PIPE, text=True)
+            assert done.stdout.splitlines()[-1] == "MainThread"
 
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(run, range(2)))
         return (folder / "store").exists()
 
     assert not leaves_the_file("checkpoints", "destroys")
-    # Where a rank does not destroy its group, some builds of torch leave the file by themselves.
+    # Where a rank does not destroy its group, some builds of torch leave the file by themselves. On those, only
+    # the check of the threads can fail.
     assert not leaves_the_file("checkpoints") or leaves_the_file()
 
 
