@@ -7,7 +7,7 @@ OUT ?= build/gpu
 DEVICE ?= cuda
 SCALE ?= $(if $(filter cpu,$(DEVICE)),0.01,1)
 
-.PHONY: demo test lint suite compat gpu bench soak
+.PHONY: demo test quick lint suite compat gpu bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
 $(BASE): pyproject.toml
@@ -33,6 +33,10 @@ lint: $(READY)
 
 test: lint
 	$(MAKE) --no-print-directory suite
+
+# The tests that run in one process. One that would start another is skipped at that moment.
+quick: $(READY)
+	$(TEST_PYTHON) -m pytest --quick --numprocesses 2 --dist worksteal --quiet -rfE
 
 suite:
 	$(TEST_PYTHON) -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'

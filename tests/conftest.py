@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -8,6 +9,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import doc_pages
+import one_process
 import pytest
 from packaging.version import Version
 
@@ -94,20 +97,41 @@ def _applies(item):
     return not (item.get_closest_marker("megatron_loop") and is_old and not os.environ.get("MEGATRON_LM"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that are clocked or start a process")
+
+
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
-    items[:] = filter(_applies, items)
+    def is_wanted(item):
+        return _applies(item) and not (config.getoption("quick") and item.get_closest_marker("clocked"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
-def _refuse_skip(report, is_cuda):
-    if os.environ.get("CI") and report.skipped and not is_cuda and not hasattr(report, "wasxfail"):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with one_process.skipping_at_new_processes() if item.config.getoption("quick") else contextlib.nullcontext():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with contextlib.ExitStack() as stack:
+        for page in doc_pages.pages_run_by(pyfuncitem.path, pyfuncitem.originalname):
+            stack.enter_context(doc_pages.every_block_must_run(page))
+        return (yield)
+
+
+def _refuse_skip(report, may_skip):
+    if os.environ.get("CI") and report.skipped and not may_skip and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"In CI, only a cuda test may skip. {report.longrepr[-1]}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _refuse_skip((yield), item.get_closest_marker("cuda"))
+    return _refuse_skip((yield), item.get_closest_marker("cuda") or item.config.getoption("quick"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
-"""The code on the pages under docs/ runs. The test of `some-page.md` is `test_some_page`, and runs all its blocks."""
+"""The code on the pages under docs/ runs. `doc_pages.RUN_BY` names the test that must run all blocks of each page."""
 
+import ast
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ import nodes
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from doc_pages import BLOCK, RUN_BY, every_block_must_run, pages_run_by
 from folders import ROOT
 from megatron_ranks import with_megatron
 from object_store import s3, seaweed  # noqa: F401
@@ -24,9 +26,6 @@ import shardkeep as sk
 # ruff: noqa: F811
 
 GPT = ROOT / "tests/fixtures/megatron/gpt_tp2_pp2"
-
-#: Pages whose blocks run beside the other tests of their subject.
-RUN_ELSEWHERE = {"README.md", "accelerate.md", "dcp.md", "guarantees.md", "lightning.md", "object-stores.md"}
 
 
 def blocks_of(page, language="python"):
@@ -43,7 +42,7 @@ def commands_of(page):
 
 
 def run(code, **names):
-    """Gives the names that the code leaves."""
+    """Run the code, and return the names that it leaves."""
     names["__name__"] = "__main__"
     exec("".join(code), names)
     return names
@@ -55,12 +54,25 @@ def work_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_no_page_has_a_block_that_no_test_runs():
-    pages = {page.name for page in (ROOT / "docs").glob("*.md") if blocks_of(page.name, "python|py|pycon")}
-    run_here = {page for page in pages if f"test_{page.removesuffix('.md').replace('-', '_')}" in globals()}
-    assert pages - run_here <= RUN_ELSEWHERE
-    others = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py") if file != Path(__file__))
-    assert [page for page in pages - run_here if page not in others] == []
+def test_every_page_with_a_python_block_has_a_test():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    assert {page.relative_to(ROOT).as_posix() for page in pages if BLOCK.search(page.read_text())} == set(RUN_BY)
+    for test in RUN_BY.values():
+        file, function = test.split("::")
+        assert pages_run_by(ROOT / "tests" / file, function)
+        module = ast.parse((ROOT / "tests" / file).read_text())
+        assert function in [node.name for node in module.body if isinstance(node, ast.FunctionDef)], test
+
+
+def test_a_test_that_leaves_out_a_block_fails(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 1\n```\n\n```python\ny = 2\n```\n")
+    with every_block_must_run(page):
+        run(blocks_of(page))
+    with pytest.raises(AssertionError, match=r"lines \[5\]"), every_block_must_run(page):
+        run(blocks_of(page)[0])
+    with pytest.raises(AssertionError, match=r"lines \[1, 5\]"), every_block_must_run(page):
+        blocks_of(page)
 
 
 def test_state():
@@ -118,21 +130,26 @@ def test_tiers(s3, tmp_path):
     assert torch.equal(sk.read("node1/run/step-00000007")["w"], nodes.whole(nodes.SMALL, 7))
 
 
-@pytest.mark.parametrize("installed", [False, True])
-def test_megatron(installed):
-    installing, saving = blocks_of("megatron.md")
-
+def check_megatron_page(code, run_ranks):
     def job(rank):
-        if installed:
-            run(installing)
-        names = run(saving.replace("shardkeep.megatron", "megatron.core") if installed else saving)
+        names = run(code)
         assert names["loaded"]["iteration"] == 100
         return names["rows"].tolist()
 
-    if installed and not importlib.util.find_spec("megatron"):
-        pytest.skip("needs megatron-core")
-    rows = with_megatron(lambda run_ranks: run_ranks(2, job)) if installed else run_ranks(2, job)
+    rows = run_ranks(2, job)
     assert sk.inspect("ckpt").format == "shardkeep" and sk.read("ckpt")["weight"].tolist() == rows[0] + rows[1]
+
+
+def test_megatron():
+    if not importlib.util.find_spec("megatron"):
+        pytest.skip("needs megatron-core")
+    installing, saving = blocks_of("megatron.md")
+    code = installing + saving.replace("shardkeep.megatron", "megatron.core")
+    with_megatron(lambda run_ranks: check_megatron_page(code, run_ranks))
+
+
+def test_megatron_without_installing():
+    check_megatron_page(blocks_of("megatron.md")[1], run_ranks)
 
 
 @pytest.fixture
