@@ -76,16 +76,20 @@ def test_a_test_that_leaves_out_a_block_fails(tmp_path):
 
 
 def test_state():
+    code = blocks_of("state.md")
+
     def job(rank):  # in a process of its own, since it registers a class
-        return run(blocks_of("state.md"))["report"].loaded
+        return run(code)["report"].loaded
 
     assert run_ranks(1, job, init=False) == [["net/weight", "net/bias"]]
 
 
 def test_training():
+    code = blocks_of("training.md")
+
     def job(rank):
         torch.multiprocessing.set_start_method("fork", force=True)
-        first, again = run(blocks_of("training.md")), run(blocks_of("training.md"))
+        first, again = run(code), run(code)
         assert (first["start"], again["start"]) == (0, 100)
         assert exact(again["model"].state_dict()) == exact(first["model"].state_dict())
         first["sampler"].load_state_dict(sk.read("run/step-00000080")["data"])

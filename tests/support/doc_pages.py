@@ -8,7 +8,8 @@ from unittest import mock
 
 from folders import ROOT
 
-#: For each page, the test that runs every one of its blocks to the end. It reads the page with `Path.read_text`.
+#: For each page, the test that runs every one of its blocks to the end. The test must read the page with
+#: `Path.read_text`, and in its own process.
 RUN_BY = {
     "README.md": "project/test_readme.py::test_the_examples_run_and_resume",
     "docs/accelerate.md": "integrations/test_accelerate.py::test_the_page_and_its_loader_with_batches_by_rank",
