@@ -77,7 +77,7 @@ class DcpSource(ForeignSource):
         self._index_of: dict[str, Tiling] = {}
         self._found: dict[_Shard, Chunk] = {}
         self._lengths: dict[str, int] = {}
-        data = self.read_listing(METADATA)
+        data = self.read_metadata()
         with self.parsing(METADATA):
             root = pickle_parser.parse(data)
             if not (type(root) is pickle_parser.Obj and root.name.endswith((":Metadata", ":MCoreMetadata"))):
@@ -94,6 +94,9 @@ class DcpSource(ForeignSource):
         del self.metadata, self._ranges
         writers = (int(match[1]) for name in self.data_files if (match := _WRITER.match(name)))
         self.world_size = min(MAX_RANKS, 1 + max(writers, default=0))
+
+    def read_metadata(self) -> bytes:
+        return self.read_listing(METADATA)
 
     def _list_ranges(self, storage: dict[Any, Any]) -> None:
         for index, info in storage.items():

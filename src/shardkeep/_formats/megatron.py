@@ -16,7 +16,6 @@ from shardkeep._errors import CheckpointError, DamageError, log
 from shardkeep._formats import dcp
 from shardkeep._formats.conversion import CONFIG, MEGATRON_NOTE, Conversion, add_once, flatten, holds_tensor
 from shardkeep._formats.dcp import DcpSource, Range
-from shardkeep._formats.foreign import ForeignSource
 from shardkeep._formats.registry import TOKENIZER_FOLDER, TRACKER
 from shardkeep._formats.torch_save.allow_list import extent
 from shardkeep._formats.torch_save.archive_reader import Archive
@@ -59,18 +58,6 @@ class MegatronSource(DcpSource):
     conventions = Conventions(torch_optimizers=True)
 
     def __init__(self, files: FileSet, listing: str, location: str) -> None:
-        ForeignSource.__init__(self, files, listing, location)  # so that the backend can be read before the rest
-        backend = self._backend()
-        if backend is None:
-            raise DamageError(
-                f"{location} has the files of a Megatron checkpoint, but its {MARKER} is missing or malformed. "
-                "Megatron writes that last, so the save may not have finished."
-            )
-        if backend != "torch_dist":
-            raise CheckpointError(
-                f"{location} is a Megatron checkpoint in the {backend[:40]} format, which shardkeep does not read. "
-                "Load it with Megatron Core 0.15 or older, and save it as torch_dist."
-            )
         self._common: Range | None = None
         super().__init__(files, listing, location)
         sharded = set(self.tree)
@@ -83,6 +70,20 @@ class MegatronSource(DcpSource):
         self.notes = {NOTE: {"names": [key for key in self.tree if "/" not in key and key not in sharded]}}
         self.find_companions()
         self._hashes: dict[str, str] | None = None
+
+    def read_metadata(self) -> bytes:
+        backend = self._backend()
+        if backend is None:
+            raise DamageError(
+                f"{self.location} has the files of a Megatron checkpoint, but its {MARKER} is missing or malformed. "
+                "Megatron writes that last, so the save may not have finished."
+            )
+        if backend != "torch_dist":
+            raise CheckpointError(
+                f"{self.location} is a Megatron checkpoint in the {backend[:40]} format, which shardkeep does not "
+                "read. Load it with Megatron Core 0.15 or older, and save it as torch_dist."
+            )
+        return super().read_metadata()
 
     def _backend(self) -> str | None:
         """Return the backend that `metadata.json` names. Other programs use that file name too."""
