@@ -1,1 +1,1 @@
-"""The public functions, and the reports that they give."""
+"""The public functions that save and load, and the checks of their arguments."""

@@ -83,7 +83,7 @@ def load_from(
     step: int | None = None,
     fallback: Directory | None = None,
 ) -> LoadReport:
-    """`options` are those of `LoadOptions`. `fallback` has the same save as `path`, for blocks that no node has."""
+    """Run a load with the `options` of `LoadOptions`. `fallback` has the same save, for blocks that no node has."""
     wait_for_pending()
     call = open_collective("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
     with Load(call) as loading, call:
@@ -103,9 +103,9 @@ def check_share_reads(share_reads: object) -> None:
 def read(
     path: Paths, *, keys: str | Iterable[str] | None = None, storage_options: StorageOptions = None
 ) -> dict[Any, Any]:
-    """Give a checkpoint as a nested dict with whole CPU tensors. Needs no target and no process group.
+    """Return a checkpoint as a nested dict with whole CPU tensors. Needs no target and no process group.
 
-    State that differs by rank comes as a list in rank order. Module buffers that do come as rank 0's, with a warning.
+    State that differs by rank comes as a list in rank order. Module buffers that differ are rank 0's, with a warning.
 
     Args:
         path: The checkpoint's directory, or a list of the directories of all nodes.
@@ -132,7 +132,7 @@ def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any
 
 
 def _selection(tree: Tree, patterns: str | Iterable[str]) -> Callable[[str], bool]:
-    """A test for the keys that match, and for the containers on the way to them."""
+    """Return a test for the keys that match, and for the containers on the way to them."""
     globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     chosen: set[str] = set()
     for glob in globs:

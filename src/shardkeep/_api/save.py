@@ -38,8 +38,8 @@ def save(
     Args:
         state: A dict of modules, optimizers, tensors, objects with a `state_dict`, and Python values.
         path: A directory. It may be shared by all ranks or private to each node.
-        overwrite: Replace a checkpoint that is there. The old one stays whole until the new one is.
-        files: Local files, by name, that commit with the checkpoint. One rank that has each is enough.
+        overwrite: Replace a checkpoint that is there. The old one stays whole until the new one commits.
+        files: Local files, by name, that commit with the checkpoint. Each file need exist on only one rank.
         replicas: How many nodes keep each byte.
         check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
         storage_options: Settings for an object store, beyond those in the environment.
