@@ -1,4 +1,4 @@
-"""How a rank leaves a call: the errors that it tells and raises, and the wait of the rank that serves the Store."""
+"""How a rank leaves a call: the abort that it writes, the error that it raises, and the wait of the Store's host."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def verdict_for(error: CheckpointError, rank: int, host: str) -> Abort:
 
 
 def verdict_for_lost_store(channel: Channel, operation: str, lost: StoreLost) -> Abort:
-    """What the ranks that have not given up read, should the Store come back."""
+    """Return the abort that the ranks still in the call will read if the Store comes back."""
     rank = channel.store_rank
     ranks = [channel.global_ranks.index(rank)] if rank is not None and rank in channel.global_ranks else []
     message = f"On rank {channel.rank}: {store_error(channel, operation, lost)}"
@@ -45,7 +45,7 @@ def store_error(channel: Channel, operation: str, lost: StoreLost) -> Checkpoint
 
 
 def leave(call_keys: CallKeys, verdict: Abort | None, timeout: float, slowest_poll: float) -> None:
-    """The rank that serves the Store leaves last, since its exit would take the verdict away."""
+    """Count this rank out of the call. The Store's host waits for the others, since its exit would lose the verdict."""
     channel, key = call_keys.channel, call_keys.key("left")
     call_keys.used.append(key)
     expected = channel.world_size - (len(verdict.ranks) if verdict and verdict.silent else 0)

@@ -11,12 +11,12 @@ RANKS_PER_INBOX = 256
 
 
 class CallKeys:
-    """Each round has inboxes, which the ranks append to, and a verdict, of which the first one written stands."""
+    """The Store keys of one call. A round has inboxes, which ranks append to, and a verdict. The first verdict wins."""
 
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel, self.number = channel, number
-        self.position = 0  # of the next verdict; the roll call has one too
-        #: The keys that it falls to this rank to delete.
+        self.position = 0  # of the next verdict; a recheck has one too
+        #: The keys that this rank must delete.
         self.used: list[str] = []
 
     def key(self, name: str) -> str:
@@ -35,19 +35,19 @@ class CallKeys:
         return self.round_key(f"part/{name}")
 
     def pass_round(self, verdict: Go) -> None:
-        """A part that is named by a rank's number is that rank's to delete, so that rank 0 need not delete them all."""
+        """Move to the next round. Each rank deletes its own part of a reply, so rank 0 need not delete them all."""
         if verdict.parts is None and not verdict.recheck:
             self.used.append(self.part_key(self.channel.rank))
         self.position += 1
 
     def poll(self, store: Store) -> bytes | None:
-        """This round's verdict if it has one, or `b""` if these keys have turned out to be a dead job's."""
-        # The verdict is read first: one that was there before the era was checked is known to belong to it.
+        """Return this round's verdict, None if it has none yet, or `b""` if these keys turn out to be a dead job's."""
+        # The verdict is read first: one that was there before the epoch was checked belongs to that epoch.
         raw = peek(store, self.round_key("verdict"))
         return b"" if self.channel.join_epoch(store) else raw
 
     def propose(self, store: Store, verdict: Go | Abort) -> bytes:
-        """Offer a verdict for this round, and give the one that stands."""
+        """Propose a verdict for this round, and return the one that stands."""
         key, offered = self.round_key("verdict"), messages.encode(verdict)
         standing = bytes(store.compare_set(key, "", offered))
         if standing == offered:
@@ -55,7 +55,7 @@ class CallKeys:
         return standing
 
     def abort(self, store: Store, own: Abort) -> tuple[Abort, int]:
-        """Abort the first open round. Gives the abort that stands, and how many rounds succeeded on the way to it."""
+        """Abort the first open round. Return the abort that stands, and how many rounds succeeded on the way to it."""
         self.channel.join_epoch(store)
         ahead = CallKeys(self.channel, self.number)
         ahead.position, ahead.used = self.position, self.used
@@ -78,7 +78,7 @@ class CallKeys:
 
 
 class Inboxes:
-    """The coordinator's view of one round. A full inbox is never read again, and a poll reads one that is not."""
+    """Rank 0's view of a round's inboxes. A full inbox is not read again, and a poll stops at one that is not full."""
 
     def __init__(self, call_keys: CallKeys) -> None:
         self._size = call_keys.channel.world_size
@@ -89,7 +89,7 @@ class Inboxes:
 
     def read(self, store: Store, *, everywhere: bool) -> None:
         for number, cursor in list(self._cursors.items()):
-            # The first one holds rank 0's own message, so it exists.
+            # The first inbox holds rank 0's own message, so it exists.
             frames = (peek(store, self._keys[number]) or b"") if number else store.get(self._keys[0])
             for arrival in messages.arrivals_in(frames, cursor):
                 self.present.add(arrival.rank)

@@ -1,4 +1,4 @@
-"""A rank's lasting place among its peers: its Store keys, its count of calls and its heartbeat."""
+"""`Channel`: what a rank keeps from call to call, such as its Store keys, its count of calls and its heartbeat."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _clients: weakref.WeakValueDictionary[tuple[int, int, str], StoreClient] = weakr
 
 
 class Channel:
-    """Built from a Store, a rank and a world size alone, so that ranks can also be threads.
+    """A rank's keys in the job's Store. It needs only a Store, a rank and a world size, so ranks can also be threads.
 
-    Calls on one channel run one after another. Keys outlive a torchrun restart, so they are kept under an *era*. A
-    rank takes a seat in the current era; if it finds its seat taken, by its former self, it opens the next era.
+    Calls on one channel run one after another. Keys outlive a torchrun restart, so they are kept under an *epoch*. A
+    rank registers in the current epoch; if it is registered there already, from before a restart, it opens the next.
 
-    Threads that are given one Store object share a link, since hundreds of links would fight over the interpreter.
+    Threads that are given one Store object share a `StoreClient`, since hundreds of clients would fight over the GIL.
     """
 
     def __init__(
@@ -37,13 +37,13 @@ class Channel:
         self.client = _clients.setdefault((os.getpid(), id(store), name), StoreClient(store))
         self.calls = 0
         self.side_channels = 0
-        #: Whether all ranks have been seen alive in this era. Until then it may be a dead job's.
+        #: Whether all ranks have been seen alive in this epoch. Until then the epoch may be a dead job's.
         self.confirmed = False
         self.hosts_store = False
         self.member_hosts_store = False
         self.store_address = ""
         self.store_rank: int | None = None  # global
-        #: Keys to delete once all ranks have met again, and keys for which they have.
+        #: Keys to delete after the next rendezvous, and keys that no rank reads any more and that can be deleted now.
         self.garbage: list[str] = []
         self.unread: list[str] = []
         #: Aborts of the calls that this rank left with no way to tell the others.
@@ -60,7 +60,7 @@ class Channel:
         return f"{self._root}/{self._epoch.decode()}/{name}"
 
     def join_epoch(self, store: Store) -> bool:
-        """Sit in the current era, and say whether it is another one than before."""
+        """Register in the current epoch, and return whether this rank was in another epoch before."""
         if self.confirmed:
             return False
         before = self._epoch
@@ -84,7 +84,7 @@ class Channel:
         store.set(self.beat_key(self.rank), str(self._beats))
 
     def learn_store_rank(self, rank: int | None) -> None:
-        """Replace the guess at who serves the Store with what the ranks said when they met."""
+        """Replace the guess at who serves the Store with what the ranks reported at the rendezvous."""
         self.member_hosts_store = rank is not None
         if rank is not None:
             self.store_rank = self.global_ranks[rank]

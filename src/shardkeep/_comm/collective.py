@@ -149,7 +149,7 @@ class Collective:
         return part
 
     def broadcast(self, value: T | None, kind: type[T], source: int = 0, *, wanted: bool = True) -> T | None:
-        """Return the value of rank `source`. A rank that does not want it is spared the transfer, and gets None."""
+        """Return the value of rank `source`. With `wanted=False`, a rank skips the transfer and gets None."""
         blobs = [_encode(value)] if self.rank == source else []
         self.exchange(blobs, lambda blobs: (b"", {"value": blobs[source][0]}))
         return self.part("value", kind) if wanted else None
@@ -242,7 +242,7 @@ def ranks_by_value(values: Iterable[T]) -> list[tuple[T, list[int]]]:
 
 
 def _encode(value: object) -> bytes:
-    """Bytes travel as they are, so their type must be exactly `bytes`, and not a union."""
+    """Encode a value as msgpack. Bytes travel as they are, so their declared type must be `bytes`, and not a union."""
     return value if isinstance(value, bytes) else msgspec.msgpack.encode(value)
 
 

@@ -65,9 +65,10 @@ class _RendezvousStore(dist.Store):
 
 
 class GlooPair:
-    """Both ranks make one with the same name, and sides 0 and 1. Gloo's failures are `RuntimeError`s.
+    """A Gloo group of two ranks. Both ranks construct it with the same `name`, one as side 0 and one as side 1.
 
-    One that is this rank's own fault, and not its peer's, is a `CheckpointError`.
+    Gloo's failures are `RuntimeError`s. A failure that is this rank's fault, and not its peer's, is a
+    `CheckpointError`.
     """
 
     def __init__(self, call: StoreCollective, name: str, side: int, check: Callable[[], None]) -> None:
@@ -114,7 +115,7 @@ def _device(store_address: str) -> Any:
 
 
 def _own_address(store_address: str) -> str:
-    """The address by which this host reaches the Store. Its name, which Gloo would use, often means loopback."""
+    """Return the address by which this host reaches the Store. Gloo would use the host name, often a loopback one."""
     host, _, port = store_address.rpartition(":")
     with contextlib.suppress(OSError, ValueError):
         family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_DGRAM)[0]

@@ -9,7 +9,7 @@ import msgspec
 
 
 class Identity(msgspec.Struct, array_like=True, frozen=True):
-    """What tells one call from another. Ranks that meet must agree on the first two fields."""
+    """What tells one call from another. The ranks in one call must agree on the first two fields."""
 
     operation: str
     step: int | None = None
@@ -26,12 +26,12 @@ class Identity(msgspec.Struct, array_like=True, frozen=True):
         return max(votes) > 0 and min(votes) >= 0
 
     def is_ahead_of(self, other: Identity) -> bool:
-        """Whether this may be a later call. The path does not count: ranks in one call may give different ones."""
+        """Whether this may be a later call. The path does not count: ranks in one call may pass different paths."""
         return self.collectives > other.collectives or self.step != other.step
 
 
 class Arrival(msgspec.Struct, array_like=True):
-    """A rank's message in one round. A blob is given whole, or by its digest in a list."""
+    """A rank's message in one round. A blob is sent whole, or as a list that holds its digest."""
 
     rank: int
     blobs: list[bytes | list[bytes]]
@@ -55,7 +55,7 @@ def arrivals_in(frames: bytes, start: int = 0) -> Iterator[Arrival]:
 
 
 class Go(msgspec.Struct, array_like=True, tag=0):
-    """A round succeeded."""
+    """The verdict that a round succeeded. With `recheck`, all ranks repeat the round to prove that they are alive."""
 
     common: bytes | None = b""  # None if it has a key of its own
     parts: dict[str, bytes] | None = None  # None if they have keys of their own
@@ -64,7 +64,7 @@ class Go(msgspec.Struct, array_like=True, tag=0):
 
 
 class Abort(msgspec.Struct, array_like=True, tag=1):
-    """The call failed. This stays in the Store as its tombstone until all ranks have met again."""
+    """The verdict that the call failed. It stays in the Store, as the abort record, until the next rendezvous."""
 
     error: str
     message: str

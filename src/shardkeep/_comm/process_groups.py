@@ -1,4 +1,4 @@
-"""From a torch process group to a call. Only the group's Store is used, never its collectives."""
+"""Open collectives and channels for a torch process group. Only the group's Store is used, never its collectives."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakK
 
 
 def resolve_group(group: dist.ProcessGroup | None, collective: bool) -> dist.ProcessGroup | None:
-    """The group to act with, or None to act alone."""
+    """Return the group to act with, or None to act alone."""
     if not collective or not dist.is_available() or (group is None and not dist.is_initialized()):
         return None
     group = dist.group.WORLD if group is None else group
@@ -42,7 +42,7 @@ def check_timeout(timeout: object) -> None:
 def open_collective(
     operation: str, path: object, timeout: float, group: dist.ProcessGroup | None, step: int | None = None
 ) -> Collective:
-    """Number a call. Nothing here fails for one rank alone: arguments are checked inside the call."""
+    """Open the group's next collective. This must not fail on one rank alone, so arguments are checked inside it."""
     timeout = timeout if is_timeout(timeout) else DEFAULT_TIMEOUT
     if group is None:
         return Collective(operation, timeout)
@@ -56,7 +56,7 @@ def collective_on(channel: Channel | None, operation: str, timeout: float = DEFA
 
 
 def side_channel(group: dist.ProcessGroup | None) -> Channel | None:
-    """A new channel, for calls that run beside the group's others. All ranks open theirs in the same order."""
+    """Open a channel for calls that run beside the group's others. All ranks must open theirs in the same order."""
     if group is None:
         return None
     main = _channel_of(group)

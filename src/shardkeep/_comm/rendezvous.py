@@ -41,7 +41,7 @@ class LateJoiner:
         return bool(self._wait_for(self.channel.join_epoch, self.timeout))
 
     def later_call(self, number: int, identity: Identity, abort_record: Abort) -> int | None:
-        """The number of the call that this rank is really making, or None if it is late for the one that failed.
+        """Return the number of the call that this rank is really making, or None if it is late for the failed call.
 
         A rank that skipped a call and a rank that is late for it see the same abort record. The first must catch up,
         and the second must never bring old state to a later save, so catching up takes evidence: a rank that was in the
@@ -63,7 +63,7 @@ class LateJoiner:
         return None
 
     def _look(self, store: Store, number: int, witnesses: Collection[int]) -> tuple[dict[int, Identity], bool] | None:
-        """What the witnesses called under a number, and whether that call has failed too. None if none has come."""
+        """Return what the witnesses called under `number` and whether that failed too, or None if none has arrived."""
         call_keys = CallKeys(self.channel, number)
         raw = peek(store, call_keys.round_key("verdict"))
         verdict = messages.decode_verdict(raw) if raw else None

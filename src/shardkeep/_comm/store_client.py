@@ -30,7 +30,7 @@ class StoreLost(Exception):
 
 
 class _Connection:
-    """A clone of the Store, and a thread that holds it only during a job."""
+    """A clone of the Store, and its thread. The thread refers to this object only during an operation."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._client = store, None
@@ -117,7 +117,7 @@ class StoreClient:
         raise StoreLost(str(cause).partition("\n")[0] if cause else "it does not answer") from cause
 
     def if_it_answers(self, operation: Callable[[Store], object]) -> None:
-        """Run `operation` on the connection that was just given up, should that ever get its answer."""
+        """Run `operation` on the connection that just timed out, if the Store ever answers on that connection."""
         self._final_operations.append(operation)
 
     def disconnect(self) -> None:
@@ -134,9 +134,10 @@ os.register_at_fork(after_in_child=_all_clients.clear)
 
 @atexit.register
 def _disconnect_all() -> None:
-    """With a thread left, Python does not free the Store. A FileStore's file would stay, and break the next job.
+    """End the Store threads at exit.
 
-    Connections that were given up count too: a thread that leaves torch while Python ends aborts the process.
+    With a thread left, Python does not free the Store, so a FileStore's file would stay and break the next job.
+    Connections that timed out count too: a thread that leaves torch while Python ends aborts the process.
     """
     for client in list(_all_clients):
         client.disconnect()

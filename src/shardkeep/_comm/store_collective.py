@@ -76,7 +76,7 @@ class StoreCollective(Collective):
         return result
 
     def _back_off(self) -> float:
-        """Ranks that crowd the Store, or one interpreter, poll less, or they would hold up those that they wait for."""
+        """Return the least poll interval. On a busy Store or interpreter, fast polls hold up the awaited ranks."""
         return min(8 * self._latency, self.timeout / 8, self.world_size / 512, 1.0) if self.rank else 0.0
 
     def _warn(self, waited: float, awaited: str) -> None:
@@ -84,7 +84,7 @@ class StoreCollective(Collective):
             log.warning("This %s has waited %.0f s for %s.", self.operation, waited, awaited)
 
     def discard_later(self, *keys: str) -> None:
-        """Have keys that were used after the meeting deleted once all ranks are in the next call."""
+        """Have keys that were used after the rendezvous deleted once all ranks are in the next call."""
         self.channel.garbage += keys
 
     def global_rank(self, rank: int) -> int:
@@ -137,7 +137,7 @@ class StoreCollective(Collective):
         self._watchdog = Watchdog(self._call_keys, self._identity, self.timeout)
 
     def _after_abort_record(self, aborted: _Aborted) -> None:
-        """Return if the abort that ended the meeting is not about this call. Otherwise raise."""
+        """Return if the abort that ended the rendezvous is not about this call. Otherwise raise."""
         verdict, late_joiner = aborted.verdict, LateJoiner(self.channel, self.store, self.timeout, self._pause)
         if not self.channel.confirmed and predates_this_process(verdict) and late_joiner.new_epoch():
             self._start_over(self._call_keys.number)
@@ -293,7 +293,7 @@ class StoreCollective(Collective):
             raise _Aborted(verdict)
 
     def _say_busy(self, store: Store) -> bytes | None:
-        """Long work before the meeting is watched like any other, and not taken for a rank that never called."""
+        """Report that this rank is in the call, so that long work before the rendezvous is not taken for absence."""
         self._enter(store)
         inbox_key = self._call_keys.inbox_key(self.rank)
         if self._said_busy != inbox_key:
@@ -327,7 +327,7 @@ class StoreCollective(Collective):
             raise aborts.error_for(verdict, channel) from (None if isinstance(error, _Aborted) else error)
 
     def _abort(self, error: BaseException, urgent: bool) -> Abort:
-        """Tell the other ranks, and give the abort that stands: another rank may have been first."""
+        """Tell the other ranks, and return the abort that stands: another rank may have been first."""
         own = aborts.verdict_for(as_checkpoint_error(error), self.rank, self.host)
         if not self._met:
             own.callers = {self.rank: self._identity}
@@ -341,7 +341,7 @@ class StoreCollective(Collective):
         return standing
 
     def _owe(self, verdict: Abort) -> None:
-        """If the Store comes back, the ranks that are still in this call must leave it, or they miss the next too."""
+        """Keep an abort to write if the Store comes back. Ranks left in this call would otherwise miss the next too."""
         self.settled = False
         abort = partial(self._call_keys.abort, own=verdict)
         self.channel.owed_aborts.append(abort)

@@ -26,7 +26,7 @@ def find_store_host(channel: Channel) -> None:
 
 
 def _torch_serves_from_rank0() -> bool:
-    """Who serves a Store that the user made is not known until the ranks have met."""
+    """Whether torch started the Store on rank 0. The host of a user's own Store is unknown until the rendezvous."""
     return init_method().startswith(("env:", "tcp:")) and not _agent_serves()
 
 

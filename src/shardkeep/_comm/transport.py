@@ -1,7 +1,7 @@
-"""Bulk bytes between ranks: a rank asks, and its peer answers straight into the asker's buffer.
+"""Bulk bytes between ranks: a rank sends a request, and its peer answers straight into the requester's buffer.
 
-A rank that wants a connection rings its peer through the Store, and the two make a `Wire`. Each wire has a few lanes,
-each with one request under way. Only ranks that trade are connected, and only a bounded number at a time.
+A rank asks its peer for a connection through the Store, and the two make a `GlooPair`. Each connection has a few lanes,
+each with one request under way. Ranks connect only on demand, and to a bounded number of peers at a time.
 
 Each message costs Gloo a handshake, so an answer is one message: the bytes, or an error. An error starts with a random
 token that came with the request.
@@ -30,15 +30,15 @@ from shardkeep._progress import Stopped
 
 Request = tuple[Any, ...]
 
-#: Takes in the bytes that came with a request, and gives the part of the buffer that they fill.
+#: Takes in the bytes that came with a request, and returns the part of the buffer that they fill.
 Receive = Callable[[memoryview], memoryview]
 
 #: Answers a rank's request with bytes, which are sent before the context ends. It first receives any that came with it.
 Serve = Callable[[int, Request, Receive], contextlib.AbstractContextManager[memoryview]]
 
-_MOST_SERVED = 64  # wires to this rank; more wait their turn
-_MOST_OPEN = 24  # wires from this rank
-_LINGER = 0.5  # seconds that an idle wire keeps its turn
+_MOST_SERVED = 64  # connections to this rank; more wait in a queue
+_MOST_OPEN = 24  # connections from this rank
+_LINGER = 0.5  # seconds that an idle connection stays open
 _MESSAGE = 2048
 _TOKEN = 16
 _GRACE = 1.2  # lets the heartbeats name a frozen rank first: a silent peer may only be waiting for it
@@ -75,9 +75,9 @@ class _Connection:
 
 
 class Transport:
-    """Lives within one call, which all ranks must have met for. Close it after the call has ended.
+    """Requests between the ranks of one call. Create it after the rendezvous, and close it after the call has ended.
 
-    In that order, a failure's verdict is in the Store before any wire breaks, so a broken wire blames no bystander.
+    In that order, a failure's verdict is in the Store before any connection breaks, so no bystander is blamed.
     """
 
     def __init__(self, call: StoreCollective, serve: Serve) -> None:
@@ -234,7 +234,7 @@ class Transport:
             gloo.wait(pair.receive(buffer[:size], lane.data), gloo.FOREVER)
             return buffer[:size]
 
-        with contextlib.suppress(RuntimeError, Stopped):  # the wire was cut
+        with contextlib.suppress(RuntimeError, Stopped):  # the connection was cut
             while True:
                 gloo.wait(pair.receive(inbox, lane.request), gloo.FOREVER)
                 token, request, size = _unpack(inbox)
@@ -251,7 +251,7 @@ class Transport:
                     gloo.wait(pair.send(data or inbox[:1], lane.answer), gloo.FOREVER)  # Gloo cannot send nothing
 
     def close(self) -> bool:
-        """End the threads, and say if all did: one that woke inside torch at exit would abort the process."""
+        """End the threads, and return whether all ended. A thread that wakes in torch at exit aborts the process."""
         with self._lock:
             self._closed.set()
             pairs = [*self._served, *(connection.pair for connection in self._connections.values())]

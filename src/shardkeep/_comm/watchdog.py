@@ -15,7 +15,7 @@ _WITNESSES = 64
 
 
 class Watchdog:
-    """A rank beats while it waits or makes progress. The coordinator watches all ranks, and they watch it."""
+    """A rank sends heartbeats while it waits or makes progress. Rank 0 watches all ranks, and all watch rank 0."""
 
     def __init__(self, call_keys: CallKeys, identity: Identity, timeout: float) -> None:
         self._call_keys, self._channel, self._identity, self._timeout = call_keys, call_keys.channel, identity, timeout
@@ -68,7 +68,7 @@ class Watchdog:
         return [rank for rank in ranks if now - self._last[rank][1] > self._timeout + self._interval]
 
     def _may_accuse(self, store: Store) -> bool:
-        """Let one rank look for the culprit at once, and the thousands of others only if it does not."""
+        """Whether this rank may look for silent ranks yet. One rank may at once, and thousands of others later."""
         if self._channel.rank == 0:
             return True
         if self._accuse_at is None:
