@@ -18,7 +18,7 @@ _pause = threading.Lock()
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For computing only. The pause is process-wide, and a wait for storage or for another rank may never end."""
+    """Pause the collector, for the whole process. Use it only around computing: a wait for I/O may never end."""
     pause = _pause
     if not (gc.isenabled() and pause.acquire(blocking=False)):
         yield
@@ -32,7 +32,7 @@ def paused() -> Iterator[None]:
 
 
 def _resume_in_child() -> None:
-    """A data loader may fork during another thread's pause, which would then never end in the worker."""
+    """End the pause in a forked child. A data loader may fork during another thread's pause, which would never end."""
     global _pause
     if _pause.locked():
         _pause = threading.Lock()

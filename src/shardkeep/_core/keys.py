@@ -79,7 +79,7 @@ def show(key: str) -> str:
 
 
 def matcher(patterns: str | Iterable[str], option: str) -> Callable[[str], bool]:
-    """A test for keys that match a glob, or lie under one that does. A glob may use `.` where a key has `/`."""
+    """Return a test for keys that match a glob, or lie under a key that does. A glob may use `.` for `/`."""
     globs = [patterns] if isinstance(patterns, str) else list(patterns) if isinstance(patterns, Iterable) else None
     if globs is None or not all(isinstance(glob, str) for glob in globs):
         raise CheckpointError(f"{option} takes glob patterns, such as ['model/lm_head.*'], not {patterns!r}.")

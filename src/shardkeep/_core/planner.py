@@ -1,4 +1,4 @@
-"""The coordinator's plan for a save: check the cover of every tensor, and choose who writes what.
+"""Rank 0's global plan for a save: check the cover of every tensor, and choose who writes what.
 
 Tensors that are cut alike on the same ranks form a group, and geometry is worked out once a group. The cost is
 tensors + the boxes of all groups, not tensors x ranks.
@@ -48,7 +48,7 @@ class _Group:
     with_data: set[RankGroup]
     replicas: int  # the most holders of any box
     largest: int  # elements in the largest box
-    replica_group: int  # groups with the same holders take turns together
+    replica_group: int  # groups with the same holders are balanced together
     layout_index: int | None = None
 
 
@@ -64,17 +64,18 @@ class Plan:
 
 
 class _Column(NamedTuple):
-    """One entry of the geometry, over the ranks of a cohort."""
+    """One entry of the geometry, over the ranks of a `RankGroup`."""
 
-    shapes: dict[Shape, int]  # each with the first rank that gave it
+    shapes: dict[Shape, int]  # each with the first rank that sent it
     cuts: list[tuple[int, Cut]]  # of the ranks that hold something
 
 
 def plan_save(rank_groups: list[RankGroup], overlays: Iterable[RankGroup] = (), earlier: Plan | None = None) -> Plan:
     """Plan a save, or raise a `StateError` that names the key at fault.
 
-    `earlier` is a plan for these very cohorts, from when they had other facts. Its tensors are planned again only
-    if the facts change what the ranks keep for themselves. Otherwise the new plan has its very `seats`.
+    `earlier` is a plan for the same `rank_groups`, from when they had other contents. Its tensors are planned again
+    only if the contents change which subtrees are kept per rank. Otherwise the new plan shares its `replica_indexes`
+    object.
     """
     union = earlier.union.again() if earlier and earlier.union else Union(rank_groups)
     if earlier is not None and earlier.rank_local == union.rank_local:
@@ -201,7 +202,7 @@ class _Planner:
         return group
 
     def _number_replicas(self, group: int, cuts: list[tuple[int, Cut]]) -> tuple[list[Box], list[tuple[int, ...]]]:
-        """Give each rank its seats. Returns the distinct boxes, and the holders of each."""
+        """Fill in each rank's replica indexes for a group. Return the distinct boxes, and the holders of each."""
         replica_indexes = self.plan.replica_indexes
         boxes = [box for _, cut in cuts for box in cut.boxes]
         if len(set(boxes)) == len(boxes):
@@ -220,7 +221,7 @@ class _Planner:
         return list(tables), [tuple([each[0] for each in table]) for table in tables.values()]
 
     def _choose_writers(self) -> None:
-        """Deal the replicated tensors out to their holders, largest first, going round the table."""
+        """Assign writers to all tensors. Replicated tensors are spread evenly over their holders, largest first."""
         replica_groups: dict[int, list[tuple[int, str]]] = {}
         for key, (group, item) in self._stored.items():
             if group.replicas == 1:

@@ -1,11 +1,11 @@
-"""What a rank tells the coordinator about its state, and what it is told to write.
+"""The local plan that a rank sends to rank 0, and the assignments that it gets back.
 
-An offer is cut into parts, so that each is sent as seldom as possible. The outline is the same on all ranks of a
-pipeline stage and from save to save. The geometry differs by rank, but tensors that are cut alike share one entry.
-The facts are the values and hashes that change at every save.
+A local plan is cut into parts, so that each is sent as seldom as possible. The structure is the same on all ranks of a
+pipeline stage and from save to save. The geometry differs by rank, but tensors that are cut alike share one entry. The
+contents are the values and hashes that change at every save.
 
-A rank with a range of a flat buffer holds nothing of most tensors, and which ones differs by rank. Its outline shows
-them all as empty, so that it is still the same on all ranks, and the overlay has those that are not.
+A rank with a range of a flat buffer holds nothing of most tensors, and which ones differs by rank. Its structure shows
+all tensors as empty, so that it is still the same on all ranks, and the overlay lists the non-empty ones.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ HASHED = b"\0"
 
 
 class EncodedPlan(NamedTuple):
-    """An offer as it travels, each part encoded."""
+    """A local plan as it travels, each part encoded."""
 
     structure: bytes
     geometry: bytes
@@ -93,7 +93,7 @@ class EncodedPlan(NamedTuple):
 
 
 class Assignment(Struct, array_like=True, frozen=True, gc=False):
-    """How to choose the writers of one tensor. `group` indexes a rank's seats."""
+    """Which holders write one tensor: `split` of them, from holder number `turn` on. `group` keys `ReplicaIndexes`."""
 
     group: int
     turn: int
@@ -101,7 +101,7 @@ class Assignment(Struct, array_like=True, frozen=True, gc=False):
 
 
 class ReplicaIndex(Struct, array_like=True, frozen=True, gc=False):
-    """A rank's place among the holders of one of its boxes."""
+    """A rank's position among the holders of one of its boxes."""
 
     box: int  # index in the layout
     index: int
@@ -110,12 +110,12 @@ class ReplicaIndex(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Assignments(Struct, array_like=True):
-    """The part of the plan that is the same for all ranks with one outline."""
+    """The part of the plan that is the same for all ranks with one structure."""
 
     tensors: dict[str, Assignment]
     rank_local: list[str]  # roots of subtrees that each rank keeps
     values: dict[str, int]  # large values, each with its writer
 
 
-#: For each group of tensors that are cut alike, one seat for each box of the rank's cut, if it has any.
+#: For each group of tensors that are cut alike, one index for each box of the rank's cut, if it has any.
 ReplicaIndexes = dict[int, list[ReplicaIndex]]

@@ -21,7 +21,7 @@ _MAX_CORNERS = 1 << 22
 
 
 class Tiling:
-    """The boxes may come from a file. Ask `touching` only if there is no `fault`."""
+    """The boxes of one tensor. They may come from a file, so call `touching` only if there is no `fault`."""
 
     def __init__(self, shape: Shape, offsets: Sequence[Shape], shapes: Sequence[Shape]) -> None:
         self._shape, self._offsets, self._shapes = shape, offsets, shapes
@@ -31,7 +31,7 @@ class Tiling:
         return cls(shape, [box.offset for box in boxes], [box.shape for box in boxes])
 
     def fault(self) -> str | None:
-        """Say how the boxes fail to hold each element exactly once, or give None."""
+        """Describe how the boxes fail to hold each element exactly once, or return None."""
         if len(self._offsets) > _FEW and self._is_exact():
             return None
         boxes = list(map(Box, self._offsets, self._shapes))
@@ -81,7 +81,7 @@ class Tiling:
 
 
 def cover_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
-    """Say how non-empty `boxes` fail to hold each element of `shape` exactly once, or give None.
+    """Describe how non-empty `boxes` fail to hold each element of `shape` exactly once, or return None.
 
     The count of boxes over each element is the running sum of +1 and -1 marks at the boxes' corners. So the cover is
     exact when all marks cancel but the one at the origin, and the first mark left over is a faulty element.

@@ -103,7 +103,7 @@ class Layout(Struct, gc=False):
 
 
 def chunk_of(box: Box, replica_index: int, holders: int, turn: int, split: int) -> Box | None:
-    """The part of `box` that its holder number `seat` writes: `Layout.chunks`, seen from one rank."""
+    """Return the part of `box` that holder `replica_index` writes, if any: `Layout.chunks`, seen from one rank."""
     count, number = min(split, holders), (replica_index - turn) % holders
     if number >= count:
         return None

@@ -1,4 +1,4 @@
-"""Join the ranks' outlines into one tree, and find what each rank must keep for itself."""
+"""Join the ranks' structures into one tree, and find what each rank must keep for itself."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ DIFFER_ADVICE = (
 
 @dataclass(eq=False)
 class RankGroup:
-    """The ranks that sent one outline, or one overlay."""
+    """The ranks that sent one structure, or one overlay."""
 
     structure: Structure
     ranks: list[int] = field(default_factory=list)
@@ -54,11 +54,11 @@ class Union:
                 self._all.setdefault(key, []).append((rank_group, item))
         self._children: dict[RankGroup, dict[str, list[str]]] = {}
         self._strict: set[str] | None = None
-        self._open = list(self._all)  # the keys that are kept apart, or that other facts could set apart
+        self._open = list(self._all)  # the keys that are kept apart, or that other contents could set apart
         self._judge()
 
     def again(self) -> Union:
-        """For the same cohorts, once they have other facts. It does not go through the holders of strict tensors."""
+        """Return the union of the same rank groups with new contents. It skips the holders of strict tensors."""
         union = copy.copy(self)
         union._judge()
         return union
