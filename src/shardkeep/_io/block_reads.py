@@ -30,7 +30,7 @@ class BlockRange(NamedTuple):
 
 @dataclass(slots=True)
 class ReadRequest:
-    """One request. A piece lies at `chunk.offset + start - base` of the slot."""
+    """One read from a file. A range lies at `chunk.offset + start - base` of the buffer."""
 
     file: StoredFile
     base: int
@@ -39,7 +39,7 @@ class ReadRequest:
 
 
 def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest]:
-    """Requests for the pieces, file by file. Ranks start at different files, so as not to queue for the same one."""
+    """Merge ranges into requests, file by file. Ranks start at different files, so as not to queue for the same one."""
     by_file: dict[StoredFile, list[BlockRange]] = {}
     for block_range in ranges:
         by_file.setdefault(block_range.chunk.file, []).append(block_range)
@@ -60,7 +60,7 @@ def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest
 
 
 def run_reads(requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffer], None]) -> None:
-    """Call `use` for each span once it is in a slot and verified. A file is closed after its last span."""
+    """Call `use` for each request once it is in a buffer and verified. A file is closed after its last request."""
     left: dict[StoredFile, list[None]] = {}
     for request in requests:
         left.setdefault(request.file, []).append(None)
@@ -82,7 +82,7 @@ def run_reads(requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffe
 
 
 def fetch(request: ReadRequest, buffer: Buffer) -> None:
-    """Read a span from the first copy of its file that matches the hashes."""
+    """Read a request from the first copy of its file that matches the hashes."""
     request.file.attempt(lambda reader, where: _fetch(request, buffer, reader, where))
 
 

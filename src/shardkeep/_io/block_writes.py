@@ -65,7 +65,7 @@ class _Job:
 
 @dataclass(slots=True)
 class _Carry:
-    """Where one write ends and the next starts. The bytes from there to the next job's own pass through `carried`."""
+    """The boundary between two writes. The bytes from `offset` to the next job's start pass through `carried`."""
 
     offset: int
     carried: SimpleQueue[bytes | BaseException] = field(default_factory=SimpleQueue)
@@ -172,7 +172,7 @@ def _plan(parts: Sequence[HasData], offset: int) -> tuple[list[_Job], array[int]
 
 
 def _carries(jobs: Sequence[_Job], start: int, end: int) -> list[_Carry]:
-    """One before each job, and one after the last."""
+    """Return a carry before each job, and one after the last."""
     carries = [_Carry(start)]
     carries[0].carried.put(b"")
     for job in jobs[1:]:

@@ -1,4 +1,4 @@
-"""The ring: a few reusable, page-aligned buffers, and the threads that work in them."""
+"""The buffer pool: a few reusable, page-aligned buffers, and the threads that work in them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shardkeep._storage.base import ALIGN
 
 J = TypeVar("J")
 
-#: Bytes in one request to storage. At 256 KiB a disk gives half its speed.
+#: Bytes in one request to storage. At 256 KiB a disk reaches half its speed.
 REQUEST = 4 << 20
 #: Writes start at multiples of this where they can. At odd pages, a virtual disk takes them at 60% of its speed.
 WRITE_ALIGN = 64 << 10
@@ -22,7 +22,7 @@ THREADS = max(4, min(8, (os.cpu_count() or 1) // 8))
 
 
 class Buffer:
-    """Room for one request, with a stripe to spare before it and a page after."""
+    """Room for one request, with `WRITE_ALIGN` bytes to spare before it and a page after."""
 
     def __init__(self) -> None:
         self.view = buffers.allocate(WRITE_ALIGN + REQUEST + ALIGN)
@@ -30,13 +30,13 @@ class Buffer:
         self.streams: dict[Any, Any] = {}  # by CUDA device; once it has one, the memory is pinned
 
 
-# Slots are kept, since touching and pinning new memory is slow.
+# Buffers are kept, since touching and pinning new memory is slow.
 _idle: list[Buffer] = []
 os.register_at_fork(after_in_child=_idle.clear)  # a driver may leave pinned memory out of the child
 
 
 def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], object], threads: int = THREADS) -> None:
-    """Start the jobs in order, each with a slot to itself. After an error no more start, and the first is raised."""
+    """Run jobs in order, each with a buffer to itself. After an error no more start, and the first error is raised."""
     pending = iter(jobs)
     lock = threading.Lock()
     errors: list[BaseException] = []

@@ -1,4 +1,4 @@
-"""Move bytes between tensors and a slot of the ring, whatever their device, strides and dtype."""
+"""Move bytes between tensors and a buffer of the pool, whatever their device, strides and dtype."""
 
 from __future__ import annotations
 
@@ -62,19 +62,19 @@ def _say_unpinned(status: int) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's memory."""
+    """Return a dense tensor's memory as a flat uint8 tensor."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def send_with_gaps(source: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A strided view on a device, by one flat copy. torch would first pack it in memory that is not pinned."""
+    """Copy a strided tensor to a device in one flat copy. torch would first pack it in memory that is not pinned."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
     flat = source.as_strided((reach,), (1,)).to(device, non_blocking=True, copy=True)
     return flat.as_strided(source.shape, source.stride())
 
 
 def wait_for_copies(tensors: Iterable[torch.Tensor]) -> None:
-    """On the calling thread. `to("cpu", non_blocking=True)` gives a pinned tensor before its bytes have arrived."""
+    """Wait, on the calling thread, for `to("cpu", non_blocking=True)`, which returns before the bytes have arrived."""
     if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
         # Asking an unused device for its stream would open a context on it.
         for device in filter(has_cuda_context, range(torch.cuda.device_count())):
@@ -112,7 +112,7 @@ class Copier:
             self._busy.popitem()[1].synchronize()
 
     def from_tensor(self, tensor: torch.Tensor, start: int, stop: int, at: int) -> None:
-        """Copy a range of a tensor's row-major bytes to position `at` of the slot."""
+        """Copy a range of a tensor's row-major bytes to position `at` of the buffer."""
         if is_flat(tensor):
             copy_memory(self._buffer.address + at, tensor.data_ptr() + start, stop - start)
             return
@@ -125,16 +125,16 @@ class Copier:
             at += sub_box.numel * itemsize
 
     def to_tensor(self, at: int, tensor: torch.Tensor, start: int, stop: int) -> None:
-        """The reverse of `take`, for a dense tensor."""
+        """The reverse of `from_tensor`, for a dense tensor."""
         if is_flat(tensor):
             copy_memory(tensor.data_ptr() + start, self._buffer.address + at, stop - start)
         else:
             self.copy(bytes_of(tensor)[start:stop], self.tensor(at, torch.uint8, (stop - start,)))
 
     def to_box(self, at: int, dtype: torch.dtype, sub_box: Box, part: Box, target: torch.Tensor, held: Box) -> None:
-        """Copy `part` of the `slab` that starts at position `at` of the slot to a tensor that holds the box `held`.
+        """Copy `part` of `sub_box`, which starts at position `at` of the buffer, to a tensor that holds the box `held`.
 
-        Only `part` need lie within the slot.
+        Only `part` need lie within the buffer.
         """
         first, last = flat_span(part, sub_box)
         strides = [prod(sub_box.shape[axis + 1 :]) for axis in range(len(sub_box.shape))]

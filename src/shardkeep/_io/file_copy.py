@@ -57,14 +57,14 @@ def write_small_file(directory: Directory, name: str, contents: str | bytes) -> 
 
 
 def sync_folders(directory: Directory, name: str) -> None:
-    """Make the way to a file durable."""
+    """Sync the folders above a file, so that its path is durable."""
     for folder in keys.lineage(keys.parent(name)):
         directory.sync(folder)
 
 
 @contextlib.contextmanager
 def replacing(directory: Directory, name: str) -> Iterator[str]:
-    """Gives a name to write to. What is at `name` stays until that is whole: though damaged, it may be a source."""
+    """Yield a name to write to, then rename it to `name`. The old file, though damaged, may be the copy's source."""
     if directory.is_object_store:
         yield name
         return

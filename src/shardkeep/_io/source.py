@@ -16,7 +16,7 @@ from shardkeep._storage.directory import Directory
 
 #: The bytes under one hash, in the files that we write.
 BLOCK_SIZE = 1 << 20
-#: Is shown verified bytes of a tensor, with its key, its node, and the rank whose own state it is, if any.
+#: Called with verified bytes of a tensor, its key, its node, and the rank whose own state it is, if any.
 Visitor = Callable[[str, Tensor, int | None, memoryview], None]
 
 
@@ -115,7 +115,7 @@ class Source(ABC):
         """Return the chunks that touch a non-empty `box` of a tensor. Together they hold all of the box."""
 
     def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
-        """Get ready for `chunks` to be asked for all of these boxes."""
+        """Prefetch what `chunks` will need for these boxes."""
         return None
 
     @abstractmethod
@@ -189,7 +189,7 @@ class Source(ABC):
     def check_copy(self, name: str, directory: Directory, visitor: Visitor | None = None) -> None:
         """Read one copy of a file, and raise `DamageError` for whatever the format lets us find.
 
-        A format with hashes shows `visitor` each tensor's bytes on the way.
+        A format with hashes calls `visitor` with each tensor's bytes on the way.
         """
 
     def close(self) -> None:

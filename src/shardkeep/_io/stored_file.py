@@ -1,4 +1,4 @@
-"""A checkpoint's file as something to read from, whichever of its copies is sound."""
+"""A checkpoint's file as something to read from, whichever of its copies is valid."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class StoredFile:
         self._warned = False
 
     def attempt(self, action: Callable[[Reader, str], T]) -> T:
-        """Give `action(reader, path)` for the first copy on which it does not raise."""
+        """Return `action(reader, path)` for the first copy on which it does not raise."""
         failures: list[CheckpointError] = []
         with self._lock:
             self._users += 1
@@ -84,7 +84,7 @@ class StoredFile:
                 self._users -= 1
         if not failures:
             raise DamageError(f"{self.name} is missing.")
-        # A copy that could not be reached may be sound, so that is not reported as damage.
+        # A copy that could not be reached may be valid, so that is not reported as damage.
         raise next((error for error in failures if not isinstance(error, DamageError)), failures[0])
 
     def attempt_and_release(self, action: Callable[[Reader, str], T]) -> T:

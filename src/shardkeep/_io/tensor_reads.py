@@ -19,8 +19,8 @@ from shardkeep._io.torch_dtypes import DTYPES, torch_dtype
 
 STEP_BYTES = 8 << 20
 
-# A piece's `use` is the tensor that its chunk is copied to as it is, or else a list of these: the position in the
-# chunk of a slab, the slab, the part of it to copy, and where to. For a chunk with strides it is a part and where to.
+# A `BlockRange.use` is the tensor that its chunk is copied to as it is, or else a list of these: a sub-box's position
+# in the chunk, the sub-box, the part of it to copy, and the read item. For a strided chunk it is a part and an item.
 _Copy = tuple[int, Box, Box, "ReadItem"]
 
 
@@ -83,7 +83,7 @@ class Reads:
 
 
 def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:
-    """The blocks of a chunk that hold wanted elements. Each is read once, however many boxes want a part of it."""
+    """Yield the blocks of a chunk that the items need. Each is read once, however many items need a part of it."""
     itemsize, block = ITEMSIZE[items[0].node.dtype], chunk.block_size
     reach = [(item, flat_span(part, chunk.box)) for item in items if (part := intersect(item.box, chunk.box))]
     first = min(request[0] for _, request in reach) * itemsize // block * block
