@@ -32,7 +32,7 @@ def fit(source: Source, capture: Capture, rename: Rename | None) -> Source | Map
 
 
 class _Fitter:
-    """Each step stacks a mapping on the last. `saved` is always a preview of the entries after the user's rename."""
+    """Applies the conventions, each as a mapping on the last. `saved` previews the entries after the user's rename."""
 
     def __init__(self, source: Source) -> None:
         self._mapping = Mapping(source)
@@ -60,7 +60,7 @@ class _Fitter:
         self._mapping = self._mapping.moved(moves)
 
     def _mount(self, capture: Capture, saved: Mapping) -> None:
-        """A file of bare weights belongs to the target's model."""
+        """Put a file of bare weights under the key of the target's model."""
         if not isinstance(capture.root, HeldBranch):
             return
         children = capture.root.children
@@ -76,7 +76,7 @@ class _Fitter:
             self._move({key: keys.join(name, key) for key in self._tree if key and "/" not in key})
 
     def _match_flat_names(self, capture: Capture, saved: Mapping) -> None:
-        """DCP knows an entry by its dotted name alone, and turns every dict key into a string."""
+        """Match entries by dotted name. DCP knows an entry by that alone, and turns every dict key into a string."""
         wanted = {held.key for held in leaves_of(capture.root)}
         absent = {_flat_name(key): key for key in wanted if key not in saved.tree}
         spare = (key for key, node in saved.tree.items() if key not in wanted and not isinstance(node, Branch))
@@ -85,7 +85,7 @@ class _Fitter:
             self._move(moves)
 
     def _tie(self, tensors: list[HeldTensor], saved: Mapping) -> None:
-        """Of weights that share their memory, safetensors stores one."""
+        """Add the missing names of tied weights. Of weights that share their memory, safetensors stores one."""
         ties = Ties()
         groups: dict[int, list[HeldTensor]] = {}
         for held in tensors:
@@ -102,7 +102,7 @@ class _Fitter:
                     self._mapping.put_tensor(held.key, saved.tensor(stored, node))
 
     def _name_optimizer(self, held: HeldOptimizer, saved: Mapping) -> None:
-        """From torch's `state` and `param_groups`, by number or by name, to state by parameter key."""
+        """Convert torch's `state` and `param_groups`, by number or by name, to state by parameter key."""
         key = saved.origin(held.key)
         groups_key, state_key = keys.join(key, _PARAM_GROUPS), keys.join(key, STATE)
         is_flat = groups_key not in self._tree and self._unflatten(key)
@@ -138,7 +138,7 @@ class _Fitter:
             self._mapping.put_value(member, encoded)
 
     def _unflatten(self, key: str) -> bool:
-        """DCP can flatten an optimizer to `state.<parameter>.<slot>` and `param_groups.<parameter>.<option>`."""
+        """Undo DCP's flat optimizer form: `state.<parameter>.<field>` and `param_groups.<parameter>.<option>`."""
         moves = {}
         for child in self._mapping.children(key):
             part, _, rest = keys.last(child).partition(".")
@@ -175,7 +175,7 @@ class _Fitter:
         return names
 
     def _build(self, key: str) -> Any:
-        """A small subtree, read at once."""
+        """Read a small subtree now, and return it as Python values."""
         node = self._tree[key]
         if isinstance(node, Value):
             return values.decode(self._mapping.value(key, node), Classes(), key)
@@ -188,7 +188,7 @@ class _Fitter:
         return items
 
     def _small_tensor(self, key: str, node: Tensor) -> torch.Tensor:
-        """An option such as a learning rate."""
+        """Read a scalar tensor that is an optimizer's option, such as a learning rate."""
         if any(size != 1 for size in node.shape):
             raise StateError(f"{key!r} is an optimizer's option of shape {list(node.shape)}. Only scalars are read.")
         target = allocate(key, node, node.dtype, torch.device("cpu"))

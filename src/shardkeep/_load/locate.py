@@ -21,7 +21,7 @@ from shardkeep._formats.native.discovery import ManifestSummary, lost_files
 from shardkeep._formats.native.manifest import Manifest
 from shardkeep._storage.directory import Directory
 
-_FEW = 64  # files of which a rank checks the size of each; of more, it checks its share
+_FEW = 64  # up to this many files, a rank checks the size of each; with more, it checks its share
 _CACHE_WAIT = 3.0  # seconds for which a network filesystem is asked again about files that no rank sees
 
 
@@ -47,7 +47,7 @@ class _Choice(msgspec.Struct, array_like=True):
     sender: int | None  # of the manifest, if some ranks lack it
     one_path: bool
     firsts: Ranges  # the first rank of each host and path
-    one_store: bool  # all ranks gave one URL
+    one_store: bool  # all ranks passed one URL
 
 
 class FileListing(msgspec.Struct, array_like=True):
@@ -59,7 +59,7 @@ class FileListing(msgspec.Struct, array_like=True):
 
 
 class Holders:
-    """Finds the holdings that have a file. Thousands of hosts have few files each, or all have the same."""
+    """Finds the listings that have a file. Thousands of hosts have few files each, or all have the same."""
 
     def __init__(self, listings: Sequence[FileListing]) -> None:
         self._edges = sorted({edge for listing in listings for span in listing.files for edge in span})
@@ -86,7 +86,7 @@ class Located:
 
 
 def locate(call: Collective, directory: Directory, fallback: Directory | None = None) -> tuple[Manifest, Located]:
-    """Agree on a manifest. In an object store only rank 0 looks, unless the ranks have given different URLs."""
+    """Agree on a manifest. In an object store only rank 0 looks, unless the ranks passed different URLs."""
     found = _locate(call, directory, fallback, looks=call.rank == 0 or not directory.is_object_store)
     found = found or _locate(call, directory, fallback, looks=True)
     assert found is not None

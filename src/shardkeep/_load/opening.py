@@ -23,8 +23,8 @@ T = TypeVar("T")
 #: What the ranks do once they have looked at their paths.
 _Next = Literal[
     "manifest",  # find the manifest; this also reports that there is no checkpoint
-    "all look",  # the ranks gave different URLs, so each must look at its own
-    "follow rank 0",  # all gave one URL
+    "all look",  # the ranks passed different URLs, so each must look at its own
+    "follow rank 0",  # all passed one URL
     "one directory",  # all see the same files, so reads may be shared
     "own directory",  # each rank reads its own copy
     "peers",  # one path leads to different files on different nodes
@@ -70,7 +70,7 @@ def open_together(call: Collective, path: Directory) -> tuple[Source, PeerFiles]
         return call.run(lambda: detected.open(files, path.location), doing)
 
     source = open_source() if call.rank == 0 or step != "follow rank 0" else None
-    if step == "follow rank 0":  # a listing is an object store's dearest request
+    if step == "follow rank 0":  # a listing is an object store's most expensive request
         listings |= call.broadcast(listings, dict[str, list[str]]) or {}
     source = source or open_source()
     if unsure := sorted(ambiguous & {detected.listing, *source.data_files}):

@@ -109,7 +109,7 @@ class PeerFiles(FileSet):
         return count
 
     def form_teams(self, requests: list[ReadRequest], names: Iterable[str], forced: bool | None) -> None:
-        """Run the round that decides which reads are shared. All ranks give the same `names` of data files."""
+        """Run the round that decides which reads are shared. All ranks pass the same `names` of data files."""
         call = self._call
         if call.world_size == 1:
             return
@@ -126,7 +126,7 @@ class PeerFiles(FileSet):
             self._share(requests, plan, shared_reads.routes(ranges, plan))
 
     def _share(self, requests: list[ReadRequest], plan: Shared, routes: shared_reads.Routes) -> None:
-        """Route reads through the owners of their stripes. All ranks take shared spans first, and in one order."""
+        """Route reads through the owners of their stripes. All ranks make shared requests first, in one order."""
         self._stripes.expect(plan, self._call.rank)
         self._start_transport()
         for number in {number for number, _ in routes}:
@@ -180,7 +180,7 @@ class PeerFiles(FileSet):
 
 
 class _PeerFile:
-    """One file in a peer's directory: both the place and its reader."""
+    """One file in a peer's directory: both the location and its reader."""
 
     def __init__(self, peer_files: PeerFiles, peer: int, path: str, number: int) -> None:
         self.location = f"rank {peer}'s {path}"
@@ -200,7 +200,7 @@ class _SharedFile:
     """A file of which some stripes come from their owners, and the rest from `direct`."""
 
     def __init__(self, peer_files: PeerFiles, number: int, routes: shared_reads.Routes, direct: Files) -> None:
-        self.location = f"{direct.location}/."  # a place of its own, for the same file
+        self.location = f"{direct.location}/."  # a location of its own, for the same file
         self._peer_files, self._number, self._routes, self._direct = peer_files, number, routes, direct
         self._reader: Reader | None = None
 

@@ -1,4 +1,4 @@
-"""The load protocol: locate, match, check on all ranks, and only then read and restore."""
+"""The load pipeline: match the target, check on all ranks, and only then read and restore."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class LoadReport:
 
 
 class Load:
-    """One rank's part in a load. Use it as a context manager around the call, so that errors say what was touched."""
+    """One rank's part in a load. Enter it around the collective, so that errors say whether the target was touched."""
 
     def __init__(self, call: Collective) -> None:
         self.call = call

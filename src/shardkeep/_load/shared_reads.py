@@ -27,7 +27,7 @@ _WORTH_CONNECTING = 8 << 20
 _KEPT = 4  # stripes that an owner keeps for slower ranks
 _LAG_TIMEOUT = 2.0
 
-Stripe = tuple[int, int]  # a file's number, and the stripe's in it
+Stripe = tuple[int, int]  # a file's number, and the stripe's number in that file
 
 #: For each stripe that a rank gets from a team: its owner, and how many requests the rank makes for it.
 Routes = dict[Stripe, tuple[int, int]]
@@ -41,7 +41,7 @@ class Needs(msgspec.Struct, array_like=True):
 
 
 class Team(msgspec.Struct, array_like=True):
-    """Ranks that share runs of stripes. Those of them that can see the files take turns to own the stripes."""
+    """Ranks that share runs of stripes. The ranks that can see the files own the stripes in rotation."""
 
     ranks: tuple[int, ...]
     owners: tuple[int, ...]
@@ -67,7 +67,7 @@ def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe,
 def needs(
     requests: list[tuple[int, int, int]], sizes: Mapping[int, int], here: set[int], remote: bool, forced: bool | None
 ) -> Needs:
-    """The stripes of which requests of (file, start, stop) take a good part."""
+    """Return the stripes that `requests` of (file, start, stop) cover by half or more; if `forced`, all they touch."""
     wanted: Counter[Stripe] = Counter()
     for stripe, size in _touched(requests if forced is not False else ()):
         wanted[stripe] += size
@@ -188,7 +188,7 @@ class Stripes:
             return kept
 
     def _has_room(self, stripe: Stripe) -> bool:
-        # The slowest rank must get through, since all that is kept waits for it.
+        # The slowest rank must get through, since every kept stripe waits for it.
         return len(self._kept) < _KEPT or (len(self._kept) < 2 * _KEPT and stripe < min(self._kept))
 
     def _drop_finished(self) -> None:

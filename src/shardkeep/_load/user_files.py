@@ -39,7 +39,7 @@ def fetch_user_file(file: StoredFile, record: UserFile, directory: Directory) ->
 
 
 def _download(file: StoredFile, record: UserFile) -> str:
-    """Copies are kept by content, so the ranks of a node and the steps of a run share one."""
+    """Download a file to a cache keyed by content, so the ranks of a node and the steps of a run share a copy."""
     with reporting("create a directory in", tempfile.gettempdir()):
         top = os.path.join(tempfile.gettempdir(), f"shardkeep-{os.getuid()}")
         with contextlib.suppress(FileExistsError):
