@@ -103,7 +103,7 @@ def from_config(config: Mapping[str, Any], where: str) -> Architecture:
 
 
 def _rope_of_config(given: Config, refused: list[str]) -> tuple[float, tuple[str, float] | None]:
-    """Before version 5, transformers has `rope_theta` and `rope_scaling`; since then, `rope_parameters`."""
+    """Return RoPE's base and scaling. transformers 5 has `rope_parameters` for `rope_theta` and `rope_scaling`."""
     name = "rope_scaling" if given.values.get("rope_scaling") else "rope_parameters"
     values = given.values.get(name) or {}
     if not isinstance(values, dict):
@@ -122,7 +122,7 @@ def _rope_of_config(given: Config, refused: list[str]) -> tuple[float, tuple[str
 
 
 def to_config(model: Architecture, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """`saved` is a config that came with the checkpoint, if any. It picks among families, and gives the token ids."""
+    """Return a config.json. `saved`, the checkpoint's own config if any, picks the family and has the token ids."""
     fitting = [family for family in (family_of(saved), *FAMILIES) if family and family.expresses(model.features)]
     if not fitting:
         names = " with ".join(sorted(FEATURE_ARGS[feature] for feature in model.features))
@@ -206,7 +206,7 @@ def from_args(given: Config, vocabulary: int) -> Architecture:
 
 
 def unrestored_flags(args: argparse.Namespace) -> tuple[str, ...]:
-    """The flags for what `--use-checkpoint-args` leaves at its default, which would give another model."""
+    """Return the flags that `--use-checkpoint-args` does not restore. Without them, Megatron builds another model."""
     flags = [f"--norm-epsilon {args.norm_epsilon}"] + ["--qk-layernorm"] * args.qk_layernorm
     if args.use_rope_scaling:
         flags += ["--use-rope-scaling", f"--rope-scaling-factor {args.rope_scaling_factor}"]
@@ -218,7 +218,7 @@ def unrestored_flags(args: argparse.Namespace) -> tuple[str, ...]:
 
 
 def to_args(model: Architecture, dtype: str) -> argparse.Namespace:
-    """Arguments that were renamed between versions are given under both names."""
+    """Return Megatron's arguments for a model. Those that were renamed between versions are set under both names."""
     kind, factor = model.rope_scaling or ("", 8.0)
     return argparse.Namespace(
         **REQUIRED_ARGS,

@@ -13,7 +13,10 @@ OBJECT_KEY = re.compile(r".+/shard_[0-9.]*_[0-9.]*\Z", re.DOTALL)
 
 @dataclass(frozen=True)
 class Family:
-    """`always` and `optional` name features of `WEIGHTS`, or "window". `defaults` are for keys that a config omits."""
+    """A Hugging Face model type.
+
+    `always` and `optional` name features of `WEIGHTS`, or "window". `defaults` are for keys that a config omits.
+    """
 
     model_type: str
     architecture: str
@@ -27,7 +30,7 @@ class Family:
 
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
 
-#: Where several fit a Megatron model, the first is taken.
+#: Where several families fit a Megatron model, the first is taken.
 FAMILIES = [
     Family("llama", "LlamaForCausalLM", optional=frozenset({"bias"}), defaults={"max_position_embeddings": 2048}),
     Family(
@@ -52,7 +55,7 @@ FEATURE_ARGS = {
 class Weight(NamedTuple):
     """A Megatron tensor, and the Hugging Face tensors whose rows it holds.
 
-    Sizes are attributes of `Architecture`. The rows go block by block: in each, a share of each of `parts` in turn.
+    Sizes are attributes of `Architecture`. The rows form `blocks` blocks, and each block has a share of every part.
     """
 
     megatron: str
@@ -74,7 +77,7 @@ EMBEDDING = Weight("embedding.word_embeddings.weight", {"model.embed_tokens.weig
 FINAL_NORM = Weight("decoder.final_layernorm.weight", {"model.norm.weight": "hidden"})
 HEAD = Weight("output_layer.weight", {"lm_head.weight": "vocabulary"}, "hidden")
 
-#: Of each layer: below `decoder.layers` in Megatron, and `model.layers.<i>` in Hugging Face.
+#: The weights of each layer: below `decoder.layers` in Megatron, and `model.layers.<i>` in Hugging Face.
 WEIGHTS = [
     Weight("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": "hidden"}),
     Weight("self_attention.linear_qkv.weight", _qkv("weight"), "hidden", blocks="groups"),
@@ -93,7 +96,7 @@ WEIGHTS = [
 #: Megatron asks for an `_extra_state` object of each of these, in every layer.
 LINEARS = ["self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"]
 
-#: Arguments that must have this value. Megatron's default for each is another.
+#: Arguments that must have this value. Megatron's default for each is different.
 REQUIRED_ARGS: dict[str, Any] = {"normalization": "RMSNorm", "swiglu": True, "position_embedding_type": "rope"}
 
 #: Arguments that change what the model computes in a way that no family has, and the values at which they do not.

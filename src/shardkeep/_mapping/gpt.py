@@ -24,7 +24,7 @@ _NOT_WEIGHTS = re.compile(r"(chained_[0-9]+\.)*optimizer\.|.*\._extra_state\Z|.*
 
 
 class _Pool:
-    """Hands out each tensor once, so that none is left behind unnoticed."""
+    """A model's tensors by name. Each is taken once, so that none is left behind unnoticed."""
 
     def __init__(self, state: Mapping[Any, Any], described_by: str) -> None:
         self._described_by = described_by
@@ -88,7 +88,7 @@ def _split(model: Architecture, weight: Weight, fused: MappedTensor, prefix: str
 
 
 def to_megatron(tensors: Mapping[str, Any], config_path: str, reader: TensorReader) -> dict[str, Any]:
-    """The state of a Megatron checkpoint, with its layers stacked."""
+    """Return the state of a Megatron checkpoint, with its layers stacked, from Hugging Face's tensors."""
     model = architecture.from_config(read_config(config_path), config_path)
     pool = _Pool(tensors, "config.json")
     (embedding_name,), (head_name,) = EMBEDDING.parts, HEAD.parts
@@ -116,7 +116,7 @@ def to_megatron(tensors: Mapping[str, Any], config_path: str, reader: TensorRead
 
 
 def to_hf(state: Mapping[Any, Any], files: Mapping[str, str]) -> tuple[dict[str, MappedTensor], dict[str, Any]]:
-    """The tensors and the config. `files` are those that were saved with the checkpoint, by their base names."""
+    """Return Hugging Face's tensors and config. `files` are the checkpoint's user files, by their base names."""
     args = state.get("args")
     if isinstance(args, argparse.Namespace | types.SimpleNamespace):
         args = vars(args)
@@ -154,7 +154,7 @@ def _describes(config: Mapping[str, Any], model: Architecture) -> bool:
 
 
 def _layers_of(model: Architecture, weight: Weight, pool: _Pool) -> list[MappedTensor]:
-    """Layers are stacked in one tensor, or each has its own, perhaps with gate and up apart."""
+    """Return a weight of each layer. Layers are saved in one stack, or one by one, perhaps with gate and up apart."""
     rows = list(_rows(model, weight).values())
     shape = _shape(model, weight, sum(rows))
     if not any(f"decoder.layers.0.{weight.megatron}{suffix}" in pool.left for suffix in ("", "_w")):
@@ -173,7 +173,7 @@ def _layers_of(model: Architecture, weight: Weight, pool: _Pool) -> list[MappedT
 
 
 def _vocabulary(given: Config, config: Mapping[str, Any], padded: int, tokenizer: str | None) -> int:
-    """The rows of the embedding that are not padding. Where that is in doubt, no row is dropped."""
+    """Return how many rows of the embedding are not padding. Where that is in doubt, no row is dropped."""
     sizes = [_tokens_in(tokenizer)] if tokenizer else []
     if given.has("vocab_size"):
         sizes.append(given.count("vocab_size") + (given.values.get("vocab_extra_ids") or 0))

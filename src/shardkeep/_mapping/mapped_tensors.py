@@ -66,7 +66,7 @@ class MappedTensor(ABC):
 
 
 class SavedTensor(MappedTensor):
-    """A tensor of the checkpoint, perhaps cast to another floating-point type. The names of a tied tensor are equal."""
+    """A tensor of the checkpoint, perhaps cast to another floating-point type. Tied tensors compare equal."""
 
     def __init__(self, key: str, node: Tensor, cast_to: str | None = None) -> None:
         self.key, self.node, self.shape = key, node, node.shape

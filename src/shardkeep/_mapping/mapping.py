@@ -45,7 +45,7 @@ class Mapping:
         return self._base.stored_key(self.origin(key)) if isinstance(self._base, Mapping) else self.origin(key)
 
     def tensor(self, key: str, node: Tensor) -> MappedTensor:
-        """Return what the tensor at `key` is made of. Tied tensors give equal results."""
+        """Return what the tensor at `key` is made of. The results for tied tensors are equal."""
         if key in self._tensors:
             return self._tensors[key]
         if isinstance(self._base, Mapping):
@@ -122,7 +122,7 @@ class Mapping:
         self.tree[key] = node
 
     def _drop_emptied(self) -> None:
-        """A container whose entries were all renamed out of it is not an entry that was saved empty."""
+        """Drop the containers whose entries were all renamed out of them, so that they do not look saved empty."""
         had_entries = children_of(self._base.tree)
         for key in reversed(list(self.tree)):
             if key and self.origin(key) in had_entries and not self.children(key):

@@ -14,7 +14,7 @@ _LARGEST_CONFIG = 16 << 20
 
 
 def parse_json(data: bytes) -> Any:
-    """Raises `ValueError` for a key with two values, of which other readers may take either."""
+    """Parse JSON. Raise `ValueError` for a key with two values, since other readers may take either."""
     return json.loads(data, object_pairs_hook=_without_conflicts)
 
 

@@ -48,7 +48,7 @@ class Renamer:
         return new if new in self._targets else self._spellings.get(keys.dotted(new), new)
 
     def unused_rules(self, per_rank: Iterable[str]) -> list[str]:
-        """Those that have renamed nothing. One that reaches below a `per_rank` key may be for another rank's tree."""
+        """Return the rules that renamed nothing, except those below a `per_rank` key, which may be for another rank."""
         hidden = tuple(f"{keys.dotted(key)}." for key in per_rank)
         return [old for old, _ in self._rules if old not in self._used and not keys.dotted(old).startswith(hidden)]
 

@@ -26,7 +26,7 @@ _CAST_STEP = 1 << 18
 
 
 class TensorReader:
-    """Reads views for the threads of a writer."""
+    """Reads mapped tensors for the threads of a writer."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -68,7 +68,7 @@ class TensorReader:
         progress.advance(len(buffer))
 
     def _through_windows(self, view: MappedTensor, start: int, buffer: memoryview) -> None:
-        """A few rows of a tensor cut into many columns cost a whole hashed block of each. So read far more at once."""
+        """Fill `buffer` from a large window. With narrow shards, a few rows cost a whole hashed block of each."""
         stop = start + len(buffer)
         widest = max(ITEMSIZE[view.dtype], *(ITEMSIZE[each.node.dtype] for each in view.saved()))
         step = _WINDOW * ITEMSIZE[view.dtype] // widest  # a cast is staged in the saved type
@@ -84,7 +84,7 @@ class TensorReader:
                 copy_memory(buffers.address_of(buffer) + first - start, window + first - base, last - first)
 
     def _read(self, view: MappedTensor, start: int, buffer: memoryview, *, give_up: bool = False) -> bool:
-        """With `give_up`, reads nothing and gives False if that would take many requests."""
+        """Fill `buffer` from byte `start`. With `give_up`, read nothing and return False if it takes many requests."""
         if not buffer:
             return True
         itemsize = ITEMSIZE[view.dtype]
@@ -103,7 +103,7 @@ class TensorReader:
             reads = Reads(self.source, read_items)
         if give_up and len(reads.requests) > _MOST_REQUESTS:
             return False
-        for request in list(reads.requests):  # one at a time: threads of threads would each take a slot of the ring
+        for request in list(reads.requests):  # one at a time: nested threads would each take a buffer of the pool
             reads.requests = [request]
             reads.run(Fence())
         for item, part in casts:
