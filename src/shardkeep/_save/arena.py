@@ -20,12 +20,12 @@ _STRIDED_PIECE = 16 << 20  # a GPU makes each contiguous before it sends it
 
 
 def footprint(tensor: torch.Tensor) -> int:
-    """The arena's bytes for a tensor. Whole pages keep their alignment, and so go to storage with no second copy."""
+    """Return a tensor's bytes in the arena. Whole pages keep their alignment, and go to storage with no second copy."""
     return tensor.nbytes + -tensor.nbytes % 16
 
 
 class Arena:
-    """A save takes the arena, and gives it back unless a copy may still be running: that would spoil the next save."""
+    """Host memory for staged tensors. It is not reused if a copy may still be running, which would spoil a save."""
 
     def __init__(self, pins: bool = True) -> None:
         self._memory = memoryview(b"")
@@ -68,11 +68,11 @@ class Arena:
         if device is not None and self._may_pin:
             address, self._may_pin = address_of(self._memory), False  # a failure would only repeat itself
             if pin(address, self.size, device):
-                # Tensors refer to this very view, so it goes after the last of them, and before the mapping.
+                # Tensors refer to this very view, so it is freed after the last tensor, and before the mapping.
                 weakref.finalize(self._memory, _unpin, self._memory.obj, address, device, os.getpid()).atexit = False
 
     def warm(self, share: Sequence[object]) -> None:
-        """Make room for a share, and fault its pages in, which costs more than copying to them."""
+        """Make room for this rank's tensors, and fault the pages in, which costs more than copying to them."""
         tensors = [data for data in share if isinstance(data, torch.Tensor)]
         self.share = sum(tensor.nbytes for tensor in tensors)
         self.reserve(tensors)
@@ -80,7 +80,7 @@ class Arena:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
 
     def copy(self, tensors: Sequence[torch.Tensor], fence: Fence) -> list[torch.Tensor]:
-        """Contiguous copies of non-empty tensors."""
+        """Copy non-empty tensors into the arena, and return the contiguous copies."""
         self.reserve(tensors)
         copies: dict[int, torch.Tensor] = {}
         for number in sorted(range(len(tensors)), key=lambda number: tensors[number].nbytes % ALIGN > 0):
@@ -109,7 +109,7 @@ os.register_at_fork(after_in_child=_spare.clear)  # pinning is not inherited
 
 
 def _unpin(mapping: object, address: int, device: torch.device, process: int) -> None:
-    """`mapping` is here to stay mapped until now."""
+    """Unpin an arena's memory. `mapping` is passed only to keep the memory mapped until now."""
     if os.getpid() == process:
         with torch.cuda.device(device):  # or else this thread would open a context on device 0
             torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,4 +1,4 @@
-"""An async save: a thread that runs the save protocol, and the handle that the caller holds."""
+"""An async save: a thread that runs the save pipeline, and the handle that the caller holds."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_under_way.clear)  # the child has no such th
 
 
 def wait_for_pending() -> None:
-    """Calls run one after another: they share the arena, and their ranks must meet in one order."""
+    """Wait for this process's async saves. Calls share the arena, and all ranks must make them in one order."""
     for pending in list(_under_way):
         if pending._thread is threading.current_thread():
             return
@@ -38,7 +38,10 @@ def wait_for_pending() -> None:
 
 
 def _gate(optimizer: Any) -> bool:
-    """The hook stays: one cannot be removed while `step` may be going through them."""
+    """Make `optimizer.step` wait for staging, and return whether that is possible.
+
+    The hook is never removed, since `step` may be iterating over its hooks.
+    """
     try:
         if optimizer not in _gated:
             # A compiled step would otherwise keep what the hook did when it was traced.
@@ -72,7 +75,7 @@ class PendingSave:
         self._work: Callable[[], SaveReport] | None = None
 
     def wait(self, timeout: float | None = None) -> SaveReport:
-        """Give the report once the checkpoint is durable, or raise the save's error.
+        """Return the report once the checkpoint is durable, or raise the save's error.
 
         Raises:
             TimeoutError: If the save is still under way after `timeout` seconds. It goes on.
@@ -87,11 +90,11 @@ class PendingSave:
         return self._report
 
     def done(self) -> bool:
-        """Whether the save has ended, well or badly. `wait` then returns or raises at once."""
+        """Whether the save has ended, in success or failure. `wait` then returns or raises at once."""
         return self._ended.is_set()
 
     def abort(self) -> bool:
-        """Stop the save on all ranks, and remove its files. False if it was too late, and the save commits."""
+        """Stop the save on all ranks, and remove its files. Return False if it is too late and the save commits."""
         call = self._call
         with self._asked():
             error = CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank])
@@ -102,7 +105,7 @@ class PendingSave:
 
     @contextlib.contextmanager
     def _asked(self) -> Iterator[None]:
-        """A failure is not logged while someone waits for it, but is if they leave without it."""
+        """Count a caller as waiting. A failure is not logged while a caller waits, but is if no caller has seen it."""
         if self._thread is threading.current_thread():
             raise CheckpointError("A save's callback cannot wait for that save, which ends only after the callback.")
         with self._lock:
@@ -124,7 +127,7 @@ class PendingSave:
     def _start(
         self, state: Any, options_of: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
     ) -> None:
-        """A failure here is reported as any other, so that all ranks meet it at the same place in their programs."""
+        """Start the thread. A failure here is left for `wait`, so all ranks raise at one point in their programs."""
         ambient, interruption = sys.exc_info()[1], None
         try:
             self._work = self._prepare(state, options_of(), overlap, cap)
@@ -214,7 +217,7 @@ def _raiser(error: CheckpointError) -> Callable[[], SaveReport]:
 
 
 def _drop_frames(error: BaseException, ambient: BaseException | None) -> None:
-    """A kept error must not keep the state's tensors. `ambient`, which the caller was handling, is not ours."""
+    """Clear an error's frames, which hold the state's tensors. `ambient`, the caller's own exception, is left alone."""
     chain, seen = [error], {id(ambient)}
     while chain:
         error = chain.pop()

@@ -49,7 +49,7 @@ class Verdict(msgspec.Struct, array_like=True):
 
 @dataclass
 class Draft:
-    """What the coordinator knows of the manifest before the vote."""
+    """What rank 0 knows of the manifest before the vote."""
 
     save_id: str
     plan: Plan
@@ -61,7 +61,7 @@ class Draft:
 
 
 def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
-    """On the coordinator: the verdict for all, and the manifest for the leaders."""
+    """On rank 0: return the verdict for all ranks, and the manifest for the leaders."""
     if mismatch := replica_check.find_mismatch([vote.replicas for vote in votes]):
         return Reply(Verdict(mismatch), {})
     members: dict[int, list[int]] = {}
@@ -113,7 +113,7 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
 
 
 class Publisher:
-    """Remembers how far it came, which says what a failure has left."""
+    """Publishes a manifest. After a failure, `lost` and `published` tell whether the save has committed."""
 
     def __init__(self, call: Collective) -> None:
         self._call = call
@@ -121,7 +121,7 @@ class Publisher:
         self.published = False
 
     def publish(self, folder: SaveFolder, verdict: Verdict) -> None:
-        """Publish in the arbiter's directory, then in the others. The old save goes when the new is durable in all."""
+        """Publish in the arbiter's directory, then in the others. Remove the old save once the new one is durable."""
         call, generation = self._call, verdict.generation
         manifest = call.part("manifest", bytes) if folder.leads else b""
         doing = f"committing {folder.directory.location}"
@@ -156,7 +156,7 @@ class Publisher:
         call.barrier()
 
     def _give_up_on(self, error: CheckpointError | None) -> None:
-        """A round after a step whose failure means that no manifest exists, so that all ranks may remove their data."""
+        """Raise any rank's `error` on all ranks. Such an error leaves no manifest, so all may remove their data."""
         call = self._call
         own = (type(error).__name__, f"On rank {call.rank} (host {call.host}): {error}", call.rank) if error else None
         failure = call.gather(own, _first_failure, (_Failure | None, _Failure | None))

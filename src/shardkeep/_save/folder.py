@@ -15,14 +15,14 @@ from shardkeep._storage.directory import Directory
 
 #: In a save's folder while it is written. It names the rank and process that created it, and so leads the directory.
 MARKER = ".writing"
-#: In a save's folder from the moment that another directory may commit it, until this one does. It is the manifest.
+#: In a save's folder from when another directory may commit the save until this one does. A copy of the manifest.
 PREPARED = ".prepared"
 
 _CLEAN_UP_WAIT = 0.4
 
 
 def remove_save(directory: Directory, save_id: str) -> None:
-    """The marker goes last, so that `gc` can tell what a crash here leaves. Of a link, only the link goes."""
+    """Remove a save's folder, or only the link if it is one. The marker is last, so `gc` knows what a crash leaves."""
     directory.empty(save_id, MARKER)
     directory.remove(save_id)
 
@@ -84,7 +84,7 @@ class SaveFolder:
             self.directory.sync_parents()
 
     def _check_arrived(self, data: bytes) -> None:
-        """Ranks take it on trust that they share an object store, and equal URLs can have different endpoints."""
+        """Check that an object store has all ranks' files. Equal URLs can lead to different endpoints."""
         directory = self.directory
         if not directory.is_object_store:
             return
@@ -104,7 +104,7 @@ class SaveFolder:
         self.directory.sync(self.save_id)
 
     def publish(self, manifest: bytes, generation: int) -> None:
-        """Create the manifest. The caller then syncs the directory. After an error, ask `holds`."""
+        """Create the manifest. The caller then syncs the directory. After an error, check `holds`."""
         directory, name = self.directory, manifests.file_name(generation)
         self._check_arrived(manifest)
         created = directory.publish(name, manifest, scratch=self.save_id)
@@ -125,7 +125,7 @@ class SaveFolder:
         return ExistsError(f"Another job committed a checkpoint at {self.directory.location} during this save.")
 
     def remove_superseded(self, generation: int, save_ids: Sequence[str]) -> None:
-        """Manifests go first, so that what a crash leaves never looks whole."""
+        """Remove the older saves. Manifests are removed first, so that what a crash leaves never looks whole."""
         directory = self.directory
         try:
             for name in (MARKER, PREPARED):

@@ -1,4 +1,4 @@
-"""The coordinator's side of a save's first round: from the ranks' offers to a plan, and each rank's part of it."""
+"""Rank 0's side of a save's first round: from the local plans to the global plan, and each rank's part of it."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ class Planned(NamedTuple):
     plan: Plan
     parts: dict[str, bytes]
     digest: bytes  # equal only if each rank's parts are
-    basis: bytes  # a digest of the offers without their facts
+    basis: bytes  # a digest of the local plans without their contents
     rank_groups: list[RankGroup]
 
 
 @gc_pause.paused()
 def plan_globally(messages: Sequence[Sequence[bytes]], earlier: Planned | None = None) -> Planned:
-    """Offers that differ from the `earlier` ones only in their facts are not decoded again."""
+    """Make the global plan. Local plans that differ from the `earlier` ones only in contents are not decoded again."""
     local_plans = list(map(EncodedPlan._make, messages))
     basis = _basis(local_plans)
     earlier = earlier if earlier and earlier.basis == basis else None
@@ -85,7 +85,7 @@ def _add_contents(rank_groups: list[RankGroup], local_plans: Sequence[EncodedPla
 
 
 def _overlays(local_plans: Sequence[EncodedPlan], rank_groups: list[RankGroup]) -> Iterator[RankGroup]:
-    """A generator, so that a plan that is reused does not pay for them."""
+    """Yield the ranks grouped by overlay. This is a generator, so that a reused plan does not decode the overlays."""
     decode = msgspec.msgpack.Decoder(Structure).decode
     overlays: dict[bytes, RankGroup] = {}
     for rank_group in rank_groups:
@@ -99,7 +99,7 @@ def _overlays(local_plans: Sequence[EncodedPlan], rank_groups: list[RankGroup]) 
 
 
 def part_names(blobs: EncodedPlan, rank: int) -> tuple[str, str]:
-    """The parts of the reply that hold a rank's orders and its seats."""
+    """Return the names of the reply's parts that hold a rank's assignments and its replica indexes."""
     return _assignments_name(blobs.structure), str(rank)
 
 

@@ -49,7 +49,7 @@ def guess_unchanged(local_plan: LocalPlan) -> dict[str, str]:
 
 
 class IncrementalSink:
-    """Links the files of the `earlier` save that still hold, and passes the other items to `inner`."""
+    """Links the unchanged files of the `earlier` save, and passes the other items to `inner`."""
 
     def __init__(self, inner: DirectorySink, earlier: SavedFiles, guesses: dict[str, str]) -> None:
         self._inner, self._earlier, self._guesses = inner, earlier, guesses
@@ -71,7 +71,7 @@ class IncrementalSink:
     def _sort(
         self, items: Sequence[WriteItem], fence: Fence
     ) -> tuple[list[tuple[DataFile, list[WriteItem]]], list[list[WriteItem]]]:
-        """The earlier files that still hold, each with its items, and the other items in groups."""
+        """Return the earlier files that are unchanged, each with its items, and the other items in groups."""
         tensors = {_entry(item): item for item in items if isinstance(item.data, torch.Tensor)}
         steady = [entry for entry, item in tensors.items() if entry in self._earlier.digests and self._group(item)]
         data = [tensor for entry in steady if isinstance(tensor := tensors[entry].data, torch.Tensor)]

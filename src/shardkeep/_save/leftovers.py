@@ -31,7 +31,7 @@ class Leftover:
 
 
 def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list[Leftover]:
-    """`directories` are those of one checkpoint on some of its nodes.
+    """Return the leftovers in `directories`, which are those of one checkpoint on some of its nodes.
 
     A save whose writer cannot be looked up, because it ran on another machine, counts as dead once nothing in its
     folder has changed for `stale_after` seconds.
@@ -73,7 +73,7 @@ def _is_save_folder(directory: Directory, name: str) -> bool:
 
 
 def _marker(directory: Directory, name: str) -> bytes | None:
-    """It differs between the directories of a save, and is equal for a directory and a copy of it."""
+    """Return a save's marker. It differs between the save's directories, and is equal for a directory and its copy."""
     return directory.read(f"{name}/{MARKER}", 4096)
 
 
@@ -90,7 +90,7 @@ def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
 
 
 def _judge(directory: Directory, name: str, state: str, here: ManifestSummary, ended: int) -> tuple[bool, str]:
-    """`ended` counts the save's directories that are known not to have committed it, now or later."""
+    """Return whether a folder can go, and why. `ended` counts the save's directories that can never commit it."""
     if here.damage:
         return False, "the manifest beside it is damaged, and may be its own"
     if name in here.supersedes:
@@ -125,7 +125,7 @@ def _judge(directory: Directory, name: str, state: str, here: ManifestSummary, e
 
 
 def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
-    """Manifests come first in the list, so a crash here leaves nothing that looks whole and is not."""
+    """Remove the removable leftovers. Manifests come first, so a crash here leaves nothing that falsely looks whole."""
     for leftover in leftovers:
         if leftover.removable:
             leftover.directory.sync()  # a save that died may have left its manifest visible, but not durable
@@ -133,7 +133,7 @@ def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
 
 
 def uncommit(directory: Directory) -> bool:
-    """Remove the manifests, durably, so that the data can go. False if there was none."""
+    """Remove the manifests, durably, so that the data can be removed. Return False if there was none."""
     generations = manifests.generations(directory.names())
     for generation in generations:
         directory.remove_file(manifests.file_name(generation))
@@ -143,7 +143,7 @@ def uncommit(directory: Directory) -> bool:
 
 
 def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]) -> None:
-    """For the owner of a checkpoint, who has asked all nodes: remove every save but `save_id`, which may be empty.
+    """Remove every save but `save_id`, which may be "". The caller must own the checkpoint and have asked all nodes.
 
     A save is spared if a manifest here names it, or if its writer is seen to run and is not known to have `failed`.
     """

@@ -17,7 +17,7 @@ def _started(pid: str) -> str | None:
 
 
 def own_signature() -> str:
-    """Names this process among all that ever run anywhere. Empty where the system cannot say."""
+    """Return text that identifies this process across machines and reboots, or "" where the system cannot say."""
     try:
         return f"{_machine()} {os.getuid()} {os.getpid()} {_started(str(os.getpid()))}"
     except OSError:
@@ -25,7 +25,7 @@ def own_signature() -> str:
 
 
 def is_alive(signature: str) -> bool | None:
-    """None if the process is not one of this machine's, or may be hidden from this user."""
+    """Return whether a process runs, or None if it is on another machine or may be hidden from this user."""
     try:
         machine, user, pid, started = signature.split()
         if machine != _machine() or not pid.isdecimal():

@@ -1,4 +1,4 @@
-"""A rank's side of a save's first round: what it offers, and the writes that the plan then gives it to write."""
+"""A rank's side of a save's first round: its local plan, and the write items that the global plan assigns to it."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class LocalPlan:
         is_sparse = 2 * sum([not held.pieces for held in self.tensors]) > len(self.tensors)
         filled: list[tuple[HeldTensor, str]] = []
         contents: Contents = []
-        known: dict[int, int] = {}  # by identity: by content, the outline would differ between ranks
+        known: dict[int, int] = {}  # by identity: by content, the structure would differ between ranks
         loose: list[tuple[int, HeldTensor]] = []
         for key, held in flat.entries.items():
             if key in flat.own:
@@ -111,7 +111,7 @@ class LocalPlan:
         assignments = msgspec.msgpack.decode(encoded_assignments, type=Assignments)
         replica_indexes = msgspec.msgpack.decode(encoded_indexes, type=ReplicaIndexes)
         writes = LocalWrites()
-        tasks: dict[tuple[int, int, int], list[_Task]] = {}  # most tensors have one of a few duties
+        tasks: dict[tuple[int, int, int], list[_Task]] = {}  # most tensors have one of a few assignments
         for key, held in self.flat.entries.items():
             assignment = assignments.tensors.get(key)
             if assignment is not None:
@@ -155,7 +155,7 @@ class LocalPlan:
 
 
 class _Task(NamedTuple):
-    """What a duty means for one of a rank's boxes."""
+    """What an assignment means for one of a rank's boxes."""
 
     number: int
     replica_index: ReplicaIndex

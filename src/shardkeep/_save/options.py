@@ -25,7 +25,7 @@ class SaveOptions:
     not_before: float = 0.0
     #: Whether the directory may hold valid files of this very save. They stay, also after a failure.
     resume: bool = False
-    #: The seconds that a failed save waits for its files to be removed, if not the usual moment.
+    #: The seconds that a failed save waits for its files to be removed, in place of the short default.
     clean_up_timeout: float | None = None
 
     def __post_init__(self) -> None:

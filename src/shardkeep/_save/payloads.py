@@ -115,7 +115,7 @@ class StatePayload(Payload):
         return Draft(save_id, global_plan, agreed)
 
     def writes(self, rank: int) -> LocalWrites:
-        """Return the items that the plan has given this rank."""
+        """Return the items that the plan assigns to this rank."""
         assignments, replica_indexes = self._assignments
         writes = self.local_plan.writes(assignments, replica_indexes, rank)
         self.size = sum(item.size for item in writes.items)

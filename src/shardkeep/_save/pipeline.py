@@ -37,7 +37,7 @@ class SaveReport:
 
 
 class Hooks:
-    """What a caller adds to a save. Every rank runs these on the save's thread, so they may be rounds."""
+    """What a caller adds to a save. Every rank runs these on the save's thread, so they may run rounds."""
 
     def before_plan(self, saving: Save) -> None:
         pass

@@ -34,7 +34,7 @@ def hash_replicas(compared: Compared, fence: Fence) -> Digests:
 
 
 def summarise(found: Digests) -> Summary:
-    """One digest for each spot, so that a vote does not grow with the number of tensors."""
+    """Return one digest for each `ShardId`, so that a vote does not grow with the number of tensors."""
     return [
         (shard_id, xxhash.xxh3_128_digest(b"".join(map(held.__getitem__, sorted(held)))))
         for shard_id, held in found.items()
@@ -55,7 +55,7 @@ def find_mismatch(summaries: Sequence[Summary]) -> Mismatch | None:
 
 
 def raise_mismatch(call: Collective, mismatch: Mismatch, found: Digests) -> NoReturn:
-    """One more round, to name the keys."""
+    """Raise the mismatch on every rank, after one more round that finds the keys that differ."""
 
     def name_keys(hashes: list[dict[str, bytes]]) -> None:
         a, b = (hashes[rank] for rank in mismatch.witnesses)

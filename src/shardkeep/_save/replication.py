@@ -1,4 +1,4 @@
-"""Keep every data file on several nodes: each write of the ring also goes to partner ranks, who write it there."""
+"""Keep every data file on several nodes: each block write is also sent to partner ranks, which repeat it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
-    """For each rank, one rank in each of `copies` - 1 other directories: on other hosts, and least full, first."""
+    """Return each rank's partners, in `copies` - 1 other directories. Other hosts come first, then the least full."""
     members = [member._replace(size=_rounded(member.size)) for member in members]
     nodes: dict[int, list[int]] = {}
     for rank, member in enumerate(members):
@@ -74,7 +74,7 @@ def _rounded(size: int) -> int:
 class ReplicatedSink(DirectorySink):
     """Writes each file to this rank's directory and to its partners' at once, and takes in other ranks' files.
 
-    Making one is a round. `size` is what this rank will write, and `earlier` is its directory of the save before.
+    Creating it runs a round. `size` is what this rank will write, and `earlier` is its last save's directory.
     """
 
     def __init__(self, call: Collective, folder: SaveFolder, copies: int, size: int, earlier: Directory | None) -> None:
@@ -105,7 +105,7 @@ class ReplicatedSink(DirectorySink):
         return False
 
     def tell(self, *request: int | str, data: memoryview | None = None) -> bool:
-        """Whether every partner did as asked."""
+        """Send a request to every partner, and return whether all carried it out."""
         answer, done = memoryview(bytearray(ALIGN)), True
         for partner in self._partners:
             self._transport.request(partner, request, answer, data)

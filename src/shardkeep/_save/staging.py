@@ -1,9 +1,9 @@
 """Free the caller's tensors from an async save as early as possible.
 
-A rank copies only what it will write, and the plan says what that is. So the call waits for the plan, unless the rank
-holds little more than it wrote last time, or the other ranks are late: then it copies all that it holds.
+A rank copies only what it will write, and the plan says what that is. So the caller waits for the plan, unless the rank
+holds little more than it wrote last time, or the other ranks are late: then the rank copies all that it holds.
 
-With `overlap`, the tensors that only an optimizer changes are *deferred*: the call does not wait for them, and
+With `overlap`, the tensors that only an optimizer changes are *deferred*: the caller does not wait for them, and
 `optimizer.step` does, in the same way.
 """
 
@@ -103,7 +103,7 @@ class StagedPayload(StatePayload):
         self._copy_all(self._call, limit if self._cap is None else min(limit, self._cap), self._arena)
 
     def hold_caller(self) -> None:
-        """On the calling thread, once the save has started."""
+        """Block the calling thread until the tensors that are not deferred may change. The save must have started."""
         self._hold(self._call)
 
     def hold_step(self) -> None:
@@ -118,7 +118,7 @@ class StagedPayload(StatePayload):
         phase.free.wait()
 
     def _arena_for_all(self) -> Arena:
-        """Replicas that are copied for a late rank's sake go to memory that is neither pinned nor kept."""
+        """Return the arena for a copy of all tensors. Replicas copied for a late rank are neither pinned nor kept."""
         held = sum(piece.nbytes for tensor in self.local_plan.tensors for piece in tensor.pieces)
         return self._arena if self._cap is not None or held <= self._arena.share + _LITTLE else Arena(pins=False)
 
@@ -198,7 +198,7 @@ class StagedPayload(StatePayload):
         return {shard_id: pieces for shard_id, pieces in parts.items() if pieces}
 
     def _drop_sources(self) -> None:
-        """By hand, since Python's collector may be off. A tensor that the caller drops must not outlive its copy."""
+        """Drop references to the caller's tensors, so that none outlives its copy. Python's collector may be off."""
         capture = self.local_plan.capture
         for held in (*self.local_plan.tensors, *capture.tensors):
             held.obj, held.pieces = None, []
@@ -208,7 +208,7 @@ class StagedPayload(StatePayload):
         capture.tensors = []
 
     def release(self) -> None:
-        """The save has ended, well or badly."""
+        """Release the arena, and unblock the caller and the optimizer, once the save has succeeded or failed."""
         with self._lock:
             self._planned = True
             self._drop_sources()
@@ -242,15 +242,15 @@ def _tensors(items: list[WriteItem]) -> list[torch.Tensor]:
 
 
 def _gated_optimizers(local_plan: LocalPlan, gate: Callable[[object], bool]) -> list[HeldOptimizer]:
-    """Those whose tensors may be deferred. One whose `state_dict` has a form of its own has no groups here."""
+    """Return the optimizers whose tensors may be deferred. One with a custom `state_dict` has no groups, and is not."""
     optimizers = list(_optimizers_in(local_plan.capture.root))
     if not all(gate(unwrapped(held.obj)) for held in optimizers):
-        return []  # it may share parameters, or under `Parts` a key, with the others
+        return []  # an optimizer with no gate may share parameters, or under `Parts` a key, with the others
     return [held for held in optimizers if held.groups]
 
 
 def _optimizers_in(held: Held) -> Iterator[HeldOptimizer]:
-    """Unlike `nodes_of`, this does not go through the thousands of entries of an optimizer's state."""
+    """Yield the optimizers in a tree. Unlike `nodes_of`, this skips the thousands of entries of their state."""
     if isinstance(held, HeldOptimizer):
         yield held
     elif isinstance(held, HeldBranch):

@@ -1,4 +1,4 @@
-"""The files that commit with a checkpoint. Every directory gets each, whichever ranks have it."""
+"""The files that commit with a checkpoint. Every directory gets every file, whichever ranks have it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from shardkeep._storage.posix import reporting
 
 _MOST_FROZEN = 32 << 20
 
-#: For each name that a rank gives: the file's record, or its path if the rank has no such file.
+#: For each name that a rank passes: the file's record, or its path if the rank has no such file.
 Claims = dict[str, UserFile | str]
 _Copiers = dict[str, tuple[list[int], list[int]]]
 
@@ -91,7 +91,7 @@ class UserFiles:
     def copy(
         self, call: Collective, directory: Directory, folder: str, agreed: dict[str, UserFile], leader: int
     ) -> None:
-        """Put the files under `folder` of every directory. `leader` is the rank that stands for this rank's."""
+        """Put the files under `folder` of every directory. `leader` is the leader of this rank's directory."""
         held = [name for name, claim in self._claims.items() if isinstance(claim, UserFile)]
         chosen = call.gather((leader, held), _choose_copiers, (tuple[int, list[str]], _Copiers))
         for name, copiers in chosen.items():
@@ -134,7 +134,7 @@ def _finish(writer: Writer, directory: Directory, name: str) -> None:
 
 
 def _choose_copiers(ranks: list[tuple[int, list[str]]]) -> _Copiers:
-    """For each file: one rank in each directory that has it, and the leaders of the directories where none has."""
+    """Return, for each file, one holder in each directory that has any, and the leaders of the other directories."""
     copiers: dict[str, dict[int, int]] = {}
     leaders = set()
     for rank, (leader, held) in enumerate(ranks):
@@ -145,7 +145,7 @@ def _choose_copiers(ranks: list[tuple[int, list[str]]]) -> _Copiers:
 
 
 def agree(claims: Sequence[Claims]) -> dict[str, UserFile]:
-    """On the coordinator: the record of each file, which some rank must have and all that have it must agree on."""
+    """On rank 0: return the record of each file. Some rank must have the file, and all copies must be equal."""
     agreed: dict[str, tuple[int, UserFile]] = {}
     for rank, each in enumerate(claims):
         for name, claim in each.items():
