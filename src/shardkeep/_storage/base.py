@@ -1,4 +1,4 @@
-"""What the layers above need from a place that keeps files. Names are relative, with `/` between their parts."""
+"""The reader and writer protocols of a storage. Names are relative, with `/` between their parts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Reader(Protocol):
     """An open file. Several threads may read at once."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fill `buffer` from `offset`, and give the count read: less only at the end of the file. All is aligned."""
+        """Fill an aligned `buffer` from an aligned `offset`. Return the count, short only at the end of the file."""
 
     def close(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A place that keeps a checkpoint's files: a directory on a filesystem, or a prefix in an object store."""
+"""`Directory`, which keeps a checkpoint's files: a directory on a filesystem, or a prefix in an object store."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ Kind = Literal["folder", "file", "absent"]
 
 
 class Directory(ABC):
-    """It need not exist yet. Names are relative. Every failure is a `CheckpointError` that names the file."""
+    """A directory that need not exist yet. Names are relative. A failure is a `CheckpointError` that names the file."""
 
     location: str
-    #: If so, all hosts see the same at this location, a file appears whole at `finish`, and requests are dear.
+    #: In an object store, all hosts see the same files, a file appears whole at `finish`, and requests are expensive.
     is_object_store = False
 
     @property
@@ -73,7 +73,7 @@ class Directory(ABC):
 
     @abstractmethod
     def parent(self) -> Directory:
-        """The top is its own parent."""
+        """Return the parent directory. The root is its own parent."""
 
     @abstractmethod
     def kind(self) -> Kind:
@@ -101,7 +101,7 @@ class Directory(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Equal for ranks of one host that see the same directory."""
+        """Return text that is equal for ranks of one host that see the same directory."""
 
     @property
     @abstractmethod
@@ -114,18 +114,18 @@ class Directory(ABC):
 
     @abstractmethod
     def open(self, name: str, size: int) -> Reader:
-        """If the file is missing or has another size, this or the first read raises `DamageError`."""
+        """Open a file. If it is missing or has another size, this call or the first read raises `DamageError`."""
 
     @abstractmethod
     def create(self, name: str, size: int) -> Writer: ...
 
     @abstractmethod
     def make(self, name: str = "") -> list[Directory]:
-        """Create a subdirectory and its parents. Gives the directories that gained an entry, to be synced."""
+        """Create a subdirectory and its parents. Return the directories that gained an entry, to be synced."""
 
     @abstractmethod
     def sync_parents(self) -> None:
-        """Make the way to this directory durable. Whoever created it, such as a save that died, may not have."""
+        """Sync the directories above this one. Whoever created them, such as a save that died, may not have."""
 
     @abstractmethod
     def sync(self, name: str = "") -> None:
@@ -133,19 +133,20 @@ class Directory(ABC):
 
     @abstractmethod
     def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
-        """Create a file that appears whole or not at all. False if the name is taken. The caller syncs the directory.
+        """Create a file that appears whole or not at all. Return False if the name is taken.
 
-        The contents are prepared in the subdirectory `scratch`, where a crash may leave them. After an error the
-        file may have appeared all the same: a network filesystem can lose the answer to a call that it carried out.
+        The caller syncs the directory. The contents are prepared in the subdirectory `scratch`, where a crash may leave
+        them. After an error the file may have appeared all the same: a network filesystem can lose the answer to a call
+        that it carried out.
         """
 
     @abstractmethod
     def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
-        """Create a file from an equal one without writing its bytes again. False if that cannot be done."""
+        """Create a file from an equal one without writing its bytes again. Return False if that cannot be done."""
 
     @abstractmethod
     def rename(self, name: str, new_name: str) -> None:
-        """Not in an object store."""
+        """Rename a file, replacing any at `new_name`. An object store cannot, and raises."""
 
     @abstractmethod
     def remove(self, name: str) -> None:

@@ -17,17 +17,17 @@ _MARK = "upload"  # metadata that tells this upload's object from an earlier one
 _MOST_PARTS = 10_000
 _PART = 16 << 20
 _IN_FLIGHT = 96 << 20
-_WINDOW = 40 << 20  # how far writes may run ahead of the upload: more than all the ring's threads hold
+_WINDOW = 40 << 20  # how far writes may run ahead of the upload: more than all the buffer pool's threads hold
 _STUCK_SHARE = 0.88  # of `timeout`: after obstore has stopped retrying a part, and before the call gives up
 
 
 def part_size(size: int) -> int:
-    """Whole MiB, and within S3's 10,000 parts of 5 MiB to 5 GiB."""
+    """Return an upload's part size: whole MiB, and within S3's 10,000 parts of 5 MiB to 5 GiB."""
     return max(_PART, -(-size // (_MOST_PARTS << 20)) << 20)
 
 
 class ObjectReader:
-    """Opening costs no request: every answer tells the object's size. `check` raises if that is wrong."""
+    """Reads ranges of an object. Opening costs no request: answers carry the size, and `check` reports a wrong one."""
 
     def __init__(self, bucket: Bucket, key: str, path: str, size: int, check: Callable[[], None]) -> None:
         self._bucket, self._key, self._path, self._size, self._check = bucket, key, path, size, check
@@ -60,7 +60,7 @@ class _Abandoned(Exception):
 
 
 class ObjectWriter:
-    """The object appears whole at `finish`, or never. One that fits a part is sent then, in one request."""
+    """Uploads an object, which appears whole at `finish` or never. An object of one part is sent only then."""
 
     def __init__(self, bucket: Bucket, key: str, path: str, size: int) -> None:
         check_process()
@@ -141,7 +141,7 @@ class ObjectWriter:
             self._changed.notify_all()
 
     def _try_upload(self, mark: str) -> CheckpointError | None:
-        """obstore does not recover when it loses the answer to an upload's first or last request."""
+        """Upload, and return any error. obstore does not recover from a lost answer to the first or last request."""
         bucket, part = self._bucket, part_size(self._size)
         settings = {"chunk_size": part, "max_concurrency": max(2, _IN_FLIGHT // part), "attributes": {_MARK: mark}}
         while True:

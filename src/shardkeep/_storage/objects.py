@@ -48,11 +48,11 @@ class ObjectDirectory(Directory):
         return sorted(path.rpartition("/")[2] for path in paths - {key})  # a console's "folder" is listed in itself
 
     def remembering(self, listings: dict[str, list[str]]) -> ObjectDirectory:
-        """This place, with `names` answered from `listings`, to which it adds those that it has to ask for."""
+        """Return this directory with `listings` as a cache for `names`. New listings are added to that dict."""
         return _Remembering(self._bucket, self._prefix, listings)
 
     def _pages(self, name: str) -> Iterator[list[Meta]]:
-        """All the objects under a folder. After an error the listing goes on from the last key that it gave."""
+        """Yield the objects under a folder, in pages. After an error the listing resumes from its last key."""
         key, last = self._key(name), None
         stream: Iterator[list[Meta]] | None = None
 
@@ -131,7 +131,7 @@ class ObjectDirectory(Directory):
         bucket = self._bucket
 
         def put(mode: str) -> bool | None:
-            """None if the store says that it has no such mode."""
+            """Return whether the object was written, or None if the store says that it has no such mode."""
 
             def send(store: Any) -> bool | None:
                 return bool(store.put(self._key(name), data, mode=mode, use_multipart=False))
@@ -200,7 +200,7 @@ class ObjectDirectory(Directory):
                 self._delete([key], name)
 
     def remove_if_empty(self, name: str = "") -> None:
-        """Deleting a folder's own key removes nothing below it."""
+        """Delete a folder's own key, which removes nothing below the folder."""
         with contextlib.suppress(CheckpointError):
             if self._key(name) and self.size(name) is None:
                 self.remove_file(name)

@@ -1,4 +1,4 @@
-"""From what a user gives as a path to the storage behind it."""
+"""Turn a user's path or URL into a `Directory`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ StorageOptions = Mapping[str, Any] | None
 def directory_at(
     path: str | os.PathLike[str] | Directory, storage_options: StorageOptions = None, timeout: float = 300.0
 ) -> Directory:
-    """Nothing is read yet. `storage_options` and `timeout` are for object stores."""
+    """Return the directory at a path or URL, without reading it. `storage_options` and `timeout` are for URLs."""
     if isinstance(path, Directory):
         return path
     text = os.fspath(path) if isinstance(path, os.PathLike) else path

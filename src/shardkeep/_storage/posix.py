@@ -217,7 +217,7 @@ class PosixDirectory(Directory):
 
 
 def _status(path: str, follow_links: bool = False) -> os.stat_result | None:
-    """None only if nothing is there. The tests of `os.path` also say so when the storage fails."""
+    """Return a path's status, or None if nothing is there. `os.path.exists` would also take a failure for absence."""
     try:
         return os.stat(path) if follow_links else os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -225,7 +225,7 @@ def _status(path: str, follow_links: bool = False) -> os.stat_result | None:
 
 
 def _remove(path: str) -> None:
-    """Go on past whatever another process has removed first, and start again if anything is left."""
+    """Remove a file or a tree. Skip what another process has removed first, and start again if anything is left."""
 
     def pass_over_gone(_call: object, _path: str, raised: tuple[object, BaseException, object]) -> None:
         if getattr(raised[1], "errno", None) not in (*_GONE, errno.ENOTEMPTY):

@@ -72,7 +72,7 @@ class PosixWriter(_File):
     def __init__(self, path: str, size: int, reporting: Reporting) -> None:
         super().__init__(path, size, reporting, os.O_WRONLY, os.O_CREAT | os.O_EXCL)
         if self._direct is not None and hasattr(_libc, "fallocate"):
-            # Writes that extend a file take turns; writes into reserved space run side by side. Failure is harmless.
+            # Writes that extend a file are serial; writes into reserved space run side by side. Failure is harmless.
             # `os.posix_fallocate` will not do: where the call is missing, it writes to every block.
             _libc.fallocate(self._buffered, 0, 0, size + -size % ALIGN)
 
