@@ -55,7 +55,7 @@ class Progress:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Count a block as progress. This is for computing, and for a wait that has a timeout of its own."""
+        """Count a `with` body as progress. This is for computing, and for a wait that has a timeout of its own."""
         self._waits.append(None)
         try:
             with self._parent.waiting() if self._parent else contextlib.nullcontext():
@@ -114,7 +114,7 @@ def advance(size: int) -> None:
 
 @contextlib.contextmanager
 def reading(size: int) -> Iterator[None]:
-    """Count a block as `size` bytes, which its reads fill in. Reads outside such a block count for nothing."""
+    """Count a `with` body as `size` bytes, which its reads fill in. Reads outside such a body are not counted."""
     current = _local.current or Progress()
     current.count(0, limit=size)
     yield
