@@ -1,4 +1,4 @@
-"""A checkpoint as Python objects, with a `View` in the place of each tensor."""
+"""What a format's writer works from: a checkpoint as Python objects, with a `MappedTensor` for each tensor."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ CONFIG = "config.json"
 
 
 class LazyState(Builder):
-    """Tied tensors are one `View`. State that differs by rank is given as `read` gives it."""
+    """Builds a state without reading tensors. Tied ones are one `MappedTensor`; per-rank state is as in `read`."""
 
     def __init__(self, source: Source, dtype: str | None) -> None:
         super().__init__(source, Classes())
@@ -63,7 +63,7 @@ class LazyState(Builder):
         (stored,) = self.saved.tensor(key, node).saved()
         torch_dtype(key, node.dtype)
         if stored not in self._views:
-            counts_steps = not node.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 has no 257
+            counts_steps = not node.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 rounds 257
             self._views[stored] = SavedTensor(stored.key, stored.node, None if counts_steps else self.dtype)
         return self._views[stored]
 
@@ -73,7 +73,7 @@ class LazyState(Builder):
         return super().container(key, node, items)
 
     def _as_torch_optimizer(self, items: dict[Any, Any]) -> dict[Any, Any]:
-        """The form that DCP's `get_optimizer_state_dict` has: by the parameters' names within their module."""
+        """Return the state as DCP's `get_optimizer_state_dict` has it: by parameter name within the module."""
         members, state = items.pop(GROUPS, {}), items.pop(STATE, {})
         tree = self._source.tree
         modules = [
@@ -167,7 +167,7 @@ class Conversion:
         return tensors
 
     def _model_key(self) -> str:
-        """A state of nothing but a model's tensors has no container for them."""
+        """Return the key of the model's container. That is the root if the state has only a model's tensors."""
         if self.key is not None:
             return self.root
         if isinstance(self.source.tree.get("model"), Branch):

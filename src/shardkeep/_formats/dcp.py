@@ -56,7 +56,7 @@ class Range(NamedTuple):
 
 
 class _Shard(NamedTuple):
-    """A box of a tensor. If `flat`, it is the elements from `flat[0]` on of a 1-D shard that has `flat[1]`."""
+    """A stored box of a tensor. With `flat`, the box starts at element `flat[0]` of a 1-D shard of `flat[1]`."""
 
     box: Box
     stored: Range
@@ -125,7 +125,7 @@ class DcpSource(ForeignSource):
             raise DamageError(f"{self.path(METADATA)} is damaged: it puts more in {name} than that file holds.")
 
     def _writers(self, name: str) -> tuple[int, ...] | None:
-        """DCP names a file after the rank that wrote it, and keeps no note of the ranks that had a copy."""
+        """Return the rank that wrote a file, from the file's name. DCP does not record which ranks held replicas."""
         return (int(match[1]),) if (match := _WRITER.match(name)) else None
 
     def key_for(self, name: str) -> str:
@@ -144,7 +144,7 @@ class DcpSource(ForeignSource):
         return key
 
     def _fill_gaps(self, room: int) -> None:
-        """DCP stores nothing for an empty dict, which leaves a gap in a list."""
+        """Put an empty dict in each gap of a list, since DCP stores nothing for an empty dict."""
         if sum(self._lengths.values()) > room:
             raise ValueError("its lists are mostly gaps")
         for key, length in self._lengths.items():
@@ -211,7 +211,7 @@ class DcpSource(ForeignSource):
             for part in self._touching(key, node, box)
             if part not in self._found
         }
-        ordered = sorted(jobs.values(), key=lambda job: job[2].stored)  # one's end shares a page with the next's start
+        ordered = sorted(jobs.values(), key=lambda job: job[2].stored)  # a shard's end shares a page with the next
         if len(ordered) > 1 and self.file_set.directories[0].is_remote:
             step = -(-len(ordered) // _LOOKERS)
             runs = [ordered[at : at + step] for at in range(0, len(ordered), step)]
@@ -257,7 +257,7 @@ _remembered_view = functools.lru_cache(1024)(_view_in)  # shards of one shape ha
 
 
 def _unflattened(name: str, parts: list[_Shard], stored: Shape, shape: Shape) -> list[_Shard]:
-    """A grid of blocks is stored with one axis for each of the grid's, and a last one for the elements of a block."""
+    """Turn flattened shards into boxes of `shape`. `stored` is a grid's axes, then one for the elements of a cell."""
     grid = stored[:-1]
     if len(grid) != len(shape) or 0 in stored or prod(stored) != prod(shape) or any(map(int.__mod__, shape, grid)):
         raise ValueError(f"{name[:200]!r} is stored as {list(stored)}, which cannot be {list(shape)} flattened")
@@ -289,7 +289,7 @@ def write(job: Conversion) -> None:
 
 
 def _leaves(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
-    """The entries that DCP asks for when it loads such a state: it walks dicts, and lists with a dict or tensor."""
+    """Yield the entries that DCP's load asks for. DCP walks dicts, and lists that hold a dict or a tensor."""
     if isinstance(value, dict) and value:
         for name, member in value.items():
             yield from _leaves((*path, str(name)), member)

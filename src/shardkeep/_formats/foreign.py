@@ -42,7 +42,7 @@ _COMPANIONS = frozenset(
 
 
 class ForeignSource(Source):
-    """The base of other libraries' formats, which have no block hashes. A subclass adds the entries when it is made.
+    """The base of other libraries' formats, which have no block hashes. A subclass's constructor adds the entries.
 
     A data file is examined only when something in it is asked for.
     """
@@ -132,7 +132,7 @@ class ForeignSource(Source):
             raise DamageError(f"{self.path(name)} is cut short: it has {size:,} bytes, and needs {least:,}.")
 
     def read(self, file: StoredFile, offset: int, size: int) -> bytes:
-        """Small reads are kept by the page: headers lie side by side, and a request to a store is slow."""
+        """Read a range. Small reads are cached by page: headers lie side by side, and a request to a store is slow."""
         start = align_down(offset)
         if offset + size > start + 2 * ALIGN:
             return self._fetch(file, offset, size)
@@ -161,7 +161,7 @@ class ForeignSource(Source):
         return (self._fetch(file, at, min(_STEP, file.size - at)) for at in range(0, file.size, _STEP))
 
     def read_listing(self, name: str) -> bytes:
-        """A whole file that says what the checkpoint holds."""
+        """Read a whole listing, and add it to `digest`."""
         if self.file(name).size > MAX_METADATA:
             raise DamageError(f"{self.path(name)} is too large: the limit is {MAX_METADATA:,} bytes.")
         data = b"".join(self.contents(name))
@@ -170,7 +170,7 @@ class ForeignSource(Source):
 
     @contextlib.contextmanager
     def parsing(self, name: str, key: str = "") -> Iterator[None]:
-        """Whatever goes wrong with the contents of a file is damage to that file."""
+        """Turn any error from parsing the file `name` into a `DamageError` that names the file."""
         try:
             yield
         except (*_MALFORMED, StateError) as error:
@@ -200,7 +200,7 @@ class ForeignSource(Source):
         self._values.append(encode)
 
     def find_companions(self) -> None:
-        """Config and tokenizer files. Megatron keeps the latter in a folder."""
+        """List config and tokenizer files as user files. Megatron keeps a tokenizer in a folder."""
         names = self.file_set.names()
         found = [name for name in names if name in _COMPANIONS or name.endswith(".tiktoken")]
         if TOKENIZER_FOLDER in names:

@@ -141,7 +141,7 @@ def _as_json(document: dict[str, Any]) -> bytes:
 def _write_tensors(
     directory: Directory, tensors: dict[str, MappedTensor], shard_size: int, reader: TensorReader
 ) -> None:
-    """A tensor is never split, so one that is larger than `shard_size` gets a file to itself."""
+    """Write the weight files and any index. A tensor is never split: one over `shard_size` gets its own file."""
     shards: list[dict[str, MappedTensor]] = []
     room = 0
     for name, view in tensors.items():

@@ -98,7 +98,7 @@ class MegatronSource(DcpSource):
         common = common if archive.file.name == _COMMON_FILE else self.unwrap(common)
         if not isinstance(common, dict):
             raise ValueError("its common state is not a dict")
-        # Sharded data is named by key, not by place, so it can have the name of a container that it was taken out of.
+        # Sharded data is named by key, not by path, so it can share a name with the container that it came from.
         clashes = [name for name in common if type(name) is str and keys.component(name) in self.tree]
         Grafter(self, archive).add_all({n + ASIDE if n in clashes else n: value for n, value in common.items()})
 
@@ -121,7 +121,7 @@ class MegatronSource(DcpSource):
     def check(self, name: str) -> None:
         super().check(name)
         hashes = self._hashes = self._read_hashes() if self._hashes is None else self._hashes
-        if name == next(iter(self.data_files)):  # once is enough for those that list the others
+        if name == next(iter(self.data_files)):  # files that are not data are checked once, with the first
             for listed in sorted(hashes.keys() - self.data_files.keys()):
                 self._check_hash(listed, hashes[listed])
         if name in hashes:
@@ -167,7 +167,7 @@ def write(job: Conversion) -> None:
 def _write_state(
     directory: Directory, state: dict[Any, Any], reader: TensorReader, noted: set[str], *, nested_is_common: bool
 ) -> None:
-    """Tensors and objects at the top are sharded entries, but for the keys that are `noted` as common state."""
+    """Write a state. Top-level tensors and objects become sharded entries, unless `noted` as common state."""
     entries: dict[str, Any] = {}
     common: dict[Any, Any] = {}
     for name, value in state.items():
@@ -193,7 +193,7 @@ def _write_state(
 def _add_tracker(directory: Directory, iteration: object) -> None:
     """Let Megatron's `--load` take this checkpoint. Given a directory with no tracker file, it trains from scratch.
 
-    It looks in a subdirectory. That has a link to each file: one link to the whole would be a cycle for copying tools.
+    Megatron looks in a subdirectory, which gets a link to each file. A link to the parent would make copiers loop.
     """
     is_resumed = type(iteration) is int and iteration > 0
     folder, names = f"iter_{iteration:07d}" if is_resumed else "release", directory.names()

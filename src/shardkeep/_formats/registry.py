@@ -202,7 +202,7 @@ def explain(directory: Directory) -> NotFoundError | None:
 
 
 def _has_trained_on(directory: Directory, names: list[str]) -> bool:
-    """Whether a run has saved into a converted checkpoint's directory, whose top then holds only the run's start."""
+    """Whether a run has saved iterations inside a converted checkpoint, whose top-level files are then stale."""
     for folder in (directory.child(name) for name in names if name.startswith("iter_")):
         if manifest.generations(folder.names()):
             return True

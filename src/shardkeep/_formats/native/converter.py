@@ -32,7 +32,7 @@ class Converted(NamedTuple):
 
 
 class _Plan:
-    """The shared tree, whose data goes to the files of rank 0, or else what `rank` keeps for itself."""
+    """The tree and write items of the shared state, which rank 0's files hold, or of `rank`'s own state."""
 
     def __init__(self, contents: LazyState, reader: TensorReader, rank: int | None = None) -> None:
         self.tree: Tree = {}
@@ -83,7 +83,7 @@ def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
     if note := source.notes.get(MEGATRON_NOTE):
         notes[MEGATRON_NOTE] = (
             {"names": note.get("names", [])} if dtype else note
-        )  # its copy of the common state is not cast
+        )  # the note's copy of the common state would keep the old dtype
     return notes
 
 

@@ -63,7 +63,7 @@ def build_header(entries: Sequence[tuple[str, str, Shape, int]], block_size: int
 
 
 def frame_header(header: Mapping[str, object]) -> bytes:
-    """As safetensors has it: a length, then JSON. Spaces pad it, so that the data starts on a page."""
+    """Encode a safetensors header: a length, then JSON. Spaces pad it, so that the data starts on a page."""
     text = msgspec.json.encode(header)
     size = align_up(8 + len(text)) - 8
     return struct.pack("<Q", size) + text.ljust(size)
@@ -78,7 +78,7 @@ class Index:
 
 
 def read_index(file: StoredFile, record: DataFile, block_size: int) -> Index:
-    """From the first copy whose header and table match their hashes."""
+    """Read a data file's index, from the first copy whose header and table match their hashes."""
     return file.attempt_and_release(lambda reader, where: _read_index(reader, record, block_size, where))
 
 

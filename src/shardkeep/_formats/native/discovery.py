@@ -53,7 +53,7 @@ def look(directory: Directory) -> Found:
 
 
 def choose(summaries: Sequence[ManifestSummary]) -> tuple[ManifestSummary | None, list[str]]:
-    """The save to load, if there is any, and warnings about the others."""
+    """Return the save to load, if there is any, and warnings about the others."""
     saves = {summary.save_id: summary for summary in summaries if summary.save_id}
     superseded = {save_id for summary in saves.values() for save_id in summary.supersedes}
     rivals = [summary for summary in saves.values() if summary.save_id not in superseded] or list(saves.values())
@@ -70,7 +70,7 @@ def choose(summaries: Sequence[ManifestSummary]) -> tuple[ManifestSummary | None
 
 
 def find(directories: Sequence[Directory]) -> Found:
-    """The checkpoint that the directories hold together."""
+    """Return the manifest of the checkpoint that the directories hold together."""
     found = [look(directory) for directory in directories]
     chosen, warnings = choose([each.summary for each in found])
     if chosen is None:
@@ -167,7 +167,7 @@ class Presence:
 
 
 def lost_files(manifest: Manifest, location: str, names: Sequence[str], faults: dict[str, str]) -> DamageError:
-    """The error for files of which there is no sound copy. `faults` says what is wrong with those that exist."""
+    """The error for files of which there is no valid copy. `faults` says what is wrong with those that exist."""
     sentences = [faults[name] for name in names if name in faults][:4]
     if missing := [name for name in names if name not in faults]:
         sentences.append(f"{some(missing)} {'is' if len(missing) == 1 else 'are'} missing.{origins(manifest, missing)}")
@@ -177,7 +177,7 @@ def lost_files(manifest: Manifest, location: str, names: Sequence[str], faults: 
 
 
 def origins(manifest: Manifest, names: Sequence[str]) -> str:
-    """Who wrote some files, and where to."""
+    """Return a sentence that says which ranks wrote the files `names`, and to which directories."""
     wanted = set(names)
     writers = {file.rank for file in manifest.data_files if file.name in wanted}
     parts = []

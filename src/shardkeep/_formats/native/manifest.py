@@ -98,7 +98,7 @@ class RankTree(Struct):
 
 
 class _Preamble(Struct):
-    """What says whether the rest can be read. A later version may change the type of anything but the first two."""
+    """The fields that say whether a manifest is readable. Only the first two keep their types in every version."""
 
     format: str
     version: int
@@ -219,7 +219,7 @@ def _count_ranks(ranges: tuple[tuple[int, int], ...], world_size: int) -> int:
 
 
 def _check_tree(tree: Tree, roots: set[str], layouts: list[Layout], values: int) -> int:
-    """Check what can be checked without reading data, and give the bytes of tensors that the tree declares."""
+    """Check what can be checked without reading data, and return the bytes of tensors that the tree declares."""
     branches: set[str] = set()
     stored = 0
     for key, node in tree.items():

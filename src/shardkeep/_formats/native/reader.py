@@ -199,7 +199,7 @@ class NativeSource(Source):
         return chunks
 
     def tiling(self, key: str, number: int) -> Tiling:
-        """A layout's boxes, once they are known to cover their tensor. `key` is named if they do not."""
+        """Return a layout's boxes. If they do not cover their tensor, raise a `DamageError` that names `key`."""
         if number not in self._layouts:
             layout = self.manifest.layouts[number]
             tiling = Tiling(layout.shape, layout.offsets, layout.shapes)

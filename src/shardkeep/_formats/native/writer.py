@@ -56,7 +56,7 @@ def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
     files: list[list[WriteItem]] = []
     room = 0
     for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
-        cost = 6 * len(item.name) + 21 * len(item.box.shape) + 128  # the most that JSON can make of it
+        cost = 6 * len(item.name) + 21 * len(item.box.shape) + 128  # the most bytes of header that it takes
         if cost > room:
             files.append([])
             room = MAX_HEADER_BYTES - 2 * ALIGN

@@ -90,7 +90,7 @@ def dtype_name(obj: Any) -> str:
 
 
 class Converter:
-    """A pickle can name one object many times over, so what it grows to is limited by its own `size`."""
+    """Turns a parsed pickle into data. A pickle can repeat an object, so the result is capped by its `size`."""
 
     def __init__(self, size: int, tensor: Callable[[StorageView], Any]) -> None:
         self._room, self._tensor = (8 << 20) + 64 * size, tensor
@@ -123,7 +123,7 @@ class Converter:
             return DTYPES[name[6:]] if is_dtype else Record("dataclass", "builtins:type", {"name": name})
         if name in _TENSORS:
             stored = self._tensor(_view(name, args))
-            # With the conjugate or negative bit, the bytes are not its values.
+            # With the conjugate or negative bit, the bytes are not the tensor's values.
             bits = next((arg for arg in args[6:] if type(arg) is dict and any(arg.values())), None)
             return Record("dataclass", name, {"stored": stored, "bits": self.convert(bits)}) if bits else stored
         if name in _PARAMETERS:

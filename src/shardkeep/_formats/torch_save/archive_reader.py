@@ -102,7 +102,7 @@ class Archive:
         return data
 
     def load(self, *, inline: bool = False) -> Any:
-        """The saved object. Its tensors are `View`s, or with `inline` are read."""
+        """Return the saved object. Its tensors are `StorageView`s, or with `inline` are read into memory."""
         data = self.pickle()
         return Converter(len(data), self._tensor if inline else self.checked).convert(pickle_parser.parse(data))
 
@@ -115,7 +115,7 @@ class Archive:
         return view
 
     def spend(self, size: int) -> None:
-        """Views can overlap, or repeat an element without end, but must not make a small file a huge one."""
+        """Charge `size` to the archive's budget. Views can overlap or repeat, but must not make a small file huge."""
         self._room -= size
         if self._room < 0:
             raise ValueError(f"its tensors are far larger than the {self.size:,} bytes that hold them")
@@ -131,7 +131,7 @@ class Archive:
         return flat.as_strided(view.shape, view.strides)
 
     def chunk(self, view: StorageView, box: Box) -> Chunk:
-        """A non-empty view as the box of a tensor. Their shapes may differ by axes of length 1."""
+        """Return the chunk that holds a non-empty view as `box`. The two shapes may differ by axes of length 1."""
         axes = [(size, step) for size, step in zip(view.shape, view.strides, strict=True) if size != 1]
         if [size for size, _ in axes] != [size for size in box.shape if size != 1]:
             raise ValueError(f"a shard has the shape {list(view.shape)}, and is listed as {list(box.shape)}")
@@ -142,7 +142,7 @@ class Archive:
         return Chunk(self.file, self._start + self._first(view), view.reach, box, (), 0, BLOCK, strides)
 
     def check(self) -> bool:
-        """Read every record, and give whether all had a CRC-32 to be compared with."""
+        """Read every record and check its CRC-32. Return whether the archive was saved with CRC-32s."""
         for name, (_, size, expected) in self._records.items():
             crc, place = 0, self._place(name)
             self.spend(size)
@@ -155,7 +155,7 @@ class Archive:
 
 
 def _widened(extra: bytes, numbers: list[int]) -> list[int]:
-    """Numbers that 32 bits cannot hold follow in an extra field."""
+    """Replace the numbers that overflowed 32 bits with their values from the Zip64 extra field."""
     at = 0
     while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + field[1]

@@ -1,7 +1,7 @@
 """Read a pickle as data. Nothing is imported or called: each class, function and call becomes an `Obj`.
 
 Python's own unpickler will not do, even with `find_class` overridden. A few bytes make it allocate gigabytes for its
-memo, overflow the stack while hashing, or set attributes on whatever `find_class` gave.
+memo, overflow the stack while hashing, or set attributes on whatever `find_class` returned.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ PERSISTENT = "pickle:persistent_id"
 
 
 class Obj:
-    """A global, if `args` is None, or else what calling it would have given. `name` is "module:name"."""
+    """A pickled global if `args` is None, or else a call of that global, never made. `name` is "module:name"."""
 
     __slots__ = ("args", "is_new", "items", "name", "pairs", "state")
 
@@ -56,7 +56,7 @@ class Obj:
 
 
 def parse(data: bytes) -> Any:
-    """Takes time and memory in proportion to `data`. Raises `ValueError` if it is malformed."""
+    """Parse a pickle, in time and memory proportional to its size. Raises `ValueError` if it is malformed."""
     try:
         return _run(data)
     except (IndexError, KeyError, TypeError, AttributeError, struct.error) as error:

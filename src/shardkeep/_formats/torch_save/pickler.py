@@ -30,7 +30,7 @@ def _is_known_member(record: Record) -> bool:
 
 
 def _plain(record: Record) -> Any:
-    """Some versions of Python pickle an enum's member by its name alone."""
+    """Return a record's fields, or an enum member's value. Some Pythons pickle only the name, which then stands in."""
     if record.kind != "enum":
         return record.data
     return record.data.get("name" if record.data.get("value") is None else "value")
