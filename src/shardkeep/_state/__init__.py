@@ -1,1 +1,1 @@
-"""User objects to leaves, and back."""
+"""Users' objects to boxes and encoded values, and back."""

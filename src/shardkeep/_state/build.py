@@ -20,12 +20,14 @@ from shardkeep._state import values
 from shardkeep._state.containers import make_container
 from shardkeep._state.records import Classes
 
-#: What `per_rank` gives for an entry that this rank does not get.
+#: What `per_rank` returns for an entry that this rank does not get.
 NOTHING: Any = object()
 
 
 class Builder:
-    """`per_rank` builds the entries that differ by rank. By default they come as a list by rank, or as the first rank's
+    """Builds new objects from saved subtrees, and collects the read items that fill their tensors.
+
+    `per_rank` builds the entries that differ by rank. By default they come as a list by rank, or as the first rank's
     if they are module buffers, whose keys go to `differing_buffers`.
     """
 
@@ -39,7 +41,7 @@ class Builder:
         self._tensors: dict[MappedTensor, torch.Tensor] = {}
 
     def build(self, key: str, keep: Callable[[str], bool] | None = None) -> Any:
-        """The saved subtree at `key`. With `keep`, dicts get only the entries that it accepts."""
+        """Build the saved subtree at `key`. With `keep`, dicts get only the entries that `keep` accepts."""
         node = self.saved.tree[key]
         if isinstance(node, Tensor):
             return self._tensor(key, node)

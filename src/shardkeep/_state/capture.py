@@ -60,7 +60,7 @@ class Capture:
         for held in self._optimizers:
             held.scheduled = id(held.obj) in self._scheduled
             optimizers.capture_optimizer(self, held, loading=loading)
-        for value in self._random:  # last, since a `state_dict` may draw: a data loader's starts its iterator
+        for value in self._random:  # last: a `state_dict` may draw random numbers, as a data loader's does
             value.obj = rng.get_state()
             value.encoded = self.inline(value.key, value.obj).encoded
 
@@ -91,7 +91,7 @@ class Capture:
             self._open.remove(id(obj))
 
     def inline(self, key: str, obj: Any) -> HeldValue:
-        """One value, with any small tensors in it."""
+        """Encode `obj` as one value, with any small tensors inside it."""
         return HeldValue(key, obj, Encoder(self.classes, arrays=True).encode(obj, key))
 
     def walk_object(self, key: str, obj: Any, state: Any) -> HeldObject:

@@ -21,7 +21,7 @@ Opened = tuple[BranchType, str, Iterable[tuple[Any, Any]]]
 
 
 def is_always_opened(obj: object) -> bool:
-    """Whether each entry has a key even if all are plain values. A large dict is data, like a list: one value."""
+    """Whether `obj` gets a key per entry even if all are plain values. A large dict is one value, like a list."""
     return isinstance(obj, dict) and not isinstance(obj, Counter) and len(obj) <= _LARGE_DICT
 
 

@@ -10,7 +10,7 @@ from shardkeep._state.results import KEEP, Result
 
 @dataclass
 class Findings:
-    """Keys by their outcome, and the warnings and errors that the load will give."""
+    """Keys by their outcome, and the warnings and errors that the load will report."""
 
     may_miss: Callable[[str], bool]
     loaded: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A captured state as the flat map of entries that this rank offers to a save."""
+"""A captured state as a flat map of entries, from which a save makes this rank's local plan."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ class Ties:
         self._seen: dict[int, list[HeldTensor]] = {}
 
     def earlier(self, held: HeldTensor) -> HeldTensor | None:
-        """The first tensor given that `held` is tied to."""
+        """Return the first tensor seen that `held` is tied to. If there is none, remember `held`."""
         others = self._seen.setdefault(held.pieces[0].data_ptr(), [])
         for other in others:
             if other.cut[:2] == held.cut[:2] and list(map(_view, other.pieces)) == list(map(_view, held.pieces)):
@@ -127,7 +127,7 @@ class Ties:
 
 
 def overlapping(tensors: Iterable[HeldTensor]) -> set[HeldTensor]:
-    """The tensors whose ranges of memory meet another's, as a flat buffer's and those of its views do."""
+    """Return the tensors whose memory overlaps another's, as a flat buffer and its views do."""
     ranges = [(start := piece.data_ptr(), start + _reach(piece), held) for held in tensors for piece in held.pieces]
     ranges.sort(key=lambda each: each[0])
     found: set[HeldTensor] = set()

@@ -37,7 +37,7 @@ class HeldValue:
 
 @dataclass(slots=True, eq=False)
 class HeldUnsaved:
-    """A non-persistent buffer, with a copy of its first bytes (None if it has none to give)."""
+    """A non-persistent buffer, with a copy of its first bytes (None if they cannot be read)."""
 
     key: str
     obj: Any
@@ -46,7 +46,7 @@ class HeldUnsaved:
 
 @dataclass(slots=True, eq=False)
 class HeldBranch:
-    """A container, or an object's state. `children` go by component, and `names` gives those that are not strings."""
+    """A container, or an object's state. `children` are by key component; `names` maps those to the dict's keys."""
 
     key: str
     obj: Any
@@ -54,12 +54,12 @@ class HeldBranch:
     detail: str = ""
     children: dict[str, Held] = field(default_factory=dict)
     names: dict[str, Any] = field(default_factory=dict)
-    closed: bool = False  # it has no room for entries but those that it has
+    closed: bool = False  # a load may not add entries to it
 
 
 @dataclass(slots=True, eq=False)
 class HeldObject:
-    """Something that gives its state and takes it back through methods."""
+    """An object that exports and restores its state through methods, such as `state_dict` and `load_state_dict`."""
 
     key: str
     obj: Any
@@ -86,8 +86,8 @@ class HeldParts:
 class Parameter:
     """A named parameter inside one of an optimizer's tensors, which under FSDP1 holds several.
 
-    `carve` finds its elements in a tensor that is laid out like the optimizer's, where that cannot be told from the
-    tensor itself.
+    `carve` finds the parameter's elements in a state tensor that is laid out like the optimizer's tensor, where the
+    state tensor does not say so itself.
     """
 
     key: str
@@ -97,7 +97,7 @@ class Parameter:
 
 @dataclass(slots=True, eq=False)
 class HeldOptimizer:
-    """Filled in last, since its names come from the modules elsewhere in the state."""
+    """An optimizer. Its fields are filled in last, since parameter names come from modules elsewhere in the state."""
 
     key: str
     obj: Any

@@ -53,7 +53,7 @@ def hash_head(held: HeldUnsaved) -> str:
 
 
 class Match:
-    """Built in two steps, since what counts as an extra entry depends on what the other ranks ask for."""
+    """A target matched with a checkpoint. `add_extras` ends the match, once the other ranks' keys are known."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Match:
         self._raise_problems()
 
     def match(self, held: Held, depth: int) -> Result:
-        """`depth` counts levels below an object's `state_dict`, and is 0 outside any."""
+        """Match one node of the target. `depth` counts levels below an object's `state_dict`, and is 0 outside any."""
         key = held.key
         if isinstance(held, HeldParts):
             return [self.match(part, depth) for part in held.parts]
@@ -150,7 +150,7 @@ class Match:
         return all(_is_plain(node) or (depth > 1 and _is_loose(node)) for node in nodes_of(held))
 
     def _replace(self, held: Held, node: Node) -> Result:
-        # `None` in a sharded tensor's own place asks for the whole of it. Anything else would get it by accident.
+        # Only `None` at a sharded tensor's own key asks for the whole tensor. Anything else would get it by accident.
         if not (isinstance(node, Tensor) and held.obj is None):
             sharded = next(self._sharded_in(held.key), None)
             if sharded is not None:
@@ -263,7 +263,7 @@ class Match:
                 yield leaf
 
     def add_extras(self, asked_by_any: Callable[[str], bool]) -> list[str]:
-        """Deal with the saved entries that no rank asks for, and give the keys that stay unread."""
+        """Deal with the saved entries that no rank asks for, and return the keys that stay unread."""
         skipped: list[str] = []
         unplaced: list[str] = []
         for held, filled, in_object in self._branches:

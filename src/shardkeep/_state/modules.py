@@ -82,7 +82,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
 
 
 def _without_fabric(module: nn.Module) -> nn.Module:
-    """Fabric's wrapper has the model as two children, and its `state_dict` names neither. The first is what runs."""
+    """Remove Fabric's wrapper, which has the model as two children. Its `state_dict` names neither; the first runs."""
     wrapper = next(module.children()) if type(module).__name__ == "OptimizedModule" else module
     return next(wrapper.children()) if type(wrapper).__name__ == "_FabricModule" else module
 
@@ -121,7 +121,7 @@ def _head(buffer: torch.Tensor) -> torch.Tensor | None:
 
 
 def _gather_by_hand(root: nn.Module, flat: list[tuple[torch.Tensor, list[internals.FlatMember]]]) -> dict[str, Any]:
-    """What `state_dict` would give for a model under FSDP1, short of the flattened parameters."""
+    """What `state_dict` would return for a model under FSDP1, without the flattened parameters."""
     flattened = {id(shard) for shard, _ in flat} | {id(member.original) for _, members in flat for member in members}
     state: dict[str, Any] = {}
     for prefix, module in root.named_modules(remove_duplicate=False):

@@ -125,7 +125,7 @@ class OptimizerTarget:
     ) -> torch.Tensor:
         weight = self._saved.tree.get(parameter.key)
         is_scalar = not node.shape and (slot == "step" or bool(parameter.shape))
-        # State that had its parameter's dtype follows it. Any other, such as float32 beside bfloat16, was chosen.
+        # State saved in its parameter's dtype follows that dtype. Any other, as float32 beside bfloat16, is kept.
         follows = not is_scalar and isinstance(weight, Tensor) and weight.dtype == node.dtype
         dtype = DTYPE_NAMES[tensor.dtype] if follows else node.dtype
         per_element = not is_scalar and node.shape == parameter.shape
@@ -153,7 +153,7 @@ class OptimizerTarget:
         return internals.dtensor_like(tensor, make(internals.dtensor_parts(tensor)[0].detach(), dtype=dtype))
 
     def _group_options(self, index: int, groups: Filled) -> dict[str, Any]:
-        """The saved options of the parameters in a group of the target, which must all have had the same."""
+        """Return the saved options for a group of the target. All its parameters must have had the same options."""
         findings, held = self._findings, self._held
         names = [name for tensor, _ in held.groups[index] for name in self._names.get(id(tensor), ())]
         saved = {name: result.value for name in names if isinstance(result := groups.children[name], Supplied)}
@@ -222,7 +222,7 @@ class OptimizerTarget:
             group[name] = new  # groups that take a default share its tensor
 
     def _undo_casts(self, tensors: list[torch.Tensor]) -> None:
-        """torch's `load_state_dict`, which an optimizer's own may call, casts all state to its parameter's dtype."""
+        """Restore the state that torch's `load_state_dict` cast to the parameter's dtype. An override may call that."""
         dtensor = self._capture.lowering.dtensor
         casts, lossy = [], set()
         for tensor in tensors:
@@ -235,7 +235,7 @@ class OptimizerTarget:
                         casts.append((slots, slot, loaded))
                         if not (loaded.is_floating_point() and torch.equal(a.to(b), b)):
                             lossy.add(slot)
-        # A cast that loses nothing in any parameter may be meant: some optimizers give narrow state out as float32.
+        # A cast that loses nothing in any parameter may be meant: some optimizers return narrow state as float32.
         for slots, slot, loaded in casts:
             if slot in lossy:
                 slots[slot] = loaded

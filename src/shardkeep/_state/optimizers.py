@@ -48,7 +48,7 @@ def local_optimizer(optimizer: Any) -> Any:
 
 
 def algorithm_of(optimizer: Any) -> str:
-    """The one of torch's optimizers that this is or extends, if any. AdamW extends Adam, and differs by an option."""
+    """Name the torch optimizer that this is or extends, if any. AdamW counts as Adam: they differ by an option."""
     classes = (cls for cls in reversed(type(optimizer).__mro__) if cls.__module__.startswith("torch.optim"))
     return next((cls.__name__ for cls in classes if cls is not torch.optim.Optimizer), "")
 
@@ -110,14 +110,14 @@ def capture_optimizer(capture: Walker, held: HeldOptimizer, *, loading: bool) ->
 
 
 def _is_scheduled_through_wrapper(capture: Walker, optimizer: Any) -> bool:
-    """A scheduler may hold another wrapper of the optimizer than the state does, and Accelerate wraps it in turn."""
+    """Whether a scheduler in the state drives `optimizer` through a wrapper. Accelerate wraps schedulers too."""
     objects = (held.obj for held in nodes_of(capture.root) if isinstance(held, HeldObject))
     schedulers = (getattr(obj, "scheduler", obj) for obj in objects if not isinstance(obj, torch.nn.Module))
     return any(unwrapped(getattr(scheduler, "optimizer", None)) is optimizer for scheduler in schedulers)
 
 
 def is_stepped(tensor: torch.Tensor, parameter: Parameter) -> bool:
-    """FSDP1 gives no gradient to a parameter that lies wholly on other ranks, so its counters here would go stale."""
+    """Whether this rank steps a parameter. Under FSDP1, one wholly on other ranks has stale counters here."""
     return bool(tensor.numel()) or 0 in parameter.shape
 
 
@@ -137,7 +137,7 @@ def add_extras(capture: Walker, root: HeldBranch, held: HeldOptimizer) -> None:
 
 
 def _is_standard(packed: Any, optimizer: Any) -> bool:
-    """Whether a `state_dict` has torch's usual form. One of another form is stored as it is, as any object's."""
+    """Whether a `state_dict` has torch's usual form. Any other form is stored like a plain object's state."""
     try:
         numbers = [group["params"] for group in packed["param_groups"]]
         sizes = [len(group["params"]) for group in optimizer.param_groups]

@@ -36,7 +36,7 @@ class RankChooser:
         self.builder = Builder(saved, classes, self.build)
 
     def choose(self, key: str, node: RankLocal, *, counts_for_all: bool = False) -> Supplied | None:
-        """Put one rank's subtree in place of a per-rank entry, or else give what to use instead.
+        """Put one rank's subtree in place of a per-rank entry, or else return what to use instead.
 
         `counts_for_all` is for a loader that counts the whole job's batches, as any did in a job of one rank.
         """

@@ -60,9 +60,9 @@ Result = Any
 
 
 class _Handover:
-    """The tensors for one `load_state_dict`, which may reset the object's own before it copies from those it is given.
+    """The tensors passed to one `load_state_dict`, which may reset the object's own tensors before it copies.
 
-    Its own are what the load has filled. So it is given copies while memory allows, and the rest is watched.
+    The load has filled those very tensors. So the method gets copies while memory allows, and the rest are checked.
     """
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class _Handover:
 
 
 def _sample(tensor: torch.Tensor) -> bytes:
-    """Evenly spread elements."""
+    """Return the bytes of some evenly spread elements."""
     tensor, room = torch.atleast_1d(tensor.detach()), _SAMPLES
     for axis in range(tensor.ndim):
         tensor = tensor[(slice(None),) * axis + (slice(None, None, max(1, -(-tensor.shape[axis] // room))),)]
@@ -112,11 +112,11 @@ class Restorer:
 
     def restore(self, root: Held, result: Result) -> None:
         self._node(root, result, True)
-        for held, state in self._random:  # last, since a `load_state_dict` may draw
+        for held, state in self._random:  # last, since a `load_state_dict` may draw random numbers
             _guarded(held.key, held.restore, state)
 
     def _node(self, held: Held, result: Result, in_place: bool) -> Any:
-        """The value that belongs in the node's place.
+        """Restore one node, and return the value that its parent should hold.
 
         Containers are updated in place, since the user may hold them by another name. Inside an object's state they
         are not: its `load_state_dict` may clear its own container before it copies from the one it is given.
@@ -189,7 +189,7 @@ class Restorer:
         return [name for name in ordered if name in items]
 
     def _update(self, old: Any, new: Any) -> Any:
-        """Make `old` equal to `new` if it can be changed, and give whichever now holds the value."""
+        """Make `old` equal to `new` if it can be changed, and return whichever now holds the value."""
         if type(old) is not type(new) or id(old) in self._updated:
             return new
         if isinstance(old, list | bytearray):

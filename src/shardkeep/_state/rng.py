@@ -49,9 +49,9 @@ def _set_cuda_state(state: torch.Tensor) -> None:
 
 
 def derive(saved: bytes, rank: int, world_size: int) -> dict[str, Any]:
-    """A state for a rank that saved none: the same at every such load, and on the host different for each rank.
+    """Derive a state for a rank that saved none. It is repeatable, and the CPU generators differ by rank.
 
-    A CUDA generator keeps the seed that the script gave it, and all move to one new place in their streams. So ranks
+    A CUDA generator keeps the seed that the script gave it, and all move to one new offset in their streams. So ranks
     that were seeded alike go on drawing alike, which DTensor's random operations need of the ranks of a mesh.
     """
     common = xxhash.xxh3_64_intdigest(b"%d/" % world_size + saved)

@@ -31,7 +31,7 @@ def _error(key: str, problem: str) -> StateError:
 
 
 class Lowering:
-    """Lives for one call. Tensors that are cut alike get the same `Cut` object, worked out once."""
+    """Turns tensors into `HeldTensor`s for one save or load. Tensors that are cut alike share one `Cut` object."""
 
     def __init__(self) -> None:
         self.dtensor = internals.dtensor_class()
@@ -76,7 +76,7 @@ class Lowering:
         return self.from_boxes(key, obj, local.dtype, shape, [(Box(offset, tuple(local.shape)), local)])
 
     def flat_range(self, key: str, flat: torch.Tensor, shape: Shape, start: int) -> HeldTensor:
-        """A 1-D tensor that holds the elements of a tensor of `shape` from `start` on, in row-major order."""
+        """Lower a 1-D tensor that holds the elements of a tensor of `shape` from `start` on, in row-major order."""
         flat = plain(key, flat).detach()
         boxes = flat_boxes(whole(shape), start, start + len(flat))
         views = flat.split([box.numel for box in boxes]) if boxes else ()
@@ -84,7 +84,7 @@ class Lowering:
         return self.from_boxes(key, flat, flat.dtype, shape, pieces)
 
     def like(self, key: str, obj: torch.Tensor, model: torch.Tensor) -> HeldTensor:
-        """A DTensor that is cut as `model` is, but has lost the attribute that says how."""
+        """Lower a DTensor that is cut as `model` is, but lacks `model`'s `__create_chunk_list__`."""
         return self._dtensor(key, obj, internals.dtensor_parts(model)[0])
 
     def has_own_offsets(self, tensor: torch.Tensor) -> bool:
@@ -163,7 +163,7 @@ class Lowering:
         if coordinate is None:
             return Cut(shape, (), self._families[id(mesh)]), None, None
         expected, boxes = local_boxes(shape, splits)
-        # A new object, even if an equal one exists: which cuts are equal differs by rank, and the outline must not.
+        # A new object even if an equal one exists: which cuts are equal differs by rank, and the structure must not.
         cut = Cut(*self.cut(key, shape, [box for box, _ in boxes], self._families[id(mesh)]))
         return cut, expected, [box for _, box in boxes] if len(boxes) > 1 else None
 

@@ -52,7 +52,7 @@ def _b64(data: bytes | bytearray) -> str:
 
 
 class Encoder:
-    """With `arrays`, small tensors are encoded too. Without, they raise `NotPlain`."""
+    """Encodes Python values as JSON. With `arrays`, small tensors are encoded too; without, they raise `NotPlain`."""
 
     def __init__(self, classes: Classes, *, arrays: bool = False) -> None:
         self._classes, self._arrays = classes, arrays
@@ -65,7 +65,7 @@ class Encoder:
         return msgspec.json.encode(self._any(value))
 
     def component(self, key: str, name: Any) -> str:
-        """Spell a key of the dict at `key`."""
+        """Return the key component for `name`, a key of the dict at `key`."""
         if type(name) is str or type(name) is int:
             return keys.component(name)
         try:

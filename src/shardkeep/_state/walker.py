@@ -12,7 +12,7 @@ from shardkeep._state.tensors import Lowering
 
 
 class Walker(Protocol):
-    """`Capture` implements this."""
+    """The part of `Capture` that the code for modules and optimizers calls back."""
 
     root: Held
     lowering: Lowering
