@@ -17,7 +17,7 @@ from shardkeep._storage.paths import Path, directory_at
 
 @dataclass(frozen=True)
 class GatherReport:
-    """The whole checkpoint at `path` has `bytes`. Of those, `copied` were not there before."""
+    """What a copy wrote. The checkpoint at `path` has `bytes`, of which `copied` were not there before."""
 
     path: str
     bytes: int
@@ -33,7 +33,7 @@ def gather(sources: Paths, target: Path) -> GatherReport:
 
 
 def gather_from_ranks(source: Path, target: Path) -> GatherReport | None:
-    """Every rank of a job calls this with its node's directory. Rank 0 writes `target`, and gets the report."""
+    """Copy a checkpoint from all nodes. Each rank passes its node's directory; rank 0 writes, and gets the report."""
     from shardkeep._comm.process_groups import open_collective, resolve_group
     from shardkeep._load.opening import open_manifest
 

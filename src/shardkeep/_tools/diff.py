@@ -1,4 +1,4 @@
-"""`diff`."""
+"""`diff`: compare two checkpoints, entry by entry."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffR
 
 
 def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
-    """An empty container is on both sides if the other has entries in it, which are listed as its own."""
+    """Return the keys that only `one` has. An empty container does not count if `other` has entries in it."""
     alone = [name for name in one if name not in other]
     if any(isinstance(one[name].node, Branch) for name in alone):
         filled = {(key, name[1]) for name, leaf in other.items() for key in keys.lineage(keys.parent(leaf.key))}
@@ -110,7 +110,7 @@ def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
 
 
 def _leaves(source: Source, other: Source) -> dict[_Name, _Leaf]:
-    """Hugging Face's bare weights are compared with the other side's "model"."""
+    """Return the entries of `source` by name. Hugging Face's bare weights go under "model" if `other` has that."""
     is_model = source.conventions.bare_weights and source.conventions.drops_ties
     prefix = "model/" if is_model and isinstance(other.tree.get("model"), Branch) else ""
     found: dict[_Name, _Leaf] = {}

@@ -64,7 +64,7 @@ _Found = Iterator[tuple[str, int, int]]
 
 
 class Scan:
-    """Collects the counts of one checkpoint, under each key and the rank whose own it is."""
+    """Collects the counts of one checkpoint, by key and, for per-rank state, by rank."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -87,7 +87,7 @@ class Scan:
             self._inf[entry] += inf
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        """Those that could hold NaN or Inf, each under one of its names."""
+        """Return the tensors that could hold NaN or Inf. Tied tensors come once."""
         nodes = self._source.tree.items()
         return [(k, n) for k, n in nodes if isinstance(n, Tensor) and n.dtype in _BITS and n.same_as is None]
 
@@ -132,7 +132,7 @@ class Scan:
 
 
 def _count_bits(dtype: str, data: bytes | memoryview) -> tuple[int, int]:
-    """The NaNs and the Infs. A complex number is NaN if either part is, and otherwise Inf if either part is."""
+    """Count NaNs and Infs. A complex number is NaN if either part is, and otherwise Inf if either part is."""
     bits = _BITS.get(dtype)
     if bits is None:
         return 0, 0
@@ -157,7 +157,7 @@ def _in_encoded(key: str, encoded: bytes) -> _Found:
 
 
 def _in_value(key: str, value: Any, named: bool = True) -> _Found:
-    """The members of a mapping get keys of their own, unless it lies in a sequence."""
+    """Yield the counts in a value. A mapping's members get keys of their own, unless the mapping is in a sequence."""
     if isinstance(value, list):
         for item in value:
             if isinstance(item, list | dict):

@@ -14,7 +14,7 @@ STALE_AFTER = 24 * 3600.0
 
 
 def collect_garbage(paths: Paths, *, remove: bool, stale_after: float = STALE_AFTER) -> list[Leftover]:
-    """Look in checkpoint directories, and in those directly below. Several paths are one place on several nodes."""
+    """Find leftovers in `paths` and directly below. Several paths are one directory's copies on several nodes."""
     roots = directories_of(paths)
     for root in roots:
         if root.kind() != "folder":

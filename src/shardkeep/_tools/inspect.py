@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`inspect`: describe a checkpoint without reading its data."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class CheckpointInfo:
 
     Attributes:
         format: "shardkeep", "dcp", "megatron", "hf" or "torch". For the last four, `version` is 0, `save_id` is a
-            hash of what lists the entries, `committed_at` is when that was last written, and `parts` is empty.
+            hash of the listing, `committed_at` is when that was last written, and `parts` is empty.
         bytes: The size of its data files and of those saved with `files=`.
         entries: The leaves, by key.
         files: The local path of each file saved with `files=`.
@@ -61,7 +61,7 @@ class CheckpointInfo:
 
 
 def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
-    """Describe a checkpoint from its manifest, without reading its data. `path` may be a list of node directories."""
+    """Describe a checkpoint from its listing, without reading its data. `path` may be a list of node directories."""
     return run_alone("inspect", lambda: describe(open_source(path, storage_options, whole=False)), f"opening {path}")
 
 

@@ -31,7 +31,7 @@ def _taken(location: str) -> ExistsError:
 
 @contextlib.contextmanager
 def staged(target: PosixDirectory) -> Iterator[Directory]:
-    """Gives a hidden sibling of `target`, which takes its name at the end. Clears up after runs that were killed."""
+    """Yield a hidden sibling of `target`, and rename it to `target` at the end. Removes those of killed runs."""
     final = os.path.realpath(target.location)
     parent = PosixDirectory(os.path.dirname(final))
     prefix = f"{TEMPORARY_PREFIX}convert-{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(final)))}-"
@@ -60,7 +60,7 @@ def staged(target: PosixDirectory) -> Iterator[Directory]:
 
 @contextlib.contextmanager
 def _locked(path: str) -> Iterator[bool]:
-    """Says whether the lock was taken. It ends with its process. A filesystem without locks gives it to nobody."""
+    """Try to lock a directory, and yield whether that worked. A lock dies with its process; some mounts have none."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify`: read every byte of a checkpoint, and report any damage."""
 
 from __future__ import annotations
 
@@ -41,15 +41,15 @@ class NonFinite:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """What `verify` found. It is true if the checkpoint is whole and sound, and no NaN or Inf was found.
+    """What `verify` found. It is true if the checkpoint is whole and valid, and no NaN or Inf was found.
 
     Attributes:
         problems: One message for each damaged or missing file.
-        bytes: The size of the files that were read and found sound.
+        bytes: The size of the files that were read and found valid.
         parts: The directories that the checkpoint was saved to, with the files of each that are not here.
-        copies: The redundancy that is left: the fewest sound copies of any data file among the directories given.
+        copies: The redundancy that is left: the fewest valid copies of any data file among the directories given.
         checked: What was checked, in words. Other formats have weaker checksums, or none.
-        non_finite: The entries with NaN or Inf, in the files that are sound. None without `finite=True`.
+        non_finite: The entries with NaN or Inf, in the files that are valid. None without `finite=True`.
     """
 
     problems: list[str]
@@ -140,12 +140,12 @@ class _Verifier:
             self._problems.append(str(error))
 
     def _note_if_first(self, error: DamageError) -> None:
-        """Each entry of a file that is known to be damaged would only say so again."""
+        """Record an error only if it is the first: each entry of a damaged file would repeat the file's error."""
         if not self._problems:
             self._problems.append(str(error))
 
     def _check_tree(self) -> None:
-        """Every entry that the manifest lists must be in the files."""
+        """Check that every entry of the listing is in the files."""
         if self._problems:
             return
         source = self._source
@@ -160,7 +160,7 @@ class _Verifier:
 
 
 def _check_one_checkpoint(summaries: _Summaries) -> None:
-    """The verdict would seem to cover every path, as in `verify run/*`, though only one checkpoint is read."""
+    """Raise if the paths hold different checkpoints, as in `verify run/*`: one is read, but all would seem checked."""
     latest, _ = discovery.choose(list(summaries.values()))
     if latest is None:
         return
@@ -181,5 +181,5 @@ def _check_one_checkpoint(summaries: _Summaries) -> None:
 
 
 def _distinct(directories: list[Directory]) -> int:
-    """Two paths to one directory are one copy."""
+    """Count the directories. Two paths to one directory count once."""
     return len({directory.identity() or directory.location for directory in directories})
