@@ -24,7 +24,7 @@ from shardkeep._errors import CheckpointError
 
 
 class SaveRequest(msgspec.Struct, array_like=True):
-    """What a rank wants, or all together: to save once `passed` steps are behind it, and perhaps to stop."""
+    """A request, one rank's or all ranks' combined, to save after `passed` steps and perhaps to stop."""
 
     passed: int = 0
     save: bool = False
@@ -33,7 +33,7 @@ class SaveRequest(msgspec.Struct, array_like=True):
 
 
 class Agreement:
-    """`channel` is for this alone, or None in a process that acts alone."""
+    """One rank's side of the agreement. `channel` serves nothing else, and is None in a process that acts alone."""
 
     def __init__(
         self, channel: Channel | None, timeout: float, every_seconds: float | None, signalled: Callable[[], bool]
@@ -57,7 +57,7 @@ class Agreement:
         self._saved_at = time.monotonic()
 
     def at_step(self) -> SaveRequest:
-        """What all ranks do at this step."""
+        """Count a step, and return what all ranks do at it."""
         with self._changed:
             if self._channel is None:
                 self._adopt(self._request())
@@ -86,7 +86,7 @@ class Agreement:
         channel = self._channel
         assert channel is not None
         try:
-            self._agree("start of a Checkpointer", SaveRequest())  # which gives the keys below a fresh era
+            self._agree("start of a Checkpointer", SaveRequest())  # which gives the keys below a fresh epoch
             while not self._agree_when_asked(channel):
                 pass
         except (CheckpointError, StoreLost) as error:
@@ -98,7 +98,7 @@ class Agreement:
                 self._changed.notify_all()
 
     def _agree_when_asked(self, channel: Channel) -> bool:
-        """Wait until any rank asks, and agree. Gives whether a rank is closing, which ends all agreement."""
+        """Wait until any rank asks, and agree. Returns whether a rank is closing, which ends all agreement."""
         request_key = channel.key(f"bell/{channel.calls}")
         while not channel.client.run(lambda store: store.check([request_key]), self._timeout):
             request = self._request()

@@ -50,7 +50,7 @@ def folders_in(root: Directory) -> list[int]:
 
 
 class Catalog:
-    """Remembers what it has read, so that each manifest is parsed once."""
+    """Lists the committed steps under a root. Each manifest is parsed once, and then cached."""
 
     def __init__(self, root: Directory) -> None:
         self.root = root
@@ -69,7 +69,7 @@ class Catalog:
         return call.gather(steps, lambda lists: merge(distinct(lists)), (list[Step], list[Step]))
 
     def is_first_here(self, call: Collective) -> bool:
-        """One round: whether no lower rank of this host has the same directory. An object store has one host."""
+        """In one round, find whether no lower rank of this host has the same directory. An object store is one host."""
         root = self.root
         identity = call.run(root.identity, f"examining {root.location}")
         host = "" if root.is_object_store else call.host
@@ -106,7 +106,7 @@ class Catalog:
 
 
 def merge(lists: Sequence[list[Step]]) -> list[Step]:
-    """One record a step, oldest commit first. A sound manifest speaks for a step before a damaged one."""
+    """Merge lists into one record a step, oldest commit first. A valid manifest wins over a damaged one."""
     ranked = sorted((step for each in lists for step in each), key=lambda step: (not step.damage, step.committed_at))
     return sorted({step.step: step for step in ranked}.values(), key=lambda step: (step.committed_at, step.step))
 

@@ -172,7 +172,7 @@ class Checkpointer:
     def after_step(self, step: int, state: Any) -> bool:
         """Call this on every rank after every step, for `preemption` and `save_every_seconds`. It rarely waits.
 
-        Gives True, on all ranks at the same step, when that step is durable and the loop should stop.
+        Returns True, on all ranks at the same step, when that step is durable and the loop should stop.
         """
         self._check_open()
         _checked_step(step)
@@ -197,7 +197,7 @@ class Checkpointer:
         return self._stopped
 
     def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
-        """Load the step that was committed last, or `step`, and give its number.
+        """Load the step that was committed last, or `step`, and return its number.
 
         `options` are `allow_missing`, `extra`, `per_rank`, `cast`, `rename` and `share_reads`, as for `load`.
         Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if no step has
@@ -297,7 +297,7 @@ class Checkpointer:
             raise CheckpointError("This Checkpointer is closed.")
 
     def _finish_pending(self, *, raising: bool) -> bool:
-        """Whether the last save, if any, succeeded."""
+        """Wait for the last save, and return whether it succeeded. True if there was none."""
         wait_for_pending()
         if self._pending is None or not self._pending._error:
             return True

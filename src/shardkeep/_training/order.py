@@ -27,17 +27,17 @@ class Merge:
         exponent = math.frexp(max(rates))[1]
         scaled = np.array([math.ldexp(rate, -exponent) for rate in rates])  # exact, so ties stay ties
         self._width = len(rates)
-        self._live = np.flatnonzero(scaled > 2.0**-100)  # the others' first turn never comes
+        self._live = np.flatnonzero(scaled > 2.0**-100)  # the others' first sample is never due
         self._rates = scaled[self._live]
 
     def stretch(self, start: int, stop: int) -> tuple[Ints, Ints]:
-        """For each position, its dataset and how many samples that dataset gave before."""
+        """For each position, its dataset and how many samples of that dataset came before."""
         first, datasets, numbers = self._around(start, stop)
         part = slice(start - int(first.sum()), stop - int(first.sum()))
         return self._live[datasets[part]], numbers[part]
 
     def counts(self, position: int) -> Ints:
-        """How many of the first `position` samples each dataset gives."""
+        """How many of the first `position` samples come from each dataset."""
         first, datasets, _ = self._around(position, position)
         counts = np.zeros(self._width, np.int64)
         counts[self._live] = first + np.bincount(datasets[: position - int(first.sum())], minlength=len(first))
@@ -56,14 +56,14 @@ class Merge:
     def _due_before(self, position: int) -> Ints:
         time = position / self._rates.sum()
         counts: Ints = np.floor(time * self._rates + 0.5).astype(np.int64)
-        # The estimate may be one off by rounding. The division that orders the stream has the last word.
+        # The estimate may be one off by rounding. The division that orders the stream decides.
         counts -= (counts - 0.5) / self._rates >= time
         counts += (counts + 0.5) / self._rates < time
         return counts
 
 
 def shuffled(numbers: Ints, sizes: Ints, datasets: Ints, seed: int) -> Ints:
-    """The item that is each dataset's sample `numbers`. Every pass over a dataset is another permutation of it.
+    """Map sample `numbers` to indices in their datasets. Every pass over a dataset is another permutation of it.
 
     A Feistel network permutes the next power of 4, and is applied again to whatever lands past the dataset's end.
     """

@@ -10,7 +10,7 @@ from shardkeep._storage.directory import Directory
 from shardkeep._training.catalog import Step
 from shardkeep._training.tier import Tier
 
-#: Loads a step from its folder. The last argument holds the same save, for the blocks that no node has.
+#: Loads a step from its folder. The last argument is another copy of that save, for the blocks that no node has.
 LoadStep = Callable[[int, Directory, Directory | None], object]
 
 
@@ -24,7 +24,7 @@ class Candidates:
         self.latest_commit = self._found[0][0].committed_at if found else 0.0
 
     def load_best(self, load: LoadStep, wanted: int | None, required: bool) -> int | None:
-        """Load the latest step that is whole, or any whole copy of `wanted`, and give its number."""
+        """Load the latest step that is whole, or any whole copy of `wanted`, and return its number."""
         location = self._root.root.location
         chosen = [(step, tier) for step, tier in self._found if wanted is None or step.step == wanted]
         if not chosen and (required or wanted is not None):

@@ -1,4 +1,4 @@
-"""Which steps stay, and how the others go."""
+"""Which steps a Checkpointer keeps, and how it deletes the others."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from shardkeep._training.catalog import Step, folder_of, folders_in
 
 @dataclass(frozen=True)
 class Retention:
-    """A step stays if any rule keeps it. With no rule, all stay. The latest always does."""
+    """The keep rules. A step stays if any rule keeps it. With no rule, all stay. The latest always does."""
 
     last: int | None = None
     every: int | None = None
@@ -32,7 +32,7 @@ class Retention:
             raise CheckpointError(f"best must be 'min' or 'max', not {self.mode!r}.")
 
     def expired(self, steps: Sequence[Step], unusable: Collection[str] = ()) -> list[int]:
-        """`steps` are in commit order. Saves that are known to be damaged take no sound one's place."""
+        """Return the steps to delete, of `steps` in commit order. A damaged save never displaces a valid one."""
         if self.last is None and self.every is None and self.best is None:
             return []
         valid = [step for step in steps if not step.damage and step.save_id not in unusable]
@@ -44,7 +44,7 @@ class Retention:
         return self.every is not None and step.step % self.every == 0
 
     def best_of(self, steps: Sequence[Step]) -> list[Step]:
-        """Of equal metrics, the later is better."""
+        """Return the `best` steps by metric. Of equal metrics, the later step is better."""
         sign = 1 if self.mode == "min" else -1
         scored = (step for step in steps if step.metric is not None)
         return sorted(scored, key=lambda step: (sign * (step.metric or 0.0), -step.committed_at))[: self.best or 0]
@@ -58,15 +58,15 @@ def prune(
     expired: Sequence[int],
     failed: Collection[str],
 ) -> None:
-    """Remove the doomed steps, and what unfinished saves left. Ranks that lead a directory do the work.
+    """Remove the expired steps, and what unfinished saves left. Ranks that lead a directory do the work.
 
-    A step's manifests go on every node before any of its data does, so a crash leaves nothing that only looks whole.
+    A step's manifests are deleted on every node before any data, so a crash leaves nothing that only looks whole.
     """
 
     def remove_manifests() -> None:
         for name in map(folder_of, expired):
             folder = root.child(name)
-            if folder.link_target():  # what it leads to is not ours
+            if folder.link_target():  # the link's target is not ours
                 root.remove(name)
                 continue
             uncommit(folder)

@@ -21,7 +21,7 @@ _END = object()
 
 
 class BlendedSampler(Sampler[int]):
-    """One shuffled stream over the parts of a `ConcatDataset`, dealt to the ranks in turn.
+    """One shuffled stream over the parts of a `ConcatDataset`, dealt to the ranks round-robin.
 
     Give it to a `DataLoader` as `sampler`, put it in the state, and loop over `sampler.track(loader)`.
 
@@ -33,7 +33,7 @@ class BlendedSampler(Sampler[int]):
             weights, and one epoch without.
         seed: Chooses the shuffle. It must be the same on all ranks.
         shuffle: If false, each part is read in its own order.
-        rank: This rank's place among the data-parallel ranks. By default, that in the default process group.
+        rank: This rank's index among the data-parallel ranks. By default, that in the default process group.
         world_size: The number of data-parallel ranks. Give it with `rank`.
     """
 
@@ -63,7 +63,7 @@ class BlendedSampler(Sampler[int]):
         self._move_to([0] * len(self._sizes), 0)
 
     def _move_to(self, origin: list[int], position: int) -> None:
-        """`origin` has each part's count when the present blend began, and `position` counts samples since."""
+        """Set the position. `origin` has each part's count when this blend began; `position` counts samples since."""
         self._origin, self._position = origin, position
         self._untracked = False
         self._reader: object = None
@@ -82,7 +82,7 @@ class BlendedSampler(Sampler[int]):
             self._end = LONGEST
 
     def track(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """Give the loader's batches, and count each one as consumed when it is handed over.
+        """Yield the loader's batches, and count each one as consumed when it is handed over.
 
         It goes on from the present position, also if a load changes that in the middle of the loop.
         """
@@ -107,7 +107,7 @@ class BlendedSampler(Sampler[int]):
             yield batch
 
     def _start(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """A loader draws its workers' seed from torch's generator, which would shift dropout after a resume."""
+        """Start the loader under a forked generator: drawing its workers' seed would shift dropout after a resume."""
         place = repr((self._seed, self._rank, sum(self._origin) + self._position))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(xxhash.xxh3_64_intdigest(place.encode()))
@@ -130,7 +130,7 @@ class BlendedSampler(Sampler[int]):
         return batcher.batch_size if isinstance(batcher, BatchSampler) else 1
 
     def __iter__(self) -> Iterator[int]:
-        """This rank's samples from the present position on. Reading them does not move it."""
+        """This rank's samples from the present position on. Iterating does not move the position."""
         world_size, start = self._world_size, self._position
         stop = start + self._left() * world_size
         block = world_size * max(1, min(1024, 2**18 // world_size))
@@ -172,7 +172,7 @@ class BlendedSampler(Sampler[int]):
         return consumed
 
     def state_dict(self) -> dict[str, Any]:
-        """`consumed` is the number of samples that all ranks together have had from each part."""
+        """Return the position. `consumed` has the samples that all ranks together have had from each part."""
         if self._untracked:
             raise StateError(
                 "This BlendedSampler was read without track(), so it cannot tell which samples were consumed and "

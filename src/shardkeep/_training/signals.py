@@ -52,7 +52,7 @@ class Signals:
 def _shield_data_worker() -> None:
     """After a fork by a data loader, heed these signals only from the parent, which ends its workers with them.
 
-    torchrun signals a rank's whole process group, and Slurm every process. A worker that died of it would make its
+    torchrun signals a rank's whole process group, and Slurm every process. A worker killed that way would make its
     loader raise in the rank before the step is saved. A handler would not do: torch sets its own later.
     """
     if not any(signals._process == os.getppid() for signals in _open) or not hasattr(signal, "sigwaitinfo"):

@@ -1,4 +1,4 @@
-"""What a Checkpointer does around an async save: order it, prune after it, pass it on, and report it."""
+"""What a Checkpointer does around an async save: order its commit, prune, queue its upload, and report it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class SaveMetrics:
 
 @dataclass
 class Series:
-    """What one save of a Checkpointer leaves to the next. `tier` is the one that saves commit to."""
+    """The state that a Checkpointer carries from save to save. `tier` is the one that saves commit to."""
 
     tier: Tier
     on_save: Callable[[SaveMetrics], object] | None
@@ -44,7 +44,7 @@ class Series:
     not_before: float = 0.0  # the latest commit that a restore saw in any tier
 
     def note_restore(self, latest_commit: float) -> None:
-        """A restore may meet damage, which later steps must not inherit through links."""
+        """Record a restore, and forget the files to link to: later steps must not inherit damage that it met."""
         self.not_before = latest_commit
         if self.saved_files:
             self.saved_files.files = []

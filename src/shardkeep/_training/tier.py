@@ -1,4 +1,4 @@
-"""One place in which a Checkpointer keeps steps."""
+"""A tier: one directory in which a Checkpointer keeps steps, with its retention rules."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Tier:
         return self.root.child(folder_of(step))
 
     def sweep_once(self, call: Collective) -> None:
-        """Clear what crashes left before the first save writes: on a full disk, it could otherwise never commit."""
+        """Remove what crashes left before the first save writes, or on a full disk that save could never commit."""
         if not self._swept:
             steps = self.catalog.everywhere(call)
             prune(call, self.root, self.catalog.is_first_here(call), steps, (), self.failed)
@@ -36,5 +36,5 @@ class Tier:
         return self.retention.expired(steps, self.unusable)
 
     def prune(self, call: Collective, leads: bool, steps: Sequence[Step], pinned: Collection[int] = ()) -> None:
-        """After a commit. All ranks give the same `steps` and `pinned`."""
+        """Delete the expired steps that are not `pinned`. All ranks pass the same `steps` and `pinned`."""
         prune(call, self.root, leads, steps, [step for step in self.expired(steps) if step not in pinned], self.failed)

@@ -25,7 +25,7 @@ from shardkeep._training.tier import Tier
 
 
 class _Standing(NamedTuple):
-    """Of one rank's uploads, or of all together."""
+    """The status of one rank's uploads, or of all ranks' together."""
 
     busy: bool
     calls: int
@@ -51,7 +51,7 @@ class Uploads:
         self._missed: dict[Step, CheckpointError] = {}
 
     def committed(self, call: Collective, steps: Sequence[Step]) -> set[int]:
-        """One round of the save that committed the last of the local `steps`. Gives those that must not be pruned."""
+        """Queue the uploads due once the last of `steps` has committed, in one round. Return the steps not to prune."""
         *earlier, new = steps
         self._not_due = new
         with self._changed:
@@ -91,7 +91,7 @@ class Uploads:
             self._busy = True
 
     def pinned(self) -> set[int]:
-        """The steps that this rank may still upload. What the ranks choose is always what one of them offered."""
+        """Return the steps that this rank may still upload. The ranks always choose a step that one has proposed."""
         with self._changed:
             due = [*self._queue[-1:], *filter(self._is_kept, self._queue), *filter(None, [self._offered])]
             return {each.step for each in due}
@@ -104,14 +104,14 @@ class Uploads:
             self._changed.wait_for(lambda: not self._busy)
 
     def wait_for_step(self, step: int) -> None:
-        """An upload has a deadline of its own, so waiting for it counts as progress."""
+        """Wait until `step` is not pinned. An upload has its own timeout, so this wait counts as progress."""
         with self._changed:
             while self._busy and step in self.pinned():
                 self._changed.wait(0.05)
                 progress.tick()
 
     def close(self, abort: bool, upload_last: bool) -> None:
-        """Raises if the root lacks the last step that was due, or one of this job's that it would keep."""
+        """Finish or abort the uploads. Raises if the root lacks the last step due, or a step of this job to keep."""
         if abort:
             with self._changed:
                 self._aborted = True
@@ -145,7 +145,7 @@ class Uploads:
             error = as_checkpoint_error(cause)
             self._root.failed.add(saving.save_id)
         with self._changed:
-            # If the ranks did not even meet, each further try would only wait out another timeout.
+            # If even the first round failed, each further try would only wait out another timeout.
             tried = [due] if due else [*filter(self._is_kept, self._queue[:-1]), self._queue[-1]]
             self._queue = [each for each in self._queue if each.committed_at > tried[-1].committed_at]
             for step in tried:
