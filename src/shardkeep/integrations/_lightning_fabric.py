@@ -97,7 +97,7 @@ class FabricCheckpoints(WithOptions, Strategy):
         return None if isinstance(obj, DataLoader) else _data_of(obj, state)
 
     def _load_policies(self, found: Found, asked: Mapping[str, Any]) -> dict[str, Policy]:
-        """At another world size, per-rank state that was not asked for is left out of the remainder."""
+        """Return the per-rank policies. At another world size, per-rank state that was not asked for is left out."""
         defaults: dict[str, Policy] = {}
         for key, node in found.tree.items() if asked and self._per_rank == "error" else ():
             if isinstance(node, RankLocal) and route_of(key)[0] not in asked:
@@ -105,7 +105,7 @@ class FabricCheckpoints(WithOptions, Strategy):
         return self._policies(found, defaults)
 
     def _load_raw(self, found: Found, obj: nn.Module | Optimizer, strict: bool, weights_only: bool | None) -> None:
-        """The checkpoint is the object's `state_dict()` and nothing else."""
+        """Load a checkpoint that is one object's `state_dict()` and nothing else."""
         state = {"": obj}
         present = {"": self._sharded_in(obj, state)}
         reading = Reading(found, lambda route: _like(state, present, ("", *route)), lambda _: True, self._is_replicated)
@@ -131,7 +131,7 @@ def _is_live(obj: object) -> bool:
 
 
 def _names_for(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[int, str]:
-    """A name starts with its module's key only if the optimizer serves several modules."""
+    """Name an optimizer's parameters. A name starts with its module's key only if there are several modules."""
     own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     modules = {
         key: obj for key, obj in state.items() if isinstance(obj, nn.Module) and own & set(map(id, obj.parameters()))
@@ -160,7 +160,7 @@ def _is_model_or_optimizer(found: Found, name: Any) -> bool:
 
 
 def _restore(obj: Any, data: Any, state: Mapping[str, Any], strict: bool) -> bool:
-    """False if `obj` is a value, which `data` replaces."""
+    """Load `data` into `obj`. Return False if `obj` is a plain value, which the caller must replace."""
     if data is obj:  # it was loaded in place
         return True
     if isinstance(obj, nn.Module):

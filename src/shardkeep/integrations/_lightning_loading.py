@@ -32,7 +32,7 @@ _DICTS = ("dict", "ordered_dict", "defaultdict", "module", "object")
 
 
 class Reading:
-    """`like` gives the tensor, if any, whose sharding a saved tensor should take. `wanted` says what to read at all."""
+    """One load. `like` returns the tensor, if any, to shard a saved tensor as. `wanted` selects the entries to read."""
 
     def __init__(
         self, found: Found, like: Callable[[Route], object], wanted: Callable[[Route], bool], is_replicated: bool
@@ -43,7 +43,7 @@ class Reading:
         self._leaves_out = False
 
     def run(self, paths: Paths, per_rank: Any, weights_only: bool | None, live: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Entries of `live` are loaded in place. One that `per_rank` says to keep is left out of the result."""
+        """Return the checkpoint, less what `per_rank` says to keep. Entries of `live` are loaded in place."""
         found = self._found
         if found.kind == "file":
             return _read_file(found.path, weights_only, mapped=not self._is_replicated)
@@ -73,7 +73,7 @@ class Reading:
         return entries
 
     def _target(self, key: str, route: Route) -> Any:
-        """`None` takes whatever was saved, unless that is sharded. So the way to each tensor is spelled out."""
+        """Build the target for `key`. `None` takes anything but a sharded tensor, so every tensor is spelled out."""
         node = self._found.tree[key]
         if isinstance(node, Tensor) and not node.numpy and node.dtype in DTYPES:
             like = self._like(route) if node.shape else None  # a scalar may be a count of steps
@@ -111,7 +111,7 @@ def dig(tree: Any, route: Route) -> Any:
 
 
 def _read_file(path: str, weights_only: bool | None, *, mapped: bool) -> dict[Any, Any]:
-    """A file of Lightning's own, read as Lightning reads it. If it is mapped, each rank reads only what it uses."""
+    """Read a Lightning file as Lightning does. With `mapped`, each rank reads only the bytes that it uses."""
     if mapped and os.path.isfile(path) and zipfile.is_zipfile(path):
         checkpoint: dict[Any, Any] = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
         return checkpoint

@@ -20,7 +20,7 @@ def require_lightning() -> None:
 
 
 class WithOptions:
-    """Comes before a strategy of Lightning's among a class's bases, and passes it all other arguments."""
+    """A mixin that takes shardkeep's options, and passes all others to the Lightning strategy after it in the bases."""
 
     _is_replicated: bool  # whether every rank has the whole model
 
@@ -52,7 +52,7 @@ class WithOptions:
         return Paths(self.global_rank, leads_node, self._checkpoint_timeout, storage_options, self._save_options)
 
     def _policies(self, found: Found, defaults: Mapping[str, Policy]) -> dict[str, Policy]:
-        """`per_rank` as a dict. Its own patterns come before `defaults`, and one policy for everything after them."""
+        """Return `per_rank` as a dict. The user's patterns come before `defaults`; a single policy comes after them."""
         # For buffers and generators, "error" means rank 0's or a new stream, with a warning.
         lenient: dict[str, Policy] = {
             glob.escape(key): "error"

@@ -1,7 +1,7 @@
 """What the ranks of a Lightning job do to a checkpoint's path: agree on it, look in it, replace it and remove it.
 
 Lightning takes a path that exists for a checkpoint, so a new one is written beside its path and then renamed. Ranks
-meet over the Store, never on the training group: after an exception, that group may be in the middle of a step.
+talk over the Store, never on the training group: after an exception, that group may be in the middle of a step.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ LIGHTNING_EXTRAS = "meta.pt"
 
 
 class Found(msgspec.Struct):
-    """A checkpoint: one of Lightning's own two kinds, or any other. Lightning reads a file, so that has no `tree`."""
+    """A checkpoint that was found: Lightning's "file" or "distributed", or any other. A file has no `tree`."""
 
     path: str
     kind: Literal["file", "distributed", "other"]
@@ -47,7 +47,7 @@ class Found(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Paths:
-    """Every rank calls each method but `remove`. Rank 0's path counts: a name may hold a rank's own metric."""
+    """Operations on a path, all collective but `remove`. Rank 0's path counts: a name may hold a rank's own metric."""
 
     rank: int
     leads_node: bool
@@ -57,7 +57,7 @@ class Paths:
     collective: bool = True
 
     def meet(self, purpose: str, work: Callable[[], bytes] = bytes) -> bytes:
-        """The first result of `work`, in rank order, that is not empty. An error on one rank is raised on all."""
+        """Run `work` on all ranks, and return the first non-empty result. An error on one rank is raised on all."""
         with open_collective(purpose, "", self.timeout, resolve_group(None, self.collective)) as call:
             check_timeout(self.timeout)
             result = call.run(work, f"working on the path of a {purpose}")
@@ -102,11 +102,11 @@ class Paths:
         return Found(path, "distributed" if has_extras else "other", source.tree)
 
     def remove(self, given: Path) -> None:
-        """Remove this node's part. A failure is only logged: the run's newer checkpoints are sound."""
+        """Remove this node's part. A failure is only logged: the run's newer checkpoints are valid."""
         path = _text(given)
         try:
             directory = directory_at(path, self.storage_options, self.timeout)
-            if directory.link_target():  # what it leads to is pruned under its own name
+            if directory.link_target():  # the link's target is pruned under its own name
                 os.unlink(path)
             elif not _remove_checkpoint(directory) and self.rank == 0 and directory.kind() != "absent":
                 log.warning("%s is not a shardkeep checkpoint, so it is not pruned. Remove it yourself.", path)
@@ -132,13 +132,13 @@ def _text(path: Path) -> str:
 
 
 def _partial(path: str) -> str:
-    """Under SLURM, Lightning takes any name with "ckpt_" in it for a checkpoint, whatever its suffix."""
+    """Return the path to write first. Under SLURM, Lightning takes any name with "ckpt_" in it for a checkpoint."""
     folder, name = os.path.split(path)
     return os.path.join(folder, name.replace("ckpt_", "ckpt-") + ".partial")
 
 
 def _follow(path: str) -> str:
-    """`save_last="link"` makes its link on rank 0's node only, so the others need its target's name."""
+    """Return a link's target. `save_last="link"` makes the link on rank 0's node only, and the others need the name."""
     return os.path.join(os.path.dirname(path), os.readlink(path)) if os.path.islink(path) else path
 
 
@@ -147,12 +147,12 @@ def _is_lightnings(path: str) -> bool:
 
 
 def _is_replaced_in_place(path: str) -> bool:
-    """A link is replaced, as Lightning does it. Saving through it would overwrite the checkpoint that it leads to."""
+    """Whether a save overwrites `path` directly. A link is replaced, as Lightning does, to spare the link's target."""
     return "://" in path or (os.path.isdir(path) and not os.path.islink(path) and not _is_lightnings(path))
 
 
 def _move(written: str, path: str) -> bytes:
-    """One rank of each node calls this. Where they share a filesystem, the first rename decides who goes on."""
+    """Rename `written` to `path`, on one rank of each node. On a shared filesystem, the first to rename goes on."""
     new, old = (f"{path}.{uuid.uuid4().hex[:8]}.{age}" for age in ("new", "old"))
     is_taken = os.path.lexists(path)
     try:
@@ -173,7 +173,7 @@ def _move(written: str, path: str) -> bytes:
 
 
 def _remove_checkpoint(directory: Directory) -> bool:
-    """Manifests go first, so that what a crash leaves never looks whole. Other files stay. False if there is none."""
+    """Remove a checkpoint's own files; False if there is none. Manifests go first, so a remnant never looks whole."""
     if was_there := uncommit(directory):
         clear_unfinished(directory, "", ())
     return was_there

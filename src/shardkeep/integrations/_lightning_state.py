@@ -1,4 +1,4 @@
-"""Between Lightning's checkpoints, which are plain dicts that hooks may edit, and states that shardkeep reshards."""
+"""Convert between Lightning's checkpoints, plain dicts that hooks may edit, and states that shardkeep reshards."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def named_state(optimizer: Any, names: Names) -> dict[str, Any]:
 
 
 def load_optimizer(optimizer: Any, saved: dict[str, Any], names: Names) -> None:
-    """From a state by name or by position, with sharded tensors or whole ones."""
+    """Load optimizer state that is keyed by name or by position, with sharded tensors or whole ones."""
     optimizer = unwrapped(optimizer)
     if not _has_groups(saved, optimizer):
         optimizer.load_state_dict(saved)  # a form of its own, or other groups, which it refuses

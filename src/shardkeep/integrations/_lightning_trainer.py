@@ -30,7 +30,7 @@ _HYPER_PARAMETER_CLASSES = ("hparams_type", "datamodule_hparams_type")
 _SAME_ON_ALL_RANKS = (
     "epoch", "global_step", "pytorch-lightning_version", "lr_schedulers", "hparams_name", "datamodule_hparams_name",
 )  # fmt: skip
-_WAIT_AFTER_EXCEPTION = 30.0  # seconds for the other ranks to have one too
+_WAIT_AFTER_EXCEPTION = 30.0  # seconds for the other ranks to raise too
 
 
 class TrainerCheckpoints(WithOptions, Strategy):
@@ -63,7 +63,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         self._may_have_removed = True
 
     def _paths_after_exception(self, paths: Paths) -> Paths:
-        """The other ranks may be waiting for this one in a training step, and never come."""
+        """Choose between saving together and alone. The other ranks may be stuck in a training step, and never come."""
         if not self._is_alone:
             try:
                 dataclasses.replace(paths, timeout=min(paths.timeout, _WAIT_AFTER_EXCEPTION)).meet("save")
@@ -111,7 +111,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         return state
 
     def _storable(self, key: str, hyper_parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """A resumed run never reads these, so one that is code does not cost it the checkpoint."""
+        """Drop hyperparameters that are not plain data. A resume never reads them, so they must not fail the save."""
         kept = {}
         for name, value in _plain(hyper_parameters).items():
             try:
@@ -129,7 +129,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         return kept
 
     def remove_checkpoint(self, filepath: Path) -> None:
-        """Only rank 0's choice counts. With a metric that differs by rank, others make other calls, or none."""
+        """Remove a checkpoint on rank 0 only. With a metric that differs by rank, others make other calls, or none."""
         if self.is_global_zero:
             self._paths().remove(filepath)
             self._removed += (str(filepath),)
@@ -157,7 +157,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         reads_all = not sharded or module.strict_loading or is_overridden("on_load_checkpoint", module)
 
         def like(route: Route) -> object:
-            """Optimizer state and averaged weights are kept under their parameters' names."""
+            """Find the sharded parameter that a route names. Optimizer state and averaged weights use those names."""
             names = (plain_name(name) for name in route if isinstance(name, str))
             return next((sharded[name] for name in names if name in sharded), None)
 
@@ -182,7 +182,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         return checkpoint
 
     def _resume_policies(self, found: Found, is_fitting: bool) -> dict[str, Policy]:
-        """Lightning's own progress, scores and clock are rank 0's, as in its files. A scheduler may hold a score."""
+        """Return the per-rank policies. Progress, scores (schedulers' too) and timers are rank 0's, as in Lightning."""
         loaders, kinds = "/".join(_LOADERS), (ModelCheckpoint, EarlyStopping, Timer)
         callbacks = self._module.trainer.callbacks  # type: ignore[attr-defined]
         names = [cls.__qualname__ for cls in (*kinds, *map(type, callbacks)) if issubclass(cls, kinds)]
@@ -206,7 +206,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
 
 
 def _is_lightnings_optimizer(kind: str, route: Route) -> bool:
-    """Lightning's distributed checkpoints have `optimizer_0`, `optimizer_1` and so on in place of a list."""
+    """Whether `route` is an `optimizer_N`, which Lightning's distributed checkpoints have in place of a list."""
     return kind == "distributed" and len(route) == 1 and str(route[0]).removeprefix("optimizer_").isdecimal()
 
 

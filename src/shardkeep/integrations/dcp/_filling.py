@@ -22,7 +22,7 @@ _HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor"
 
 
 class _Registered(Classes):
-    """DCP blanks a target's objects before we see them, and its users expect their class and no `Record`."""
+    """Builds registered classes only. DCP blanks a target's objects first, and its users expect no `Record`."""
 
     def build(self, record: Record) -> Any:
         built = super().build(record)
@@ -35,7 +35,7 @@ class _Registered(Classes):
 
 
 class Filling:
-    """Make it and call `resolve` on the calling thread. Only `run` touches the target.
+    """Fills one rank's target. Create it and call `resolve` on the calling thread. Only `run` touches the target.
 
     With the default hooks, all tensors are read at once and in place. A planner's own hooks may hand out one buffer
     again and again, so they get one item at a time, as from DCP's reader.

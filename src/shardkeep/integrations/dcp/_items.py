@@ -16,7 +16,7 @@ from shardkeep._support import MAGIC, HeldObject, HeldOptimizer, HeldPerRank, Lo
 
 Steps = tuple[str | int, ...]
 
-_ELSEWHERE = Parts([])  # holds a place, and adds no entry
+_ELSEWHERE = Parts([])  # a placeholder, which adds no entry
 
 
 class _Container(dict[str | int, Any]):
@@ -51,7 +51,7 @@ def local_plan_of(plan: SavePlan, planner: SavePlanner) -> tuple[LocalPlan, list
 
 
 def _value(name: str, data: object) -> tuple[Any, int]:
-    """Undo the planner's `torch.save`. This process made that pickle a moment ago, and it goes no further."""
+    """Undo the planner's `torch.save`. That is safe: this process just made the pickle, and never stores it."""
     raw = data.getvalue() if isinstance(data, io.BytesIO) else b""
     if not raw.startswith(MAGIC):
         raise StateError(
@@ -123,7 +123,7 @@ def _nest(entries: dict[str, Any], paths: dict[str, Steps]) -> dict[Any, Any]:
                 positions.setdefault(path[:depth], set()).add(step)
 
     def finish(at: Steps, value: Any) -> Any:
-        """Each container gets a spare `_ELSEWHERE`, or one with only values on this rank would be stored as one."""
+        """Build the containers. A spare `_ELSEWHERE` keeps one with only values here from being stored as one value."""
         if not isinstance(value, _Container):
             return value
         members = {step: finish((*at, step), member) for step, member in value.items()}

@@ -61,7 +61,7 @@ class View(Builder):
         self.borrowed: list[str] = []
 
     def settle(self, key: str) -> str:
-        """Put one rank's own state in the place of a per-rank entry at or above `key`."""
+        """Put one rank's own state in place of a per-rank entry at or above `key`, and return `key`."""
         for above in keys.lineage(key):
             node = self.saved.tree.get(above)
             if isinstance(node, RankLocal):
@@ -84,12 +84,12 @@ class View(Builder):
 
 
 class _Listing(dict[str, Any]):
-    """Lists each entry once, and answers to its other names too, since the target is not known yet."""
+    """DCP's metadata by name. It lists each entry once, but accepts aliases too, since the target is not known yet."""
 
     def __init__(self) -> None:
         super().__init__()
         self.aliases: dict[str, Any] = {}
-        #: Why nothing can be had at or under a name, or nothing under it. It matters only if it is asked for.
+        #: Errors raised on a request: `refused` for a name or anything under it, `unopened` only for what is under it.
         self.refused: dict[str, CheckpointError] = {}
         self.unopened: dict[str, CheckpointError] = {}
 
@@ -113,7 +113,7 @@ class _Listing(dict[str, Any]):
 
 
 class Names:
-    """DCP walks dicts, and lists that hold a dict or a tensor. All else is one value to it."""
+    """A checkpoint's entries by flat name. DCP walks dicts, and lists with a dict or tensor; all else is one value."""
 
     def __init__(self, view: View, source: Source) -> None:
         self._view, self._saved = view, view.saved
@@ -136,7 +136,7 @@ class Names:
         name, listing = _flat(path), self._listing
         described: object = BytesStorageMetadata()
         if node is not None:
-            # As one chunk: the engine finds the stored ones, so DCP need not intersect them.
+            # As one chunk: shardkeep finds the stored ones, so DCP need not intersect them.
             size = torch.Size(node.shape)
             chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             described = TensorStorageMetadata(TensorProperties(DTYPES[node.dtype]), size, [chunk])
@@ -200,7 +200,7 @@ class Names:
                 self._add_value(Entry(entry.key, (*entry.within, name)), member, (*path, step), listed)
 
     def _add_optimizer(self, key: str, path: Steps, listed: bool) -> None:
-        """As `get_state_dict` gives it. Its flattened form, and the optimizer's own `state_dict`, are aliases."""
+        """List an optimizer as `get_state_dict` does. The flattened form and torch's own form are aliases."""
         state, groups = keys.join(key, STATE), keys.join(key, GROUPS)
         for child in list(self._saved.children(key)):
             if child not in (state, groups):

@@ -1,4 +1,4 @@
-"""From one of DCP's saves or loads to a call of the same ranks.
+"""Make a `Collective` of the ranks that take part in one of DCP's saves or loads.
 
 DCP does not tell its storage which process group it uses, so the ranks find each other through the plans that it
 gathers and scatters. Those pass through the planner, which may swap them for cached ones. So a message is not read from
@@ -38,7 +38,7 @@ class _Rendezvous(threading.local):
     """What this thread knows of the save or load that it is in."""
 
     def __init__(self) -> None:
-        self.channels: dict[str, Channel] = {}  # idle ones, which no other thread may offer meanwhile
+        self.channels: dict[str, Channel] = {}  # idle ones, which no other thread may propose meanwhile
         self.offers: dict[int, dict[str, int]] = {}  # on the coordinator: each rank's channels, with their sizes
         self.name = ""
         self.ranks: list[int] | None = None
@@ -71,7 +71,7 @@ def job() -> dist.ProcessGroup | None:
 
 
 def introduce(plan: Plan) -> Plan:
-    """On every rank, before the plans are gathered."""
+    """Attach this rank's idle channels to its plan. Every rank calls this before the plans are gathered."""
     _rendezvous.channels, _rendezvous.offers, _rendezvous.ranks = {}, {}, None
     if (world := job()) is None:
         return plan
@@ -82,7 +82,7 @@ def introduce(plan: Plan) -> Plan:
 
 
 def convene(plans: list[Plan]) -> list[Plan]:
-    """On the coordinator, before the plans are scattered."""
+    """Choose a channel, and attach it to each plan. The coordinator calls this before the plans are scattered."""
     if len(plans) == 1:
         _take_answer("", [])
         return [dataclasses.replace(plans[0], storage_data=None)]
@@ -97,7 +97,7 @@ def convene(plans: list[Plan]) -> list[Plan]:
 
 @contextlib.contextmanager
 def new_call(operation: str, timeout: float) -> Iterator[Collective]:
-    """On every rank, once it has its plan. The call is not entered yet."""
+    """Yield a collective, not yet entered, on the chosen channel. Every rank calls this once it has its plan."""
     world, name, ranks, channels = job(), _rendezvous.name, _rendezvous.ranks, _rendezvous.channels
     _rendezvous.channels, _rendezvous.offers, _rendezvous.ranks = {}, {}, None
     if world is None:
@@ -118,7 +118,7 @@ def _keep(world: dist.ProcessGroup, channels: dict[str, Channel]) -> None:
 
 
 def _new_channel(world: dist.ProcessGroup, name: str, ranks: list[int]) -> Channel:
-    """Some of the job's ranks, on the job's Store."""
+    """Open a channel for some of the job's ranks, on the job's Store."""
     whole = open_channel(world, name)
     channel = Channel(whole.store, ranks.index(world.rank()), len(ranks), name=name, global_ranks=ranks)
     channel.store_address = whole.store_address

@@ -94,7 +94,7 @@ class ShardkeepWriter(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """The checkpoint is committed already. Only the coordinator comes here, and it may not see every directory."""
+        """Do nothing: `write_data` has committed. Only the coordinator calls this, and may not see every directory."""
 
 
 def is_place(path: str | os.PathLike[str]) -> bool:
