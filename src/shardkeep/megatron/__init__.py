@@ -1,4 +1,4 @@
-"""Megatron Core's checkpoint API, on shardkeep's engine."""
+"""Megatron Core's checkpoint API, served by shardkeep."""
 
 from shardkeep.megatron import dist_checkpointing
 from shardkeep.megatron._install import install

@@ -11,7 +11,7 @@ _OBJECT = re.compile(r"(.*)/shard_[-\d.]*_[\d.]*", re.DOTALL)
 
 
 class Catalog:
-    """`common` maps the name in the tree to that in the state dict, and `objects` maps unique keys to keys."""
+    """A checkpoint's entries. `common` maps stored names to the state dict's; `objects` maps unique keys to keys."""
 
     def __init__(self, source: Source) -> None:
         note: dict[str, Any] = source.notes.get(NOTE, {})

@@ -1,4 +1,4 @@
-"""From a sharded state dict to one flat state for the engine: the ranks check their shards and choose the writers."""
+"""Turn a sharded state dict into one flat state to save: the ranks check their shards and choose the writers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Choice(NamedTuple):
     basis: bytes = b""
     validated: bool = False
     name: bytes = b""  # of the agreement
-    own: Sequence[int] = ()  # the shards that this rank offers
+    own: Sequence[int] = ()  # the indices of the shards that go in this rank's local plan
     aside: Sequence[str] = ()  # the names in the common state that a tensor has as its key
 
 
@@ -59,7 +59,7 @@ class _Structure(NamedTuple):
 def sharded_save(
     sharded_state_dict: Any, path: Path, strategy: Any, validate: bool, preprocess: Callable[[Any], Any] | None
 ) -> Saving:
-    """Every rank calls this."""
+    """Check the shards, and return a save that has not started yet. Every rank calls this."""
     with side_collective("Megatron save") as call:
         saving = choose(call, sharded_state_dict, path, _team(strategy), validate, preprocess)
     if isinstance(saving, NoDirectory):
@@ -75,7 +75,7 @@ def choose(
     validate: bool,
     preprocess: Callable[[Any], Any] | None,
 ) -> Saving | NoDirectory:
-    """The shards travel to rank 0 only when some rank's have changed since the last save."""
+    """Choose each shard's writers. Claims go to rank 0 only if some rank's have changed since the last save."""
     if not isinstance(state_dict, dict):
         raise StateError(f"A sharded state dict is a dict, not a {type(state_dict).__name__}.")
     apply_factories(state_dict)
@@ -110,7 +110,7 @@ def choose(
 
 
 def _add_common(state: dict[Any, Any], common: dict[Any, Any], aside: Sequence[str]) -> dict[str, Any]:
-    """Copied now, as Megatron writes it now. Gives the manifest's note."""
+    """Copy the common state into `state` now, which is when Megatron writes it. Return the manifest's note."""
     stored = {name + ASIDE if name in aside else name: value for name, value in common.items()}
     state |= copy.deepcopy(stored)
     note: dict[str, Any] = {"names": [keys.component(name) for name in stored if isinstance(name, str)]}
@@ -128,7 +128,7 @@ def _team(strategy: Any) -> int | None:
 
 
 def _encoded(value: Any) -> bytes:
-    """Empty for what is not plain data. If rank 0 has such a thing, the engine walks it or says what is wrong."""
+    """Encode a value, or return b"" if it is not plain data. The save walks or refuses such a value of rank 0's."""
     with contextlib.suppress(CheckpointError):
         return encode_value(value)
     return b""

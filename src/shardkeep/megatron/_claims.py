@@ -32,7 +32,7 @@ _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel | None] = weakre
 
 
 def side_collective(operation: str, group: dist.ProcessGroup | None = None, collective: bool = True) -> Collective:
-    """A call on a channel of its own, so that it need not wait for an async save."""
+    """Return a collective on a channel of its own, so that it need not wait for an async save."""
     group = resolve_group(group, collective)
     if group is not None and group not in _channels:
         _channels[group] = side_channel(group)
@@ -90,7 +90,7 @@ def claim_of(shard: Any) -> Claim:
 
 
 def check_access(claims: Sequence[Sequence[Claim]]) -> None:
-    """The main replicas must hold each element of each regular grid once."""
+    """Check that the main replicas hold each element of each regular grid once."""
     mains: dict[tuple[str, bool], list[ShardRegion]] = {}
     shapes: dict[tuple[str, bool], Shape] = {}
     irregular = set()

@@ -71,14 +71,14 @@ def install() -> None:
 
 
 class _Changes:
-    """Collected first, so that all are made or none is."""
+    """The patches to Megatron. They are collected first, so that all are made or none is."""
 
     def __init__(self) -> None:
         self._functions: dict[int, Function] = {}
         self._attributes: list[tuple[object, str, object]] = []
 
     def replace(self, original: Function, function: Function) -> None:
-        """In every module that has it, under any name."""
+        """Replace a function in every module that has it, under any name."""
         self._functions[id(original)] = function
 
     def wrap(self, original: Function, wrapper: Function) -> None:
@@ -86,7 +86,7 @@ class _Changes:
         self.replace(original, functools.wraps(original)(lambda *args, **given: wrapper(original, *args, **given)))
 
     def set(self, owner: object, name: str, value: object) -> None:
-        getattr(owner, name)  # or it has been renamed, and ours would never be used
+        getattr(owner, name)  # raises if Megatron has renamed it, since ours would then never be used
         self._attributes.append((owner, name, value))
 
     def apply(self) -> None:
@@ -100,7 +100,7 @@ class _Changes:
 
 
 def _optional(name: str) -> ModuleType | None:
-    """What cannot be imported here cannot save anything either."""
+    """Import a module, or return None: a module that cannot be imported cannot save anything either."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -119,7 +119,7 @@ def _route_functions(changes: _Changes, router: _Router, real: Any) -> None:
 
 
 def _route_queues(changes: _Changes, router: _Router) -> None:
-    """The methods are replaced, and not the class, since the training loop may make its queue when it is imported."""
+    """Replace the async queues' methods. Not the classes: the training loop may make its queue when it is imported."""
 
     def method(name: str) -> Function:
         def routed(self: object, *args: Any, **options: Any) -> Any:
@@ -161,7 +161,7 @@ def _start_no_worker(*_: object, **__: object) -> None:
 
 
 class _Router:
-    """Translates arguments, results and errors."""
+    """Translates arguments, results and errors between a real Megatron's API and ours."""
 
     def __init__(self, real: Any) -> None:
         self._mapping = real.mapping

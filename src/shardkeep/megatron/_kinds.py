@@ -15,7 +15,7 @@ def _kind_of_class(cls: type) -> str | None:
 
 
 def kind_of(leaf: object) -> str | None:
-    """None for a leaf of the common state."""
+    """Return the name of a leaf's Megatron class, or None for a leaf of the common state."""
     cls: type = type(leaf)
     return _kind_of_class(cls)
 

@@ -32,7 +32,7 @@ class _Built:
 
 
 class Loading:
-    """Checked on all ranks when it is made. Nothing of the template is touched before `read`."""
+    """One load. The constructor checks the template on all ranks, and only `read` touches the template."""
 
     def __init__(
         self, template: Any, path: Path, validate: bool, strict: StrictHandling, group: dist.ProcessGroup | None

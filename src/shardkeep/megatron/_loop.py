@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 
 
 class Loop:
-    """Each public method stands in for a function of `megatron.training.checkpointing`, which it is given first."""
+    """Wrappers for functions of `megatron.training.checkpointing`. Each takes the original as its first argument."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -94,10 +94,10 @@ def request_async(original: Function, writer: Any, planned: Any, *args: Any, **o
 
 
 def _saving_of(state_dict: dict[str, Any], path: Path) -> Saving:
-    """DCP keeps one rank's copy of what is not sharded. So the lowest rank that has such an entry offers it."""
+    """Make a save of the loop's state. As in DCP, an unsharded entry is saved once, by the lowest rank that has it."""
     refuse_msc(path)
     state = {name: value for name, value in state_dict.items() if name.startswith(("model", "optimizer"))}
-    generators = state_dict.get("rng_state")  # with fsdp_dtensor, a dict with this rank's place in TP and PP
+    generators = state_dict.get("rng_state")  # with fsdp_dtensor, a dict keyed by the TP and PP ranks
     regions = list(generators) if isinstance(generators, dict) else []
     with side_collective("Megatron save") as call:
         owners = call.gather(regions, _first_holders, (list[str], dict[str, int]))

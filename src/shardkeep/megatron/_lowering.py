@@ -1,4 +1,4 @@
-"""From Megatron's shards and classes to what the engine takes."""
+"""From Megatron's shards and classes to what `save` and `load` take."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def dense(data: torch.Tensor) -> torch.Tensor:
 
 
 def storable(data: Any) -> Any:
-    """An object's data. With CUDA graphs, the RNG tracker holds generators, which must come back as generators."""
+    """Replace generators in an object's data with records. The RNG tracker holds generators under CUDA graphs."""
     if not any(isinstance(leaf, torch.Generator) for leaf in nested_values([data])):
         return data
     return dict_list_map_outplace(_generator_record, data)
@@ -41,7 +41,7 @@ def _generator_record(leaf: Any) -> Any:
 
 
 def _generator(leaf: Any) -> Any:
-    """It stays a record on a machine that lacks its device."""
+    """Rebuild a generator from its record. The record stays on a machine that lacks the generator's device."""
     match leaf.data if isinstance(leaf, Record) and leaf.name == GENERATOR else None:
         case {"args": (torch.device() as device,), "state": (int(), _, torch.Tensor() as state)} if (
             device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())

@@ -1,4 +1,4 @@
-"""Write a checkpoint again without some of its keys, and so give their space back."""
+"""Write a checkpoint again without some of its keys, to free their space."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from shardkeep.megatron._catalog import Catalog
 
 
 def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
-    """The tensors that stay pass through an unnamed file, so they need not fit in memory."""
+    """Save again without the keys under `prefix`. Tensors pass through an unnamed file, so need not fit in memory."""
     tensors = {key: node for key, node in catalog.tensors.items() if not key.startswith(prefix)}
     objects = [name for name in catalog.objects if not name.startswith(prefix)]
     if len(tensors) + len(objects) == len(catalog.tensors) + len(catalog.objects):

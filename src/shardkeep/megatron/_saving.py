@@ -1,4 +1,4 @@
-"""A save that Megatron asked for, run by the engine at once or in the background."""
+"""A save that Megatron asked for, run at once or in the background."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from shardkeep.megatron._trackers import RUN_NOTE, Tracking
 
 
 class Saving(Hooks):
-    """It holds views of the tensors, and reads them in `run` or `start`."""
+    """A save that has not started. It holds views of the tensors, and reads them in `run` or `start`."""
 
     def __init__(self, path: Path, state: dict[Any, Any], notes: dict[str, Any]) -> None:
         self.path, self._state, self._notes = path, state, notes
@@ -52,7 +52,7 @@ class Saving(Hooks):
 
     def after_commit(self, saving: Save) -> None:
         def tidy() -> None:
-            # Or a real Megatron would go on loading the checkpoint that this one replaces.
+            # With `metadata.json` left, a real Megatron would load the checkpoint that this one replaces.
             if saving.folder.directory.size(".metadata") is not None:
                 saving.folder.directory.remove("metadata.json")
 

@@ -37,7 +37,7 @@ from shardkeep._support import (
 )
 from shardkeep.megatron._claims import side_collective
 
-#: From Megatron 0.21 on, this file counts before `TRACKER`.
+#: From Megatron 0.21 on, this file takes precedence over `TRACKER`.
 TRAIN_STATE = "latest_train_state.pt"
 #: Names the manifest's note with an id that all saves of one run share, across restarts.
 RUN_NOTE = "megatron_run"
@@ -81,7 +81,7 @@ class Tracking:
         self.is_in_loop = self._loop is not None
 
     def find_nodes(self, saving: Save) -> None:
-        """A round of the save's call, after its commit."""
+        """Find the nodes that need tracker files. This is one round of the save's collective, after the commit."""
         folder = saving.folder
         first, is_shared = saving.call.gather(folder.leader, _leaders, (int, tuple[int, bool]))
         if Tracking.installed and not is_shared:
@@ -94,7 +94,7 @@ class Tracking:
             self.follow()
 
     def follow(self) -> None:
-        """Every rank calls this. Old iterations are deleted only after every node has the new tracker."""
+        """Write the tracker files on the other nodes, and only then delete old iterations. Every rank calls this."""
         if self._directory is None:
             return
         loop, root = self._loop, self._directory.parent()
@@ -180,7 +180,7 @@ def _catch_up(call: Collective, root: Directory, trackers: Sequence[str], chosen
 
 
 def _check_may_follow(root: Directory, trackers: Sequence[str], own: _Latest, best: _Latest, source: int) -> None:
-    """A node may follow if it is new, took part in the furthest save, or holds an earlier save of the same run."""
+    """Raise unless this node is new, took part in the furthest save, or holds an earlier save of the same run."""
     save = discovery.look(root.child(best.name)).summary if best.name else ManifestSummary()
     is_behind = 0 <= own.step < best.step
     if save.save_id and best.save.save_id:
@@ -234,7 +234,7 @@ def _files(root: Directory, iteration: str, trackers: Sequence[str]) -> Files:
 
 
 def _write(root: Directory, files: Files) -> None:
-    """Several ranks may do this in one directory. A node that has a manifest of an iteration keeps it."""
+    """Write or remove files, but keep an iteration's existing manifest. Several ranks may do this in one directory."""
     for name, data in files.items():
         folder, _, base = name.rpartition("/")
         if manifests.generations([base]):

@@ -116,7 +116,7 @@ def dict_list_map_outplace(f: Callable[[Any], Any], x: Any) -> Any:
 
 
 def merge(x1: Any, x2: Any, key: tuple[Any, ...] = ()) -> Any:
-    """Add the leaves of `x2` to `x1`, and give `x1`. Lists merge by position, so their lengths must agree."""
+    """Add the leaves of `x2` to `x1`, and return `x1`. Lists merge by position, so their lengths must agree."""
     if isinstance(x1, list) and isinstance(x2, list):
         if len(x1) != len(x2):
             raise ValueError(

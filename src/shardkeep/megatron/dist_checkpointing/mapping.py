@@ -122,7 +122,7 @@ class ShardedTensor(ShardedBase):
         return (*self.global_offset[:lead], *(slice(at, at + size) for at, size in spans))
 
     def local_chunk_offset_in_global(self) -> tuple[int, ...]:
-        """The block's place in the grid, counted in blocks."""
+        """The block's position in the grid, counted in blocks."""
         sizes = (1,) * self.prepend_axis_num + tuple(self.local_shape)
         return tuple(at // size if size else 0 for at, size in zip(self.global_offset, sizes, strict=True))
 
@@ -216,7 +216,7 @@ def is_main_replica(replica_id: ReplicaId) -> bool:
 
 
 class LocalNonpersistentObject:
-    """Is not saved. A load puts the template's `obj` in its place."""
+    """A leaf that is not saved. A load returns the template's `obj` at its path."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj

@@ -59,7 +59,7 @@ def save(
 
     Args:
         validate_access_integrity: Refuse two main replicas of a shard, and log how the ranks' common states differ.
-        async_sharded_save: Give a request. The tensors are copied when it is scheduled.
+        async_sharded_save: Return a request. The tensors are copied when it is scheduled.
         async_strategy: For any but "mcore", the queue is not ours, and the tensors are copied at once.
         verify_integrity: Has no effect, since every byte is hashed.
     """
@@ -88,7 +88,7 @@ def load(
     verify_integrity: bool = False,
     process_group: dist.ProcessGroup | None = None,
 ) -> Any:
-    """Give all of the saved common state, with the template's shards at their paths. Every rank calls this.
+    """Return all of the saved common state, with the template's shards at their paths. Every rank calls this.
 
     The template's tensors are filled in place, and keep their dtype. With a `return_` mode of `strict`, the result is
     `(state, missing, unexpected)`. Every byte is verified, whatever `verify_integrity` is.
@@ -101,7 +101,7 @@ def load(
 
 
 def _check_strategy(strategy: object, action: StrategyAction) -> None:
-    """A strategy of the user's own would never be called."""
+    """Refuse a strategy of the user's own, which would never be called."""
     if isinstance(strategy, tuple):
         get_default_strategy(action, *strategy)
     elif strategy is not None:
@@ -112,7 +112,7 @@ def _check_strategy(strategy: object, action: StrategyAction) -> None:
 
 @megatron_errors()
 def load_common_state_dict(checkpoint_dir: Path) -> StateDict:
-    """Any rank may call this by itself."""
+    """Return the saved common state. Any rank may call this by itself."""
     catalog = peek_catalog(checkpoint_dir)
     register_classes()
     if catalog.encoded_common is not None:

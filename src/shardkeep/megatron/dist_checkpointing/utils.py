@@ -41,7 +41,7 @@ def add_prefix_for_sharding(sharded_state_dict: ShardedStateDict, prefix: str) -
 
 
 def replace_prefix_for_sharding(sharded_state_dict: ShardedStateDict, old_prefix: str, new_prefix: str) -> None:
-    """Every shard's key must start with `old_prefix`."""
+    """Replace the prefix of each shard's key. Every key must start with `old_prefix`."""
     for shard in filter(is_sharded, nested_values(sharded_state_dict)):
         if not shard.key.startswith(old_prefix):
             raise ValueError(f"The key {shard.key!r} does not start with {old_prefix!r}.")

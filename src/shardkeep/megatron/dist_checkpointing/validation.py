@@ -8,7 +8,7 @@ __all__ = ["StrictHandling", "parse_strict_flag"]
 
 
 class StrictHandling(Enum):
-    """A key is unexpected if this rank asks for it and it was not saved, and missing if no rank asks for it.
+    """The modes of `strict`. A key is unexpected if asked for here but not saved, and missing if no rank asks for it.
 
     The `_ALL` modes look at both kinds, and the `_UNEXPECTED` modes at the first.
     """
@@ -24,7 +24,7 @@ class StrictHandling(Enum):
 
 
 def parse_strict_flag(strict: str | Enum) -> StrictHandling:
-    """Also takes a member of a real Megatron's enum."""
+    """Return the mode that `strict` names. It may be a member of a real Megatron's enum."""
     try:
         return StrictHandling(strict.value if isinstance(strict, Enum) else strict)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Megatron's strategy objects. They carry settings only: shardkeep's engine does every save and load."""
+"""Megatron's strategy objects. They carry settings only: shardkeep does every save and load."""
 
 from . import async_utils, base, fully_parallel, torch
 

@@ -20,7 +20,7 @@ __all__ = ["AsyncCallsQueue", "AsyncRequest"]
 
 
 class AsyncRequest(NamedTuple):
-    """`async_fn` runs in the background, and once it has ended on all ranks, the `finalize_fns` run in order.
+    """A request for background work. Once `async_fn` has ended on all ranks, the `finalize_fns` run in order.
 
     With a `preload_fn` there are three `async_fn_args`, and its result takes the place of the second.
     """
@@ -42,7 +42,7 @@ class AsyncRequest(NamedTuple):
         return self._replace(is_frozen=True)
 
     def execute_sync(self) -> None:
-        """Do all of it now. Every rank calls this."""
+        """Run the request and its finalizers now. Every rank calls this."""
         queue = AsyncCallsQueue()
         queue.schedule_async_request(self)
         queue.close()
@@ -55,7 +55,7 @@ class AsyncRequest(NamedTuple):
 
 
 class _Save:
-    """The `async_fn` of a save. Our queue starts it on the caller's thread, which the engine holds while it copies."""
+    """The `async_fn` of a save. Our queue starts it on the caller's thread, which waits while tensors are staged."""
 
     def __init__(self, saving: Saving) -> None:
         self.saving, self._pid = saving, os.getpid()
@@ -90,7 +90,7 @@ def _refuse_queue() -> NoReturn:
 
 
 def _request_for(saving: Saving, *, at_once: bool = False) -> AsyncRequest:
-    """The first finalizer raises the save's error, so that the others, which announce the checkpoint, do not run."""
+    """Wrap a save in a request. The first finalizer raises any error, before the others announce the checkpoint."""
     save = _Save(saving)
     if at_once:
         save.start()
@@ -127,7 +127,7 @@ class _Task:
             self._future.set_exception(error)
 
     def has_ended(self, blocking: bool, no_dist: bool) -> bool:
-        """On all ranks. If the work failed on any, this raises on all."""
+        """Whether the work has ended on all ranks. If it failed on any, this raises on all."""
         if self._save and blocking:
             return True  # the first finalizer waits, and the ranks of a save agree on its outcome
         if blocking:
@@ -142,7 +142,7 @@ class _Task:
         return done
 
     def finalize(self, no_dist: bool) -> None:
-        """The loop may have moved a save's finalizers to a later request, so a save is found through them."""
+        """Run the finalizers, and update the trackers. A save is found by its finalizer, which the loop may move."""
         for finalizer in self.finalizers:
             finalizer()
         for finalizer in self.finalizers:
@@ -163,14 +163,14 @@ class AsyncCallsQueue:
         self._tasks: deque[_Task] = deque()
 
     def schedule_async_request(self, async_request: AsyncRequest) -> int:
-        """Start a request, and give its index. A save first waits for the one before it to end."""
+        """Start a request, and return its index. A save first waits for the one before it to end."""
         self._tasks.append(_Task(self.call_idx + 1, async_request))
         self.call_idx += 1
         return self.call_idx
 
     @megatron_errors()
     def maybe_finalize_async_calls(self, blocking: bool = False, no_dist: bool = False) -> list[int]:
-        """Finalize the requests that have ended on all ranks, and give their indices. Every rank calls this.
+        """Finalize the requests that have ended on all ranks, and return their indices. Every rank calls this.
 
         A request that failed raises here, once, and its finalizers do not run.
         """

@@ -38,7 +38,7 @@ class AsyncSaveShardedStrategy(SaveShardedStrategy):
 
 
 def get_default_strategy(action: StrategyAction, backend: str, version: int) -> object:
-    """The common state needs no strategy, so for its actions this is None, which `save` and `load` take."""
+    """Return the default strategy. For the common state's actions that is None, which `save` and `load` take."""
     from .torch import TorchDistLoadShardedStrategy, TorchDistSaveShardedStrategy
 
     known = "torch" if action.name.endswith("COMMON") else "torch_dist"
