@@ -1,7 +1,7 @@
 """Every use of a torch name that is not public, and every difference between the releases of torch.
 
 A difference is found by looking for the feature, never by the version: NGC's and nightly builds lie between releases.
-`tests/test_torch_internals.py` fails when one of the names moves.
+`tests/state/test_torch_internals.py` fails when one of the names moves.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class _Absent:
 
 
 def loaded_class(module: str, name: str) -> type:
-    """A class if its module has been imported. If not, nothing can be an instance of it, and the import is slow."""
+    """Return a class without the slow import of its module. If that is not loaded, return a class with no instances."""
     cls: type = getattr(sys.modules.get(module), name, _Absent)
     return cls
 
@@ -64,14 +64,14 @@ def sharded_tensor_class() -> type:
 
 @uses_private_names
 def dtensor_parts(tensor: Any) -> tuple[torch.Tensor, Any, tuple[Any, ...], torch.Size]:
-    """The local tensor itself (`to_local` makes a new one, which lacks its attributes), mesh, placements and shape."""
+    """Return the local tensor, mesh, placements and shape. `to_local` would drop the local tensor's attributes."""
     spec = tensor._spec
     return tensor._local_tensor, spec.mesh, spec.placements, spec.tensor_meta.shape
 
 
 @uses_private_names
 def stated_order(tensor: Any) -> tuple[Any, bool]:
-    """What, beside its placements, says how a DTensor is cut: an order, and whether strided placements stand for one.
+    """Return a DTensor's shard order, and whether its strided placements stand for an order.
 
     The order came with torch 2.10, and the flag with 2.11. Before that, strided placements always stood for an order.
     """
@@ -98,7 +98,7 @@ def mesh_order(tensor: Any) -> list[tuple[int, int]]:
 
 
 def _order_in_strides(axes: list[int | None], strides: list[int], sizes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """A stride counts the parts into which later mesh dimensions had already cut the axis. None if no order fits."""
+    """Find the order that strides encode, or None. A stride counts the parts that later mesh dimensions cut first."""
     for order in itertools.permutations(range(len(axes))):
         if all(
             strides[dim] == math.prod(sizes[e] for e in order[:position] if e > dim and axes[e] == axes[dim])
@@ -118,7 +118,7 @@ def stride_of(placement: Any) -> int | None:
 @functools.cache
 @uses_private_names
 def strides_cut_at_once() -> bool:
-    """Before torch 2.10, a strided placement cut an axis into `parts * stride` chunks, and not twice in a row."""
+    """Whether a strided placement cuts an axis once into `parts * stride`, as before torch 2.10, and not twice."""
     strided = loaded_class("torch.distributed.tensor.placement_types", "_StridedShard")(0, split_factor=2)
     first = strided._split_tensor(torch.arange(7, device="cpu"), 3, with_padding=False)[0][0]
     return bool(first.tolist() == [0, 1, 6])
@@ -159,7 +159,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 @uses_private_names
 def has_cuda_context(device: int) -> bool:
-    """The public `memory_reserved` raises under a pluggable allocator, such as RMM's."""
+    """Whether a device has a context. The public `memory_reserved` raises under a pluggable allocator, like RMM's."""
     return bool(torch._C._cuda_hasPrimaryContext(device))  # type: ignore[attr-defined, unused-ignore]
 
 
@@ -222,7 +222,7 @@ def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 def live_state_dict(optimizer: Any) -> Any:
-    """Without Megatron-FSDP's hook, which is for DCP. Up to Core 0.16 it gives the state from before the first step."""
+    """Return `state_dict()` without Megatron-FSDP's hook for DCP, which up to Core 0.16 returns the initial state."""
     hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", {})
     every = dict(hooks)
     for number, hook in every.items():
@@ -251,14 +251,14 @@ def collectives_run(group: dist.ProcessGroup) -> int:
 
 @uses_private_names
 def group_store(group: dist.ProcessGroup) -> dist.Store:
-    """The Store that a group met through. The method came with torch 2.9."""
+    """The Store of a group's rendezvous. The method came with torch 2.9."""
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
     return dist.distributed_c10d._get_process_group_store(group)
 
 
 def init_method() -> str:
-    """The URL that `init_process_group` met by. It is empty if the user passed a Store."""
+    """The rendezvous URL of `init_process_group`. It is empty if the user passed a Store."""
     return getattr(dist.distributed_c10d, "_default_pg_init_method", None) or ""
 
 
