@@ -256,7 +256,7 @@ def test_a_narrow_ascii_terminal_without_colour_loses_nothing(run, name):
     def words(text):
         return re.sub(r"in[\d.]+s", "", re.sub(r"[+`]-- |[\s|+`│├└]", "", text)).encode("ascii", "backslashreplace")
 
-    status, sent, screen = on_terminal(line(name), 40, NO_COLOR="1", PYTHONIOENCODING="ascii")
+    status, sent, screen = on_terminal(line(name), 40, NO_COLOR="1", PYTHONIOENCODING="ascii", COLUMNS="200")
     assert status == 0 and sent.isascii() and "\x1b" not in REDRAW.sub("", sent)
     with contextlib.suppress(FileNotFoundError):
         os.rename("out", "earlier")

@@ -222,7 +222,7 @@ def test_without_install_a_request_that_was_told_of_nvrx_finalizes_on_its_queue(
 @pytest.mark.before(megatron="0.17")
 def test_every_exported_name_is_one_of_megatrons_and_no_other_is_public():
     root = Path(dist_checkpointing.__file__).parent
-    real = Path(importlib.util.find_spec("megatron").submodule_search_locations[0], "core", "dist_checkpointing")
+    real = Path(importlib.util.find_spec("megatron.core").submodule_search_locations[0], "dist_checkpointing")
     for file in root.rglob("[!_]*.py"):
         relative = file.relative_to(root)
         module = importlib.import_module(".".join([dist_checkpointing.__name__, *relative.with_suffix("").parts]))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 
+import psutil
 import ranks
 
 
@@ -25,7 +26,11 @@ def with_megatron(function):
 def _run(world_size, function, *args, **options):
     def watched(rank):
         threading.Thread(target=_end_with_host, daemon=True).start()
-        return function(rank, *args)
+        try:
+            return function(rank, *args)
+        finally:  # Megatron's own writer leaves a process behind.
+            for child in psutil.Process().children(recursive=True):
+                child.kill()
 
     # A host with a Store's thread could not fork.
     return ranks.run_ranks(world_size, watched, store_in_rank0=True, **options)

@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import zipfile
 from unittest import mock
 
@@ -270,9 +271,12 @@ def test_a_kill_leaves_no_target_and_the_next_run_clears_up(to, source, tmp_path
 
 
 def test_of_two_runs_to_one_target_the_later_fails(source, tmp_path):
+    first = threading.Lock()
+
     def meter(done, total):
-        if not done:
-            sk.convert(source, tmp_path / "dst", to="hf")
+        if first.acquire(blocking=False):
+            with reporting_to(None):
+                sk.convert(source, tmp_path / "dst", to="hf")
 
     with pytest.raises(sk.ExistsError):
         convert_with_meter(source, tmp_path / "dst", "dcp", meter)

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardkeep._cli import output
 from shardkeep._cli.output import size
@@ -64,7 +64,14 @@ def showing(doing: str, wanted: bool = True) -> Iterator[Bar]:
         from rich.live import Live
 
         console = output.console_for(sys.stderr, soft_wrap=True)
-        live = Live(bar, console=console, transient=True, refresh_per_second=1 / _REFRESH, redirect_stdout=False)
+
+        def fitted() -> Bar:
+            # rich trusts COLUMNS, which may be stale, and cannot erase a line that the terminal has wrapped.
+            console.width = output.columns(console.file)
+            return bar
+
+        options: dict[str, Any] = {"transient": True, "refresh_per_second": 1 / _REFRESH, "redirect_stdout": False}
+        live = Live(get_renderable=fitted, console=console, **options)
         try:
             with contextlib.suppress(OSError):  # The work goes on if the terminal is gone.
                 live.start()

@@ -74,7 +74,8 @@ class Union:
             if reason:
                 root = self._whole_object(key)
                 self.rank_local.setdefault(root, reason if root == key else "value")
-            if reason or getattr(holders[0][1], "fact", -1) >= 0:
+            first = holders[0][1]
+            if reason or (isinstance(first, ValueItem | TensorItem) and first.content >= 0):
                 self._open.append(key)
         if self.rank_local:
             roots = self.rank_local
@@ -130,14 +131,14 @@ class Union:
 
     def _order_differs(self, key: str, holders: Holders) -> bool:
         """Whether two ranks have the same entries in another order, as in a cache of what each used last."""
-        assignments = set()
+        orderings = set()
         for rank_group, _ in holders:
             if rank_group not in self._children:
                 self._children[rank_group] = {}
                 for child in rank_group.structure:
                     self._children[rank_group].setdefault(keys.parent(child), []).append(child)
-            assignments.add(tuple(self._children[rank_group].get(key, ())))
-        return len(assignments) > len(set(map(frozenset, assignments)))
+            orderings.add(tuple(self._children[rank_group].get(key, ())))
+        return len(orderings) > len(set(map(frozenset, orderings)))
 
     def _whole_object(self, key: str) -> str:
         """The outermost object around `key` that may be kept per rank as a whole, or else `key`.
