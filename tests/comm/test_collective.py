@@ -128,7 +128,7 @@ def test_broadcast_returns_the_value_of_the_source_to_the_ranks_that_want_it(job
 
     def main(call):
         own = (call.rank, "x" * size)
-        return call.broadcast(own, tuple[int, str]), call.broadcast(own, tuple[int, str], last, wanted=call.rank != 1)
+        return call.broadcast(own, tuple[int, str]), call.broadcast(own, tuple[int, str], last, receive=call.rank != 1)
 
     expected = [((0, "x" * size), None if rank == 1 else (last, "x" * size)) for rank in range(job.world_size)]
     assert on_ranks(job, main) == expected

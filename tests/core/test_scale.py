@@ -24,7 +24,7 @@ from shardkeep._core.plans import Geometry
 from shardkeep._core.tiling import Tiling, cover_fault
 from shardkeep._core.tree import as_ranges
 from shardkeep._load import shared_reads
-from shardkeep._load.locate import FileListing, Holders
+from shardkeep._load.locate import DirectoryContents, Holders
 from shardkeep._save.global_plan import part_names, plan_globally
 from shardkeep._save.local_plan import LocalPlan
 
@@ -208,7 +208,7 @@ def test_the_check_of_many_boxes_agrees_with_that_of_one_at_a_time():
 def test_holders_of_a_file_are_those_that_list_it():
     rng = random.Random(0)
     files = [rng.sample(range(40), rng.randrange(20)) for _ in range(12)]
-    holders = Holders([FileListing(str(n), (), as_ranges(each)) for n, each in enumerate(files)])
+    holders = Holders([DirectoryContents(str(n), (), as_ranges(each)) for n, each in enumerate(files)])
     for file in range(41):
         assert [int(each.path) for each in holders.of(file)] == [n for n, each in enumerate(files) if file in each]
 

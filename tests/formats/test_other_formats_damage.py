@@ -213,6 +213,17 @@ def test_any_changed_byte_gives_a_result_or_an_error_of_ours(name, tmp_path):
     assert refused > 5
 
 
+@pytest.mark.parametrize("away", ["__0_0.distcp", "__1_0.distcp"])
+def test_megatrons_hashes_cover_the_files_of_another_node(away, tmp_path):
+    first = shutil.copytree(FIXTURES / "newest_format" / "checkpoint", tmp_path / "first")
+    (second := tmp_path / "second").mkdir()
+    (first / away).rename(second / away)
+    report = sk.verify([first, second])
+    assert report.ok and "SHA-256" in report.checked
+    (first / "metadata.json").write_bytes((first / "metadata.json").read_bytes() + b" ")
+    assert any("metadata.json" in problem for problem in sk.verify([first, second]).problems)
+
+
 @pytest.mark.clocked
 def test_a_file_in_a_throttled_store_is_given_up_within_the_timeout(s3):  # noqa: F811
     s3.put("model.safetensors", safetensors.torch.save({"w": torch.ones(2)}))

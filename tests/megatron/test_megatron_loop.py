@@ -239,7 +239,8 @@ FSDP = """
 """
 
 
-@pytest.mark.parametrize("mode", MODES)
+# Before 0.17, the loop itself refuses `--async-save` with this format.
+@pytest.mark.parametrize("mode", ["sync", pytest.param("async", marks=pytest.mark.since(megatron="0.17"))])
 def test_megatron_fsdp_resumes_on_half_the_ranks_with_adams_state(mode, tmp_path):
     own, ours = tmp_path / "own", tmp_path / "ours"
 

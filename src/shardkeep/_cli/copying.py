@@ -67,7 +67,7 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # Only the group's Store is used, so its ranks need not connect.
     dist.init_process_group("gloo", timeout=timedelta(seconds=DEFAULT_TIMEOUT))
     try:
-        with progress.showing("Copying", wanted=dist.get_rank() == 0) as meter:
+        with progress.showing("Copying", shown=dist.get_rank() == 0) as meter:
             report = gather_from_ranks(sources[0], target)
     finally:
         dist.destroy_process_group()

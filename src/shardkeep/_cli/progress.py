@@ -55,10 +55,10 @@ class Bar(Progress):
 
 
 @contextlib.contextmanager
-def showing(doing: str, wanted: bool = True) -> Iterator[Bar]:
+def showing(doing: str, shown: bool = True) -> Iterator[Bar]:
     """Show the progress of a block, and erase the bar at its end. Warnings appear above the bar."""
     with reporting_to(bar := Bar(doing)):
-        if not wanted or not output.is_terminal(sys.stderr):
+        if not shown or not output.is_terminal(sys.stderr):
             yield bar
             return
         from rich.live import Live

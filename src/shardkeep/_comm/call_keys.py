@@ -48,9 +48,9 @@ class CallKeys:
 
     def propose(self, store: Store, verdict: Go | Abort) -> bytes:
         """Propose a verdict for this round, and return the one that stands."""
-        key, offered = self.round_key("verdict"), messages.encode(verdict)
-        standing = bytes(store.compare_set(key, "", offered))
-        if standing == offered:
+        key, proposed = self.round_key("verdict"), messages.encode(verdict)
+        standing = bytes(store.compare_set(key, "", proposed))
+        if standing == proposed:
             self.used += [key, *self.inbox_keys()]
         return standing
 

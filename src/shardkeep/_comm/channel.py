@@ -64,13 +64,13 @@ class Channel:
         if self.confirmed:
             return False
         before = self._epoch
-        current = store.compare_set(f"{self._root}/era", "", "0")
+        current = store.compare_set(f"{self._root}/epoch", "", "0")
         while current != self._epoch:
-            if store.add(f"{self._root}/{current.decode()}/seat/{self.rank}", 1) == 1:
+            if store.add(f"{self._root}/{current.decode()}/joined/{self.rank}", 1) == 1:
                 self._epoch = current
                 store.multi_set([self.beat_key(self.rank), self._host_key(self.rank)], ["0", socket.gethostname()])
             else:
-                current = store.compare_set(f"{self._root}/era", current, str(int(current) + 1))
+                current = store.compare_set(f"{self._root}/epoch", current, str(int(current) + 1))
         return before not in (None, self._epoch)
 
     def beat_key(self, rank: int) -> str:

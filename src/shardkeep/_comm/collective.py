@@ -148,11 +148,11 @@ class Collective:
         part: T = _decode(self._fetch_part(str(name)), kind)
         return part
 
-    def broadcast(self, value: T | None, kind: type[T], source: int = 0, *, wanted: bool = True) -> T | None:
-        """Return the value of rank `source`. With `wanted=False`, a rank skips the transfer and gets None."""
+    def broadcast(self, value: T | None, kind: type[T], source: int = 0, *, receive: bool = True) -> T | None:
+        """Return the value of rank `source`. With `receive=False`, a rank skips the transfer and gets None."""
         blobs = [_encode(value)] if self.rank == source else []
         self.exchange(blobs, lambda blobs: (b"", {"value": blobs[source][0]}))
-        return self.part("value", kind) if wanted else None
+        return self.part("value", kind) if receive else None
 
     def barrier(self) -> None:
         """Wait for all ranks."""

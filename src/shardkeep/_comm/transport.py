@@ -87,7 +87,7 @@ class Transport:
         self._connections: dict[int, _Connection] = {}
         self._lost: dict[int, CheckpointError] = {}
         self._served: set[GlooPair] = set()
-        self._turns = threading.Semaphore(_MOST_SERVED)
+        self._serving_limit = threading.Semaphore(_MOST_SERVED)
         self._threads: list[threading.Thread] = []
         self._start(self._listen)
         self._start(self._hang_up_idle)
@@ -163,13 +163,13 @@ class Transport:
                 if taken == before:
                     raise RuntimeError("it does not take the call")
 
-        return GlooPair(call, f"wire/{peer}/{number}", 1, check)
+        return GlooPair(call, f"connection/{peer}/{number}", 1, check)
 
     def _queue_key(self, rank: int, name: object) -> str:
-        return self._call.key(f"bell/{rank}/{name}")
+        return self._call.key(f"queue/{rank}/{name}")
 
     def _ask_to_connect(self, store: Any, rank: int, caller: str) -> int:
-        number: int = store.add(self._queue_key(rank, "rung"), 1)
+        number: int = store.add(self._queue_key(rank, "requested"), 1)
         self._call.discard_later(self._queue_key(rank, number))
         store.set(self._queue_key(rank, number), caller)
         return number
@@ -199,7 +199,7 @@ class Transport:
 
     def _listen(self) -> None:
         call = self._call
-        call.discard_later(self._queue_key(call.rank, "rung"), self._queue_key(call.rank, "taken"))
+        call.discard_later(self._queue_key(call.rank, "requested"), self._queue_key(call.rank, "taken"))
         with contextlib.suppress(RuntimeError):  # the call notices a lost Store by itself
             store = call.channel.store.clone()  # a wait would stall every other user of a shared client
             number = 0
@@ -207,7 +207,7 @@ class Transport:
                 number += 1
                 store.wait([self._queue_key(call.rank, number)], timedelta(seconds=gloo.FOREVER))
                 caller = store.get(self._queue_key(call.rank, number))
-                self._turns.acquire()
+                self._serving_limit.acquire()
                 if not self._closed.is_set():
                     store.add(self._queue_key(call.rank, "taken"), 1)
                     self._start(self._answer, int(caller), number)
@@ -215,7 +215,7 @@ class Transport:
     def _answer(self, caller: int, number: int) -> None:
         try:
             with contextlib.suppress(RuntimeError, CheckpointError, Stopped, StoreLost):  # the caller reports these
-                pair = GlooPair(self._call, f"wire/{self._call.rank}/{number}", 0, self._check)
+                pair = GlooPair(self._call, f"connection/{self._call.rank}/{number}", 0, self._check)
                 with self._lock:
                     self._check()
                     self._served.add(pair)
@@ -225,7 +225,7 @@ class Transport:
                     thread.join()
                 self._served.discard(pair)
         finally:
-            self._turns.release()
+            self._serving_limit.release()
 
     def _serve_lane(self, pair: GlooPair, caller: int, lane: _Tags) -> None:
         inbox = memoryview(bytearray(_MESSAGE))
@@ -256,7 +256,7 @@ class Transport:
             self._closed.set()
             pairs = [*self._served, *(connection.pair for connection in self._connections.values())]
             self._connections.clear()
-        self._turns.release()
+        self._serving_limit.release()
         deadline = time.monotonic() + 0.5
         with contextlib.suppress(StoreLost):
             self._call.channel.client.run(lambda store: self._ask_to_connect(store, self._call.rank, ""), 0.4)

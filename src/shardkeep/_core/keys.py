@@ -66,10 +66,6 @@ def lineage(key: str) -> Iterable[str]:
         key = parent(key)
 
 
-def is_under(key: str, ancestor: str) -> bool:
-    return not ancestor or key == ancestor or key.startswith(ancestor + "/")
-
-
 def dotted(key: str) -> str:
     return key.replace("/", ".")
 

@@ -56,17 +56,17 @@ class HfSource(ForeignSource):
     def _add_indexed(self, index: str) -> None:
         with self.parsing(index):
             listed = parse_json(self.read_listing(index))
-            places = listed.get("weight_map") if type(listed) is dict else None
-            if type(places) is not dict or not places or not all(type(name) is str for name in places.values()):
+            file_of = listed.get("weight_map") if type(listed) is dict else None
+            if type(file_of) is not dict or not file_of or not all(type(name) is str for name in file_of.values()):
                 raise ValueError("it has no weight_map from tensors to the names of files")
         by_file: dict[str, set[str]] = {}
-        for tensor, name in places.items():
+        for tensor, name in file_of.items():
             by_file.setdefault(name.removeprefix("./"), set()).add(tensor)
         held = {name: self._add_file(name, by_file[name]) for name in sorted(by_file)}
         for name, tensors in held.items():
             if absent := sorted(by_file[name] - tensors):
                 raise DamageError(f"{self.path(name)} lacks {some(map(repr, absent))}, which {index} puts there.")
-            if unlisted := sorted(tensors - places.keys()):
+            if unlisted := sorted(tensors - file_of.keys()):
                 raise DamageError(f"{self.path(name)} has {some(map(repr, unlisted))}, which {index} does not list.")
 
     def _add_file(self, name: str, chosen: set[str] | None) -> set[str]:

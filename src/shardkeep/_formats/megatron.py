@@ -22,7 +22,7 @@ from shardkeep._formats.torch_save.archive_reader import Archive
 from shardkeep._formats.torch_save.pickler import ValuePickler
 from shardkeep._formats.torch_save.reader import Grafter
 from shardkeep._io.block_writes import Part, write_parts
-from shardkeep._io.source import Conventions
+from shardkeep._io.source import Conventions, Visitor
 from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
 from shardkeep._mapping.architecture import unrestored_flags
@@ -118,14 +118,18 @@ class MegatronSource(DcpSource):
         shape = (self.metadata.get("mcore_data") or {}).get(name, {}).get("nd_reformulated_orig_global_shape")
         return None if shape is None else extent(shape)
 
-    def check(self, name: str) -> None:
-        super().check(name)
+    def check_copy(self, name: str, directory: Directory, visitor: Visitor | None = None) -> None:
+        """The hashes, and the files that are not data, may lie in another node's directory than this copy."""
         hashes = self._hashes = self._read_hashes() if self._hashes is None else self._hashes
-        if name == next(iter(self.data_files)):  # files that are not data are checked once, with the first
+        super().check_copy(name, directory, visitor)
+        if name == next(iter(self.data_files)):
             for listed in sorted(hashes.keys() - self.data_files.keys()):
                 self._check_hash(listed, hashes[listed])
-        if name in hashes:
-            self._check_hash(name, hashes[name])
+
+    def check(self, name: str) -> None:
+        super().check(name)
+        if self._hashes and name in self._hashes:
+            self._check_hash(name, self._hashes[name])
             self.checks = f"the structure, and the SHA-256 of each file in {_INTEGRITY}"
 
     def _read_hashes(self) -> dict[str, str]:

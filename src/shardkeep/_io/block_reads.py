@@ -44,9 +44,9 @@ def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest
     for block_range in ranges:
         by_file.setdefault(block_range.chunk.file, []).append(block_range)
     files = sorted(by_file, key=lambda file: file.name)
-    turn = first_file % len(files) if files else 0
+    rotation = first_file % len(files) if files else 0
     requests = []
-    for file in files[turn:] + files[:turn]:
+    for file in files[rotation:] + files[:rotation]:
         request, first = None, 0
         for block_range in sorted(by_file[file], key=lambda block_range: block_range.chunk.offset + block_range.start):
             start, stop = block_range.chunk.offset + block_range.start, block_range.chunk.offset + block_range.stop

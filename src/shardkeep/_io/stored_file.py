@@ -38,11 +38,11 @@ def read_exactly(reader: Reader, offset: int, size: int, where: str) -> bytes:
     buffer = buffers.allocate(min(stop - start, _SMALL_READ))
     parts = []
     for at in range(start, stop, len(buffer)):
-        wanted = min(len(buffer), stop - at)
-        if reader.read_into(at, buffer[: align_up(wanted)]) < wanted:
+        needed = min(len(buffer), stop - at)
+        if reader.read_into(at, buffer[: align_up(needed)]) < needed:
             raise DamageError(f"{where} is cut short.")
-        progress.tick(wanted)
-        parts.append(bytes(buffer[max(0, offset - at) : wanted]))
+        progress.tick(needed)
+        parts.append(bytes(buffer[max(0, offset - at) : needed]))
     return b"".join(parts)
 
 

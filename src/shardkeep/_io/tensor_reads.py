@@ -86,8 +86,8 @@ def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:
     """Yield the blocks of a chunk that the items need. Each is read once, however many items need a part of it."""
     itemsize, block = ITEMSIZE[items[0].node.dtype], chunk.block_size
     reach = [(item, flat_span(part, chunk.box)) for item in items if (part := intersect(item.box, chunk.box))]
-    first = min(request[0] for _, request in reach) * itemsize // block * block
-    last = max(request[1] for _, request in reach) * itemsize
+    first = min(flat[0] for _, flat in reach) * itemsize // block * block
+    last = max(flat[1] for _, flat in reach) * itemsize
     step = REQUEST // block * block
     for start in range(first, last, step):
         copies: list[_Copy] = []

@@ -77,9 +77,9 @@ class _Fitter:
 
     def _match_flat_names(self, capture: Capture, saved: Mapping) -> None:
         """Match entries by dotted name. DCP knows an entry by that alone, and turns every dict key into a string."""
-        wanted = {held.key for held in leaves_of(capture.root)}
-        absent = {_flat_name(key): key for key in wanted if key not in saved.tree}
-        spare = (key for key, node in saved.tree.items() if key not in wanted and not isinstance(node, Branch))
+        target_keys = {held.key for held in leaves_of(capture.root)}
+        absent = {_flat_name(key): key for key in target_keys if key not in saved.tree}
+        spare = (key for key, node in saved.tree.items() if key not in target_keys and not isinstance(node, Branch))
         moves = {key: absent[_flat_name(key)] for key in spare if _flat_name(key) in absent} if absent else {}
         if moves := {old: new for old, new in moves.items() if saved.origin(old) == old and new not in self._tree}:
             self._move(moves)

@@ -50,7 +50,7 @@ class _Choice(msgspec.Struct, array_like=True):
     one_store: bool  # all ranks passed one URL
 
 
-class FileListing(msgspec.Struct, array_like=True):
+class DirectoryContents(msgspec.Struct, array_like=True):
     """Ranks of one host that share a directory, and its files, numbered as in `Manifest.sizes`."""
 
     path: str
@@ -61,15 +61,15 @@ class FileListing(msgspec.Struct, array_like=True):
 class Holders:
     """Finds the listings that have a file. Thousands of hosts have few files each, or all have the same."""
 
-    def __init__(self, listings: Sequence[FileListing]) -> None:
+    def __init__(self, listings: Sequence[DirectoryContents]) -> None:
         self._edges = sorted({edge for listing in listings for span in listing.files for edge in span})
-        self._between: list[list[FileListing]] = [[] for _ in range(len(self._edges) + 1)]
+        self._between: list[list[DirectoryContents]] = [[] for _ in range(len(self._edges) + 1)]
         for listing in listings:
             for start, stop in listing.files:
                 for each in self._between[bisect_right(self._edges, start) : bisect_right(self._edges, stop)]:
                     each.append(listing)
 
-    def of(self, file: int) -> list[FileListing]:
+    def of(self, file: int) -> list[DirectoryContents]:
         return self._between[bisect_right(self._edges, file)]
 
 
@@ -79,7 +79,7 @@ class Located:
 
     directory: Directory
     sizes: dict[str, int]  # in the order in which all ranks number the files
-    listings: list[FileListing] | None = None  # None if every rank sees every file
+    listings: list[DirectoryContents] | None = None  # None if every rank sees every file
     shares: bool = False  # whether one rank may read for another a file that both can see
     is_first: bool = True  # among the ranks with this host and path; in an object store, each rank is
     fallback: Directory | None = None  # a slower directory with the same save, tried last
@@ -122,7 +122,7 @@ def _locate(
         return None
     manifest, sender = found.manifest, choice.sender
     lacks = found.summary.save_id != choice.save_id
-    if sender is not None and (data := call.broadcast(found.data, bytes, sender, wanted=lacks)):
+    if sender is not None and (data := call.broadcast(found.data, bytes, sender, receive=lacks)):
         manifest = manifests.decode(data, f"The manifest that rank {sender} sent")
     assert manifest is not None
     located = Located(directory, manifest.sizes(), shares=True, fallback=fallback)
@@ -176,7 +176,9 @@ def _all_is_here(call: Collective, directory: Directory, manifest: Manifest, is_
     return call.gather(here, lambda each: bool(each[0]) and len(set(each)) == 1, (bytes, bool))
 
 
-def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all: bool) -> list[FileListing] | None:
+def _survey(
+    call: Collective, directory: Directory, manifest: Manifest, need_all: bool
+) -> list[DirectoryContents] | None:
     sizes = manifest.sizes()
     deadline = clock.now() + min(_CACHE_WAIT, call.timeout)
 
@@ -194,12 +196,12 @@ def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all
                     del present[number]
         return _Survey(as_ranges(list(present)), faults, (directory.label, call.host, directory.identity()))
 
-    def merge(surveys: list[_Survey]) -> list[FileListing] | None:
+    def merge(surveys: list[_Survey]) -> list[DirectoryContents] | None:
         """Return None to look again, and no listings if every rank sees every file."""
         ranks: dict[tuple[Ranges, tuple[str, str, str]], list[int]] = {}
         for rank, (files, _, where) in enumerate(surveys):
             ranks.setdefault((files, where), []).append(rank)
-        listings = [FileListing(where[0], as_ranges(each), files) for (files, where), each in ranks.items()]
+        listings = [DirectoryContents(where[0], as_ranges(each), files) for (files, where), each in ranks.items()]
         spans = {span for listing in listings for span in listing.files}
         seen = {number for start, stop in spans for number in range(start, stop)}
         lost = [name for number, name in enumerate(sizes) if number not in seen]
@@ -213,7 +215,7 @@ def _survey(call: Collective, directory: Directory, manifest: Manifest, need_all
 
     while True:
         own = call.run(look, f"checking the files in {directory.location}")
-        listings = call.gather(own, merge, (_Survey, list[FileListing] | None), split=True)
+        listings = call.gather(own, merge, (_Survey, list[DirectoryContents] | None), split=True)
         if listings is not None:
             return listings or None
         clock.sleep(min(0.25, call.timeout / 4))

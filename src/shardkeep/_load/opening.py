@@ -13,7 +13,7 @@ from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, Detected, detect, explain
 from shardkeep._io.source import Source
-from shardkeep._load.locate import FileListing, Located, locate
+from shardkeep._load.locate import DirectoryContents, Located, locate
 from shardkeep._load.peer_files import PeerFiles
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.objects import ObjectDirectory
@@ -159,7 +159,7 @@ def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Loca
         sizes = directory.sizes(filter(str.isprintable, names))
         return _Files(sizes, detected.listing in sizes, (call.host, directory.identity()))
 
-    def merge(ranks: list[_Files]) -> tuple[dict[str, int], list[FileListing], set[str]]:
+    def merge(ranks: list[_Files]) -> tuple[dict[str, int], list[DirectoryContents], set[str]]:
         directories = ranks_by_value(ranks)
         holders: dict[str, list[_Files]] = {}
         for files, _ in directories:
@@ -173,13 +173,15 @@ def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Loca
         }
         numbers = {name: number for number, name in enumerate(holders)}
         listings = [
-            FileListing(directory.label, as_ranges(each), as_ranges([numbers[name] for name in files.sizes]))
+            DirectoryContents(directory.label, as_ranges(each), as_ranges([numbers[name] for name in files.sizes]))
             for files, each in directories
         ]
         return {name: found[0].sizes[name] for name, found in holders.items()}, listings, ambiguous
 
     own = call.run(look, f"looking in {path.location}")
-    sizes, listings, ambiguous = call.gather(own, merge, (_Files, tuple[dict[str, int], list[FileListing], set[str]]))
+    sizes, listings, ambiguous = call.gather(
+        own, merge, (_Files, tuple[dict[str, int], list[DirectoryContents], set[str]])
+    )
     return Located(directory, sizes | own.sizes, listings), ambiguous
 
 

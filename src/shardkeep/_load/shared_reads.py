@@ -68,11 +68,11 @@ def needs(
     requests: list[tuple[int, int, int]], sizes: Mapping[int, int], here: set[int], remote: bool, forced: bool | None
 ) -> Needs:
     """Return the stripes that `requests` of (file, start, stop) cover by half or more; if `forced`, all they touch."""
-    wanted: Counter[Stripe] = Counter()
+    needed: Counter[Stripe] = Counter()
     for stripe, size in _touched(requests if forced is not False else ()):
-        wanted[stripe] += size
+        needed[stripe] += size
     files: dict[int, list[int]] = {}
-    for (file, number), size in sorted(wanted.items()):
+    for (file, number), size in sorted(needed.items()):
         if forced or 2 * size >= min(STRIPE, sizes[file] - number * STRIPE):
             files.setdefault(file, []).append(number)
     stripes = {file: as_ranges(numbers) for file, numbers in files.items()}

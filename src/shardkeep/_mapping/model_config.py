@@ -81,8 +81,8 @@ class Config:
         found = ((name, self.values[name]) for name in neutral if self.has(name))
         return [f"{name}={value!r:.80}" for name, value in found if value not in neutral[name]]
 
-    def wrong(self, name: str, wanted: str) -> StateError:
-        return StateError(f"{name} in {self.where} must be {wanted}, not {self.values.get(name)!r:.80}.")
+    def wrong(self, name: str, expected: str) -> StateError:
+        return StateError(f"{name} in {self.where} must be {expected}, not {self.values.get(name)!r:.80}.")
 
     def _get(self, names: tuple[str, ...], default: Any) -> tuple[str, Any]:
         name = next(filter(self.has, names), None)

@@ -35,7 +35,7 @@ class Vote(msgspec.Struct, array_like=True):
     replicas: replica_check.Summary
 
 
-class Verdict(msgspec.Struct, array_like=True):
+class CommitDecision(msgspec.Struct, array_like=True):
     mismatch: replica_check.Mismatch | None = None
     generation: int = 0
     supersedes: list[str] = []
@@ -60,10 +60,10 @@ class Draft:
     amend: Callable[[Manifest], Manifest] | None = None
 
 
-def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
+def count_votes(votes: list[Vote], draft: Draft) -> Reply[CommitDecision]:
     """On rank 0: return the verdict for all ranks, and the manifest for the leaders."""
     if mismatch := replica_check.find_mismatch([vote.replicas for vote in votes]):
-        return Reply(Verdict(mismatch), {})
+        return Reply(CommitDecision(mismatch), {})
     members: dict[int, list[int]] = {}
     hosts: dict[str, list[int]] = {}
     for rank, vote in enumerate(votes):
@@ -99,7 +99,7 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[Verdict]:
     supersedes = manifest.supersedes
     manifest = draft.amend(manifest) if draft.amend else manifest
     data = manifests.encode(manifest)
-    verdict = Verdict(
+    verdict = CommitDecision(
         generation=manifest.generation,
         supersedes=supersedes,
         arbiter=min(members, key=lambda leader: (votes[leader].host, votes[leader].path)),
@@ -120,7 +120,7 @@ class Publisher:
         self.lost = False  # the vote passed, and yet nothing was published
         self.published = False
 
-    def publish(self, folder: SaveFolder, verdict: Verdict) -> None:
+    def publish(self, folder: SaveFolder, verdict: CommitDecision) -> None:
         """Publish in the arbiter's directory, then in the others. Remove the old save once the new one is durable."""
         call, generation = self._call, verdict.generation
         manifest = call.part("manifest", bytes) if folder.leads else b""

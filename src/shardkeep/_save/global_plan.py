@@ -104,4 +104,4 @@ def part_names(blobs: EncodedPlan, rank: int) -> tuple[str, str]:
 
 
 def _assignments_name(structure: bytes) -> str:
-    return f"orders/{xxhash.xxh3_128_hexdigest(structure)}"
+    return f"assignments/{xxhash.xxh3_128_hexdigest(structure)}"

@@ -58,9 +58,9 @@ def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list
         if name != here.save_id and (name in here.supersedes or name not in committed - superseded):
             # A directory whose writer may run can still commit, and one with a damaged manifest may have.
             ended = {
-                _marker(place, name)
-                for place, other, writer in folders
-                if other == name and writer == "dead" and not newest[place.location].damage
+                _marker(other_directory, name)
+                for other_directory, other, writer in folders
+                if other == name and writer == "dead" and not newest[other_directory.location].damage
             }
             removable, reason = _judge(directory, name, state, here, len(ended - {None}))
             found.append(Leftover(directory, name, directory.usage(name)[0], removable, reason))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, ExistsError
 from shardkeep._save import replica_check
-from shardkeep._save.commit import Draft, Publisher, Verdict, Vote, count_votes
+from shardkeep._save.commit import CommitDecision, Draft, Publisher, Vote, count_votes
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.incremental import IncrementalSink, SavedFiles
 from shardkeep._save.options import SaveOptions
@@ -63,7 +63,7 @@ class Save:
     def __init__(self, call: Collective, hooks: Hooks | None = None) -> None:
         self.call, self._hooks = call, hooks or Hooks()
         self.save_id = ""
-        self.verdict = Verdict()
+        self.verdict = CommitDecision()
         #: Whether the save has failed and is known never to commit.
         self.abandoned = False
         #: What this rank wrote, for the next save to link from. It is None unless `SaveOptions.earlier` is given.
@@ -140,7 +140,7 @@ class Save:
             hashes = replica_check.summarise(payload.replica_hashes)
             seconds = self._seconds["write"]
             vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, seconds, hashes)
-            self.verdict = call.vote(vote, self._decide_commit, (Vote, Verdict))
+            self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
             if self.verdict.mismatch:
                 self._publisher.lost = True
                 replica_check.raise_mismatch(call, self.verdict.mismatch, payload.replica_hashes)
@@ -167,7 +167,7 @@ class Save:
         if self.folder.leader < 0:
             self.folder.join(self._options.overwrite)
 
-    def _decide_commit(self, votes: list[Vote]) -> Reply[Verdict]:
+    def _decide_commit(self, votes: list[Vote]) -> Reply[CommitDecision]:
         options = self._options
         return count_votes(votes, dataclasses.replace(self._draft, notes=options.notes, not_before=options.not_before))
 

@@ -49,8 +49,8 @@ def choose_partners(members: Sequence[Member], copies: int) -> list[list[int]]:
     received = [0] * len(members)
     partners: list[list[int]] = [[] for _ in members]
     # Largest first, and among equals one rank of each node in turn.
-    replica_indexes = {rank: replica_index for ranks in nodes.values() for replica_index, rank in enumerate(ranks)}
-    for rank in sorted(range(len(members)), key=lambda rank: (-members[rank].size, replica_indexes[rank])):
+    local_ranks = {rank: replica_index for ranks in nodes.values() for replica_index, rank in enumerate(ranks)}
+    for rank in sorted(range(len(members)), key=lambda rank: (-members[rank].size, local_ranks[rank])):
         own = members[rank]
         steps = range(1, min(len(ring), _NEIGHBOURS + copies))
         near = [ring[(position[own.leader] + step) % len(ring)] for step in steps]

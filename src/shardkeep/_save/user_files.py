@@ -118,7 +118,7 @@ class UserFiles:
             for offset in range(0, record.size, REQUEST):
                 piece = call.run(lambda: next(source, b""), f"reading {name}") if source else b""
                 if lacking:  # these are small files, so the Store will do
-                    piece = call.broadcast(piece, bytes, having[0], wanted=call.rank in lacking) or piece
+                    piece = call.broadcast(piece, bytes, having[0], receive=call.rank in lacking) or piece
                 if writer:
                     digest.update(piece)
                     call.run(lambda: write_bytes(writer, offset, piece), f"writing {to}")  # noqa: B023

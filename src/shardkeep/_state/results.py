@@ -70,7 +70,7 @@ class _Handover:
         self._copies: dict[int, Any] = {}
         self._watched: list[tuple[HeldTensor, bytes]] = []
 
-    def give(self, held: HeldTensor) -> Any:
+    def tensor_for(self, held: HeldTensor) -> Any:
         obj = held.obj
         if held.rule != Rule.LOOSE or not held.pieces or type(obj) not in (torch.Tensor, np.ndarray):
             return obj
@@ -131,7 +131,7 @@ class Restorer:
             if isinstance(held.obj, PerRank):
                 held.obj.value = value
         elif result is KEEP:
-            return self._handover.give(held) if self._handover and isinstance(held, HeldTensor) else held.obj
+            return self._handover.tensor_for(held) if self._handover and isinstance(held, HeldTensor) else held.obj
         elif isinstance(result, Installed):
             _guarded(held.key, result.install, self._node(result.state, result.result, False))
         elif isinstance(held, HeldOptimizer):

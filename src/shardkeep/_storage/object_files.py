@@ -106,14 +106,14 @@ class ObjectWriter:
             self._thread.join(min(5.0, self._bucket.timeout / 10))  # so that the abort is sent before an exit
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:
-        started, patience = time.monotonic(), _STUCK_SHARE * self._bucket.timeout
+        started, longest = time.monotonic(), _STUCK_SHARE * self._bucket.timeout
         with self._changed:
             while not (self._failure or ready()):
                 if self._closed:
                     raise CheckpointError(f"Cannot write {self._path}: it was closed.")
                 waited = time.monotonic() - max(started, self._moved)
-                if waited < patience:
-                    self._changed.wait(patience - waited)
+                if waited < longest:
+                    self._changed.wait(longest - waited)
                 else:
                     self._failure = self._bucket.refusal("write", self._path, self._bucket.probe(self._key), waited)
                     self._changed.notify_all()

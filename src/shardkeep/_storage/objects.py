@@ -75,11 +75,11 @@ class ObjectDirectory(Directory):
         return None if meta is None else int(meta["size"])
 
     def sizes(self, names: Iterable[str]) -> dict[str, int]:
-        wanted = {self._key(name): name for name in names}
-        found = {name: size for name in wanted.values() if "/" not in name and (size := self.size(name)) is not None}
-        for folder in {name.partition("/")[0] for name in wanted.values() if "/" in name}:
+        by_key = {self._key(name): name for name in names}
+        found = {name: size for name in by_key.values() if "/" not in name and (size := self.size(name)) is not None}
+        for folder in {name.partition("/")[0] for name in by_key.values() if "/" in name}:
             for page in self._pages(folder):
-                found |= {wanted[meta["path"]]: meta["size"] for meta in page if meta["path"] in wanted}
+                found |= {by_key[meta["path"]]: meta["size"] for meta in page if meta["path"] in by_key}
         return found
 
     def modified(self, name: str) -> float:

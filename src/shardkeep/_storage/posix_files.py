@@ -95,13 +95,13 @@ class PosixReader(_File):
         super().__init__(path, size, reporting, os.O_RDONLY)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        wanted = min(len(buffer), self._size - offset)
+        needed = min(len(buffer), self._size - offset)
         done = 0
         with self._reporting("read", self._path):
-            if self._direct is not None and wanted > 0 and not self._is_cached(offset, wanted):
+            if self._direct is not None and needed > 0 and not self._is_cached(offset, needed):
                 done = self._try_direct(lambda descriptor: os.preadv(descriptor, [buffer], offset))
-            while done < wanted:
-                count = os.preadv(self._buffered, [buffer[done:wanted]], offset + done)
+            while done < needed:
+                count = os.preadv(self._buffered, [buffer[done:needed]], offset + done)
                 if not count:
                     break
                 done += count

@@ -20,7 +20,7 @@ def collect_garbage(paths: Paths, *, remove: bool, stale_after: float = STALE_AF
         if root.kind() != "folder":
             raise NotFoundError(f"{root.location} is not a directory.")
     found = []
-    for directories in _places(roots):
+    for directories in _directory_sets(roots):
         leftovers = find_leftovers(directories, stale_after)
         if remove:
             remove_leftovers(leftovers)
@@ -28,7 +28,7 @@ def collect_garbage(paths: Paths, *, remove: bool, stale_after: float = STALE_AF
     return found
 
 
-def _places(roots: Sequence[Directory]) -> Iterator[Sequence[Directory]]:
+def _directory_sets(roots: Sequence[Directory]) -> Iterator[Sequence[Directory]]:
     roots = list({root.resolved(): root for root in roots}.values())
     yield roots
     for name in sorted({name for root in roots for name in root.names() if not manifests.SAVE_ID.match(name)}):

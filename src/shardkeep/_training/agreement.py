@@ -99,7 +99,7 @@ class Agreement:
 
     def _agree_when_asked(self, channel: Channel) -> bool:
         """Wait until any rank asks, and agree. Returns whether a rank is closing, which ends all agreement."""
-        request_key = channel.key(f"bell/{channel.calls}")
+        request_key = channel.key(f"request/{channel.calls}")
         while not channel.client.run(lambda store: store.check([request_key]), self._timeout):
             request = self._request()
             if request.save or request.closing:

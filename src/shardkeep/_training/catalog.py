@@ -63,7 +63,7 @@ class Catalog:
     def everywhere(self, call: Collective) -> list[Step]:
         """The steps on any node, oldest commit first. One rank of each host lists, and equal listings are read once."""
         doing = f"listing {self.root.location}"
-        stamps = call.run(lambda: self._stamps(), doing) if self.is_first_here(call) else []
+        stamps = call.run(self._stamps, doing) if self.is_first_here(call) else []
         is_reader = _is_first_with(call, stamps, list[_Stamp])
         steps = call.run(lambda: self._read(stamps), doing) if is_reader and stamps else []
         return call.gather(steps, lambda lists: merge(distinct(lists)), (list[Step], list[Step]))

@@ -18,19 +18,21 @@ class Candidates:
     """The committed steps of `tiers`, which go from the nearest to the root. Every rank finds the same."""
 
     def __init__(self, call: Collective, tiers: Sequence[Tier]) -> None:
-        self._root, self._speaks = tiers[-1], call.rank == 0
+        self._root, self._logs = tiers[-1], call.rank == 0
         found = [(step, tier) for tier in reversed(tiers) for step in tier.catalog.everywhere(call)]
         self._found = sorted(found, key=lambda pair: pair[0].committed_at)[::-1]  # of one save, the nearest copy first
         self.latest_commit = self._found[0][0].committed_at if found else 0.0
 
-    def load_best(self, load: LoadStep, wanted: int | None, required: bool) -> int | None:
-        """Load the latest step that is whole, or any whole copy of `wanted`, and return its number."""
+    def load_best(self, load: LoadStep, requested: int | None, required: bool) -> int | None:
+        """Load the latest step that is whole, or any whole copy of `requested`, and return its number."""
         location = self._root.root.location
-        chosen = [(step, tier) for step, tier in self._found if wanted is None or step.step == wanted]
-        if not chosen and (required or wanted is not None):
+        chosen = [(step, tier) for step, tier in self._found if requested is None or step.step == requested]
+        if not chosen and (required or requested is not None):
             steps = sorted({step.step for step, _ in self._found})
             others = f"It has steps {some(steps, 12)}." if steps else "It has none."
-            raise NotFoundError(f"{location} has no {'checkpoint' if wanted is None else f'step {wanted}'}. {others}")
+            raise NotFoundError(
+                f"{location} has no {'checkpoint' if requested is None else f'step {requested}'}. {others}"
+            )
         failures: list[CheckpointError] = []
         for step, tier in chosen:
             try:
@@ -38,12 +40,12 @@ class Candidates:
                 return step.step
             except CheckpointError as error:
                 error.target_modified |= any(failure.target_modified for failure in failures)
-                was_last_copy = wanted is not None and len(failures) == len(chosen) - 1
+                was_last_copy = requested is not None and len(failures) == len(chosen) - 1
                 if was_last_copy or not isinstance(error, DamageError | NotFoundError):
                     raise
                 failures.append(error)
                 tier.unusable.add(step.save_id)
-                if self._speaks:
+                if self._logs:
                     message = "Step %d in %s cannot be restored, so the next best is tried. %s"
                     log.warning(message, step.step, tier.root.location, error)
         if failures:

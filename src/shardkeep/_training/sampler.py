@@ -108,9 +108,9 @@ class BlendedSampler(Sampler[int]):
 
     def _start(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Start the loader under a forked generator: drawing its workers' seed would shift dropout after a resume."""
-        place = repr((self._seed, self._rank, sum(self._origin) + self._position))
+        point = repr((self._seed, self._rank, sum(self._origin) + self._position))
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(xxhash.xxh3_64_intdigest(place.encode()))
+            torch.default_generator.manual_seed(xxhash.xxh3_64_intdigest(point.encode()))
             return iter(loader)
 
     def _batch_size_of(self, loader: DataLoader[Any]) -> int:

@@ -24,7 +24,7 @@ from shardkeep._training.catalog import Step, merge
 from shardkeep._training.tier import Tier
 
 
-class _Standing(NamedTuple):
+class _UploadStatus(NamedTuple):
     """The status of one rank's uploads, or of all ranks' together."""
 
     busy: bool
@@ -41,7 +41,7 @@ class Uploads:
         self._changed = threading.Condition()
         self._queue: list[Step] = []  # in commit order
         self._best: list[Step] = []
-        self._offered: Step | None = None
+        self._proposed: Step | None = None
         self._not_due: Step | None = None  # the last step, if it is not in the queue
         self._first: Step | None = None  # of this job
         self._busy = self._aborted = False
@@ -55,8 +55,8 @@ class Uploads:
         *earlier, new = steps
         self._not_due = new
         with self._changed:
-            own = _Standing(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
-        standing = call.gather(own, _pool, (_Standing, _Standing))
+            own = _UploadStatus(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
+        standing = call.gather(own, _pool, (_UploadStatus, _UploadStatus))
         if self._channel and not standing.busy:
             self._channel.calls = standing.calls  # after a failure that only some ranks saw, the counts may differ
         inherited = []
@@ -93,7 +93,7 @@ class Uploads:
     def pinned(self) -> set[int]:
         """Return the steps that this rank may still upload. The ranks always choose a step that one has proposed."""
         with self._changed:
-            due = [*self._queue[-1:], *filter(self._is_kept, self._queue), *filter(None, [self._offered])]
+            due = [*self._queue[-1:], *filter(self._is_kept, self._queue), *filter(None, [self._proposed])]
             return {each.step for each in due}
 
     def forget_files(self) -> None:
@@ -128,18 +128,18 @@ class Uploads:
         while True:
             with self._changed:
                 if not self._queue or self._aborted:
-                    self._busy, self._offered, self._call = False, None, None
+                    self._busy, self._proposed, self._call = False, None, None
                     self._changed.notify_all()
                     return
-                offered = self._offered = next(filter(self._is_kept, self._queue), self._queue[-1])
+                proposed = self._proposed = next(filter(self._is_kept, self._queue), self._queue[-1])
                 call = self._call = collective_on(self._channel, "upload", self._timeout)
-            self._upload_next(call, offered)
+            self._upload_next(call, proposed)
 
-    def _upload_next(self, call: Collective, offered: Step) -> None:
+    def _upload_next(self, call: Collective, proposed: Step) -> None:
         saving, due, error = Save(call), None, None
         try:
             with saving, call:
-                due = call.gather(offered, _oldest, (Step, Step))
+                due = call.gather(proposed, _oldest, (Step, Step))
                 self._upload(saving, due)
         except BaseException as cause:  # whoever waits for this thread must not wait for ever
             error = as_checkpoint_error(cause)
@@ -190,6 +190,6 @@ def _oldest(steps: list[Step]) -> Step:
     return min(steps, key=lambda step: step.committed_at)
 
 
-def _pool(ranks: list[_Standing]) -> _Standing:
+def _pool(ranks: list[_UploadStatus]) -> _UploadStatus:
     pinned = sorted({step for each in ranks for step in each.pinned})
-    return _Standing(any(each.busy for each in ranks), max(each.calls for each in ranks), pinned)
+    return _UploadStatus(any(each.busy for each in ranks), max(each.calls for each in ranks), pinned)

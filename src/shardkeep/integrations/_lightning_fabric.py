@@ -68,12 +68,12 @@ class FabricCheckpoints(WithOptions, Strategy):
         if any(isinstance(member, Optimizer) for obj in live.values() for member in _members(obj)):
             live |= {key: obj for key, obj in asked.items() if isinstance(obj, nn.Module)}  # they name its parameters
 
-        def wanted(route: Route) -> bool:
+        def should_read(route: Route) -> bool:
             if self._is_replicated or not asked or route[0] in asked:
                 return True
             return len(route) > 1 or not _is_model_or_optimizer(found, route[0])  # each rank would get the whole
 
-        reading = Reading(found, lambda route: _like(asked, present, route), wanted, self._is_replicated)
+        reading = Reading(found, lambda route: _like(asked, present, route), should_read, self._is_replicated)
         checkpoint = reading.run(paths, self._load_policies(found, asked), weights_only, live)
         saved = {*checkpoint, *(name_of(key) for key in found.tree if key and "/" not in key)}
         if strict and (absent := [repr(key) for key in asked if key not in saved]):

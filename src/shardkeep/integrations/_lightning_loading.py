@@ -32,12 +32,12 @@ _DICTS = ("dict", "ordered_dict", "defaultdict", "module", "object")
 
 
 class Reading:
-    """One load. `like` returns the tensor, if any, to shard a saved tensor as. `wanted` selects the entries to read."""
+    """One load. `like` returns the tensor, if any, to shard a saved tensor as. `should_read` selects the entries."""
 
     def __init__(
-        self, found: Found, like: Callable[[Route], object], wanted: Callable[[Route], bool], is_replicated: bool
+        self, found: Found, like: Callable[[Route], object], should_read: Callable[[Route], bool], is_replicated: bool
     ) -> None:
-        self._found, self._like, self._wanted, self._is_replicated = found, like, wanted, is_replicated
+        self._found, self._like, self._wanted, self._is_replicated = found, like, should_read, is_replicated
         self._children = children_of(found.tree)
         self._tensors: dict[tuple[str, object], torch.Tensor] = {}
         self._leaves_out = False

@@ -56,7 +56,7 @@ class Paths:
     save_options: dict[str, Any] = field(default_factory=dict)
     collective: bool = True
 
-    def meet(self, purpose: str, work: Callable[[], bytes] = bytes) -> bytes:
+    def run_on_all(self, purpose: str, work: Callable[[], bytes] = bytes) -> bytes:
         """Run `work` on all ranks, and return the first non-empty result. An error on one rank is raised on all."""
         with open_collective(purpose, "", self.timeout, resolve_group(None, self.collective)) as call:
             check_timeout(self.timeout)
@@ -69,21 +69,23 @@ class Paths:
             directory_at(path, self.storage_options)  # refuses what is no path
             return os.fsencode(path + "\0" + (path if _is_replaced_in_place(path) else _partial(path)))
 
-        path, written = os.fsdecode(self.meet("save", choose if self.rank == 0 else bytes)).split("\0")
+        path, written = os.fsdecode(self.run_on_all("save", choose if self.rank == 0 else bytes)).split("\0")
         options = {"storage_options": self.storage_options, "timeout": self.timeout, **self.save_options}
         sk.save(state, written, overwrite=True, collective=self.collective, **options)
         if written != path:
-            self.meet("rename", lambda: _move(written, path) if self.leads_node else b"")
+            self.run_on_all("rename", lambda: _move(written, path) if self.leads_node else b"")
 
     def find(self, given: Path) -> Found:
-        path = os.fsdecode(self.meet("load", lambda: os.fsencode(_follow(_text(given)))))
+        path = os.fsdecode(self.run_on_all("load", lambda: os.fsencode(_follow(_text(given)))))
 
         def look(looks: bool) -> bytes:
             found = self._look(path) if looks else None
             return msgspec.msgpack.encode(found) if found else b""
 
         # With node-local disks, rank 0 may be on a new node.
-        seen = self.meet("load", lambda: look(self.rank == 0)) or self.meet("load", lambda: look(self.leads_node))
+        seen = self.run_on_all("load", lambda: look(self.rank == 0)) or self.run_on_all(
+            "load", lambda: look(self.leads_node)
+        )
         if not seen:
             return Found(path, "other")  # the load says what is there instead
         return msgspec.msgpack.decode(seen, type=Found)
@@ -116,7 +118,7 @@ class Paths:
     def remove_on_other_nodes(self, removed: list[str]) -> None:
         """Repeat what rank 0 has removed. On a shared filesystem there is nothing left to do."""
         local = [os.fsencode(path) for path in map(_text, removed) if "://" not in path]
-        told = self.meet("remove", lambda: b"\0".join(local))
+        told = self.run_on_all("remove", lambda: b"\0".join(local))
 
         def follow() -> bytes:
             for path in told.split(b"\0") if self.leads_node and self.rank else ():
@@ -124,7 +126,7 @@ class Paths:
             return b""
 
         if told:
-            self.meet("remove", follow)
+            self.run_on_all("remove", follow)
 
 
 def _text(path: Path) -> str:

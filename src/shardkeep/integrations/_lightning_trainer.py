@@ -66,7 +66,7 @@ class TrainerCheckpoints(WithOptions, Strategy):
         """Choose between saving together and alone. The other ranks may be stuck in a training step, and never come."""
         if not self._is_alone:
             try:
-                dataclasses.replace(paths, timeout=min(paths.timeout, _WAIT_AFTER_EXCEPTION)).meet("save")
+                dataclasses.replace(paths, timeout=min(paths.timeout, _WAIT_AFTER_EXCEPTION)).run_on_all("save")
                 return paths
             except sk.CheckpointError as error:
                 if not (self._is_replicated and self.is_global_zero):
@@ -161,12 +161,12 @@ class TrainerCheckpoints(WithOptions, Strategy):
             names = (plain_name(name) for name in route if isinstance(name, str))
             return next((sharded[name] for name in names if name in sharded), None)
 
-        def wanted(route: Route) -> bool:
+        def should_read(route: Route) -> bool:
             if len(route) == 2 and route[0] == "state_dict":
                 return reads_all or route[1] in present
             return is_fitting or not (route == ("optimizer_states",) or _is_lightnings_optimizer(found.kind, route))
 
-        reading = Reading(found, like, wanted, self._is_replicated)
+        reading = Reading(found, like, should_read, self._is_replicated)
         checkpoint = reading.run(paths, self._resume_policies(found, is_fitting), weights_only, {})
         for key in [key for key in checkpoint if _is_lightnings_optimizer(found.kind, (key,))]:
             checkpoint.setdefault("optimizer_states", {})[int(key.removeprefix("optimizer_"))] = checkpoint.pop(key)

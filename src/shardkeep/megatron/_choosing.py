@@ -53,7 +53,7 @@ class _Structure(NamedTuple):
 
     claims: list[Claim]
     names: list[str]  # of the common state, from rank 0
-    team: int | None
+    group_leader: int | None
 
 
 def sharded_save(
@@ -61,7 +61,7 @@ def sharded_save(
 ) -> Saving:
     """Check the shards, and return a save that has not started yet. Every rank calls this."""
     with side_collective("Megatron save") as call:
-        saving = choose(call, sharded_state_dict, path, _team(strategy), validate, preprocess)
+        saving = choose(call, sharded_state_dict, path, _group_leader(strategy), validate, preprocess)
     if isinstance(saving, NoDirectory):
         raise saving
     return saving
@@ -71,7 +71,7 @@ def choose(
     call: Collective,
     state_dict: Any,
     path: Path,
-    team: int | None,
+    group_leader: int | None,
     validate: bool,
     preprocess: Callable[[Any], Any] | None,
 ) -> Saving | NoDirectory:
@@ -87,7 +87,7 @@ def choose(
     claims = list(map(claim_of, shards))
     is_first = call.rank == 0
     names = [name for name in common if isinstance(name, str)] if is_first else []
-    structure = _Structure(claims, names, team)
+    structure = _Structure(claims, names, group_leader)
     basis = xxhash.xxh3_128_digest(msgspec.msgpack.encode(structure))
     choice: _Choice = call.cache.get("choice", _Choice())
     holds = choice.basis == basis and choice.validated >= validate
@@ -120,7 +120,7 @@ def _add_common(state: dict[Any, Any], common: dict[Any, Any], aside: Sequence[s
     return note
 
 
-def _team(strategy: Any) -> int | None:
+def _group_leader(strategy: Any) -> int | None:
     """With the fully parallel wrapper, the first rank of the group whose replicas share the writing."""
     if not hasattr(strategy, "parallelization_group") or not dist.is_initialized():
         return None
@@ -161,10 +161,15 @@ def _decide(structures: list[_Structure], validate: bool) -> Reply[tuple[bytes, 
         raise StateError(f"No rank has the main replica, with replica_id 0, of {some(map(repr, sorted(unwritten)))}.")
     parts = {}
     for rank, own in enumerate(claims):
-        team, chosen = teams[rank], {}
+        group_leader, chosen = teams[rank], {}
         for index, (region, main, _) in enumerate(own):
             writer = writers.get(region)
-            helps = team is not None and writer is not None and teams[writer] == team and not region.is_object
+            helps = (
+                group_leader is not None
+                and writer is not None
+                and teams[writer] == group_leader
+                and not region.is_object
+            )
             if (main and writer == rank) or (helps and region not in chosen):
                 chosen[region] = index
         parts[rank] = list(chosen.values())

@@ -145,6 +145,7 @@ def _route_loop(changes: _Changes) -> None:
     loop = _loop.Loop(module)
     changes.wrap(module.save_checkpoint, loop.save_checkpoint)
     changes.wrap(module.load_checkpoint, loop.load_checkpoint)
+    changes.wrap(module.load_args_from_checkpoint, loop.load_args)
     changes.wrap(module._get_checkpoint_format, loop.checkpoint_format)
     changes.set(module, "torch", _loop.torch_for_the_loop())
     changes.set(module, "FileSystemReader", _loop.Reader)

@@ -67,6 +67,16 @@ class Loop:
                 )
         return original(*args, **options)
 
+    def load_args(self, original: Function, settings: Any, load_arg: str = "load", *args: Any, **options: Any) -> Any:
+        """A node that lacks `--ckpt-step` goes on to `load_checkpoint`, which fetches its files and stops the job."""
+        try:
+            return original(settings, load_arg, *args, **options)
+        except FileNotFoundError:
+            step = getattr(settings, "ckpt_step", None)
+            if not step or directory_at(getattr(settings, load_arg)).is_folder(f"iter_{step:07d}"):
+                raise
+            return settings
+
     def checkpoint_format(self, original: Function, path: Path, *args: Any, **options: Any) -> Any:
         directory = directory_at(path)
         manifest = discovery.find([directory]).manifest if manifests.generations(directory.names()) else None

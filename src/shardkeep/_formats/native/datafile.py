@@ -35,7 +35,7 @@ class Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[Count, Count]
 
 
-class _Span(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str = ""
     data_offsets: tuple[Count, Count] | None = None  # None in `__metadata__`
 
@@ -94,15 +94,17 @@ def _read_index(reader: Reader, record: DataFile, block_size: int, where: str) -
     if struct.unpack_from("<Q", header)[0] != record.header_size - 8:
         raise DamageError(f"{where} is damaged: its header gives the wrong length for itself.")
     try:
-        spans = msgspec.json.decode(memoryview(header)[8:], type=dict[str, _Span])
+        header_entries = msgspec.json.decode(memoryview(header)[8:], type=dict[str, _HeaderEntry])
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: its header is malformed: {str(error)[:200]}.") from None
     entries = {}
     position = blocks = 0
-    for (start, stop), name in sorted([(span.data_offsets, name) for name, span in spans.items() if span.data_offsets]):
+    for (start, stop), name in sorted(
+        [(span.data_offsets, name) for name, span in header_entries.items() if span.data_offsets]
+    ):
         if start != position or stop < start:
             raise DamageError(f"{where} is damaged: its entries have a gap or an overlap at {name[:200]!r}.")
-        entries[name] = (record.header_size + start, stop - start, blocks, sys.intern(spans[name].dtype))
+        entries[name] = (record.header_size + start, stop - start, blocks, sys.intern(header_entries[name].dtype))
         position = stop
         blocks += -(-(stop - start) // block_size)
     offset, size, covered, _ = entries.pop(TABLE, (0, -1, 0, ""))

@@ -49,7 +49,7 @@ class Archive:
     def __init__(self, source: ForeignSource, file: StoredFile, start: int, size: int) -> None:
         self._source, self.file, self._start, self.size = source, file, start, size
         self._records: dict[str, _Record] = {}
-        self._places: dict[str, int] = {}
+        self._data_offsets: dict[str, int] = {}
         self._room = (256 << 20) + 16 * size
         self._list()
 
@@ -84,19 +84,19 @@ class Archive:
         if "byteorder" in self._records and self._records["byteorder"].size == len("big"):
             raise CheckpointError(f"{self._source.path(self.file.name)} is big-endian. Save it again with torch.")
 
-    def _place(self, name: str) -> int:
-        if name not in self._places:
+    def _data_offset(self, name: str) -> int:
+        if name not in self._data_offsets:
             header, size, _ = self._records[name]
             magic, named, extra = _LOCAL.unpack(self._read(header, _LOCAL.size))
             place = header + _LOCAL.size + named + extra
             if magic != MAGIC or place + size > self.size:
                 raise ValueError(f"the record {name[:80]!r} is not where its archive says")
-            self._places[name] = place
-        return self._places[name]
+            self._data_offsets[name] = place
+        return self._data_offsets[name]
 
     def pickle(self) -> bytes:
         _, size, crc = self._records["data.pkl"]
-        data = self._read(self._place("data.pkl"), size)
+        data = self._read(self._data_offset("data.pkl"), size)
         if crc and zlib.crc32(data) != crc:  # torch can be told to leave them zero
             raise ValueError("its pickle does not match its CRC-32")
         return data
@@ -121,7 +121,7 @@ class Archive:
             raise ValueError(f"its tensors are far larger than the {self.size:,} bytes that hold them")
 
     def _first(self, view: StorageView) -> int:
-        return self._place(f"data/{view.storage}") + view.offset * ITEMSIZE[view.dtype]
+        return self._data_offset(f"data/{view.storage}") + view.offset * ITEMSIZE[view.dtype]
 
     def _tensor(self, view: StorageView) -> torch.Tensor:
         self.spend(4 * max(self.checked(view).nbytes, view.reach))  # it is copied, and then encoded as text
@@ -144,7 +144,7 @@ class Archive:
     def check(self) -> bool:
         """Read every record and check its CRC-32. Return whether the archive was saved with CRC-32s."""
         for name, (_, size, expected) in self._records.items():
-            crc, place = 0, self._place(name)
+            crc, place = 0, self._data_offset(name)
             self.spend(size)
             for at in range(0, size, _STEP):
                 progress.tick()

@@ -28,7 +28,7 @@ from shardkeep._support import (
 from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
 from shardkeep.integrations.dcp._names import Names, View
-from shardkeep.integrations.dcp._writer import is_place
+from shardkeep.integrations.dcp._writer import is_valid_path
 
 
 class ShardkeepReader(StorageReader):
@@ -61,7 +61,7 @@ class ShardkeepReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return is_place(checkpoint_id)
+        return is_valid_path(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._listed = None
@@ -90,7 +90,7 @@ class ShardkeepReader(StorageReader):
         return _rendezvous.introduce(plan)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return _rendezvous.convene(plans)
+        return _rendezvous.choose_channel(plans)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._listed is not None

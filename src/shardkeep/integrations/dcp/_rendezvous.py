@@ -39,7 +39,7 @@ class _Rendezvous(threading.local):
 
     def __init__(self) -> None:
         self.channels: dict[str, Channel] = {}  # idle ones, which no other thread may propose meanwhile
-        self.offers: dict[int, dict[str, int]] = {}  # on the coordinator: each rank's channels, with their sizes
+        self.proposals: dict[int, dict[str, int]] = {}  # on the coordinator: each rank's channels, with their sizes
         self.name = ""
         self.ranks: list[int] | None = None
 
@@ -57,8 +57,8 @@ class _Message:
         return self._call
 
 
-def _take_offer(rank: int, channels: dict[str, int]) -> None:
-    _rendezvous.offers[rank] = channels
+def _take_proposal(rank: int, channels: dict[str, int]) -> None:
+    _rendezvous.proposals[rank] = channels
 
 
 def _take_answer(name: str, ranks: list[int]) -> None:
@@ -72,26 +72,26 @@ def job() -> dist.ProcessGroup | None:
 
 def introduce(plan: Plan) -> Plan:
     """Attach this rank's idle channels to its plan. Every rank calls this before the plans are gathered."""
-    _rendezvous.channels, _rendezvous.offers, _rendezvous.ranks = {}, {}, None
+    _rendezvous.channels, _rendezvous.proposals, _rendezvous.ranks = {}, {}, None
     if (world := job()) is None:
         return plan
     with _lock:
         _rendezvous.channels = dict(_idle.pop(world, ()))
     sizes = {name: channel.world_size for name, channel in _rendezvous.channels.items()}
-    return dataclasses.replace(plan, storage_data=_Message(_take_offer, world.rank(), sizes))
+    return dataclasses.replace(plan, storage_data=_Message(_take_proposal, world.rank(), sizes))
 
 
-def convene(plans: list[Plan]) -> list[Plan]:
+def choose_channel(plans: list[Plan]) -> list[Plan]:
     """Choose a channel, and attach it to each plan. The coordinator calls this before the plans are scattered."""
     if len(plans) == 1:
         _take_answer("", [])
         return [dataclasses.replace(plans[0], storage_data=None)]
-    offers = _rendezvous.offers
-    if len(offers) != len(plans):
+    proposals = _rendezvous.proposals
+    if len(proposals) != len(plans):
         raise CheckpointError(_NOT_MET)
-    first = next(iter(offers.values()))
-    shared = (name for name in first if all(each.get(name) == len(plans) for each in offers.values()))
-    answer = _Message(_take_answer, next(shared, None) or f"dcp-{secrets.token_hex(8)}", sorted(offers))
+    first = next(iter(proposals.values()))
+    shared = (name for name in first if all(each.get(name) == len(plans) for each in proposals.values()))
+    answer = _Message(_take_answer, next(shared, None) or f"dcp-{secrets.token_hex(8)}", sorted(proposals))
     return [dataclasses.replace(plan, storage_data=answer) for plan in plans]
 
 
@@ -99,7 +99,7 @@ def convene(plans: list[Plan]) -> list[Plan]:
 def new_call(operation: str, timeout: float) -> Iterator[Collective]:
     """Yield a collective, not yet entered, on the chosen channel. Every rank calls this once it has its plan."""
     world, name, ranks, channels = job(), _rendezvous.name, _rendezvous.ranks, _rendezvous.channels
-    _rendezvous.channels, _rendezvous.offers, _rendezvous.ranks = {}, {}, None
+    _rendezvous.channels, _rendezvous.proposals, _rendezvous.ranks = {}, {}, None
     if world is None:
         yield Collective(operation, timeout)
         return

@@ -55,7 +55,7 @@ class ShardkeepWriter(StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return is_place(checkpoint_id)
+        return is_valid_path(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -74,7 +74,7 @@ class ShardkeepWriter(StorageWriter):
         return _rendezvous.introduce(plan)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return _rendezvous.convene(plans)
+        return _rendezvous.choose_channel(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         results: list[WriteResult] = []
@@ -97,7 +97,7 @@ class ShardkeepWriter(StorageWriter):
         """Do nothing: `write_data` has committed. Only the coordinator calls this, and may not see every directory."""
 
 
-def is_place(path: str | os.PathLike[str]) -> bool:
+def is_valid_path(path: str | os.PathLike[str]) -> bool:
     try:
         directory_at(path)
     except CheckpointError:
