@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -11,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from ranks import run_ranks
 
 import shardkeep as sk
+from shardkeep._errors import log
 
 #: One path that leads to each rank's own working directory, as `/nvme/ckpt` leads to each node's own disk.
 NODE_LOCAL = "/proc/self/cwd"
@@ -42,13 +44,13 @@ def load(path, seed=0, **options):
     return report.peer_bytes, {name: Path(at).read_text() for name, at in report.files.items()}
 
 
-def on_two_nodes(tmp_path, job):
+def on_nodes(tmp_path, job, count=2):
     def rank(rank):
         (tmp_path / str(rank)).mkdir(exist_ok=True)
         os.chdir(tmp_path / str(rank))
         return job(rank)
 
-    return run_ranks(2, rank)
+    return run_ranks(count, rank)
 
 
 @pytest.mark.parametrize("kind", NAMES)
@@ -63,7 +65,7 @@ def test_two_ranks_read_each_byte_once(kind, tmp_path):
 @pytest.mark.parametrize("kind", NAMES)
 def test_a_node_with_nothing_reads_from_the_one_with_the_checkpoint(kind, holder, tmp_path):
     write(kind, tmp_path / str(holder), weights())
-    results = on_two_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/{NAMES[kind]}"))
+    results = on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/{NAMES[kind]}"))
     assert results[holder][0] == 0 and results[1 - holder][0] >= 12 << 20
     assert [files for _, files in results] == [{"config.json": '{"a": 1}'} if kind == "hf" else {}] * 2
 
@@ -72,9 +74,7 @@ def test_dcp_files_that_are_spread_over_the_nodes(tmp_path):
     path = write("dcp", tmp_path / "0", weights())
     (tmp_path / "1/ckpt").mkdir(parents=True)
     shutil.move(path / "__0_1.distcp", tmp_path / "1/ckpt")
-    assert all(
-        peer_bytes >= 4 << 20 for peer_bytes, _ in on_two_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt"))
-    )
+    assert all(peer_bytes >= 4 << 20 for peer_bytes, _ in on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt")))
 
 
 def test_a_stale_file_on_a_node_with_no_listing_is_refused(tmp_path):
@@ -86,7 +86,7 @@ def test_a_stale_file_on_a_node_with_no_listing_is_refused(tmp_path):
             load(f"{NODE_LOCAL}/ckpt")
         return raised.value.target_modified
 
-    assert on_two_nodes(tmp_path, job) == [False, False]
+    assert on_nodes(tmp_path, job) == [False, False]
 
 
 @pytest.mark.parametrize("one_path", [False, True])
@@ -96,4 +96,44 @@ def test_ranks_with_files_of_their_own_never_get_anothers_bytes(one_path, tmp_pa
     def job(rank):
         return load(f"{NODE_LOCAL}/ckpt.pt" if one_path else paths[rank], rank * 9, share_reads=True)[0]
 
-    assert on_two_nodes(tmp_path, job) == [0, 0]
+    assert on_nodes(tmp_path, job) == [0, 0]
+
+
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_new_node_is_refused_copies_that_differ(kind, tmp_path):
+    for node in range(2):
+        write(kind, tmp_path / str(node), weights(node * 9))
+
+    def job(rank):
+        with pytest.raises(sk.CheckpointError, match="Several nodes have .* with different contents") as raised:
+            load(f"{NODE_LOCAL}/{NAMES[kind]}")
+        return raised.value.target_modified
+
+    assert on_nodes(tmp_path, job, 3) == [False] * 3
+
+
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_new_node_reads_from_equal_copies_with_one_warning(kind, tmp_path):
+    write(kind, tmp_path / "0", weights())
+    shutil.copytree(tmp_path / "0", tmp_path / "1")
+
+    def job(rank):
+        with mock.patch.object(log, "warning") as warning:
+            peer_bytes, _ = load(f"{NODE_LOCAL}/{NAMES[kind]}")
+        return peer_bytes > 0, [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+    (_, (text,)), *others = on_nodes(tmp_path, job, 3)
+    assert "missing on rank 2" in text and others == [(False, []), (True, [])]
+
+
+def test_whole_copies_are_not_compared_for_a_stray_file(tmp_path):
+    for node in range(2):
+        path = write("hf", tmp_path / str(node), weights(node * 9) | {f"unread{node}": torch.ones(node + 1)})
+    (path / "log.txt").touch()
+    assert on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt", rank * 9, strict=False)[0]) == [0, 0]
+
+
+def test_a_file_whose_name_is_not_utf8_is_named(tmp_path):
+    path = write("torch", tmp_path, weights()).rename(tmp_path / os.fsdecode(b"caf\xe9.pt"))
+    with pytest.raises(sk.CheckpointError, match="caf.* is not UTF-8"):
+        load(path)

@@ -166,6 +166,29 @@ def test_a_missing_services_section_matters_only_without_another_endpoint(offlin
     assert "[services typo]" in refusal(lambda: settings_for("s3", {}))
 
 
+@pytest.mark.parametrize(
+    ("text", "profile"),
+    [
+        ("[default]\nendpoint_url = {}\n[profile default]\nregion = a\n", "default"),
+        ("[profile default]\nendpoint_url = {}\n[default]\nregion = a\n", "default"),
+        ("[profile my dev]\nendpoint_url = {}\nregion = a\n", "my dev"),
+    ],
+)
+def test_sections_that_botocore_drops_still_count(offline_config, nowhere, monkeypatch, text, profile):
+    offline_config.write_text(text.format(nowhere))
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    config = settings_for("s3", {"profile": profile}).config
+    assert config["endpoint"] == nowhere
+
+
+def test_a_broken_file_matters_only_if_something_must_come_from_it(offline_config, nowhere, monkeypatch, caplog):
+    offline_config.write_text("[default]\nregion = a\nregion = b\n")
+    keys = {"access_key_id": KEY, "secret_access_key": SECRET}
+    assert settings_for("s3", keys).config["endpoint"] == nowhere and "no AWS profile is used" in caplog.text
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert "no name is repeated" in refusal(lambda: settings_for("s3", keys))
+
+
 def test_botocore_is_not_needed_without_aws_files(offline_config, nowhere, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore.session", None)
     assert settings_for("s3", {}).config["endpoint"] == nowhere

@@ -9,10 +9,11 @@ import xxhash
 
 from shardkeep._comm.collective import Collective, ranks_by_value
 from shardkeep._core.tree import as_ranges
-from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
+from shardkeep._errors import CheckpointError, NotFoundError, log, name_ranks, printable, some
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, Detected, detect, explain
 from shardkeep._io.source import Source
+from shardkeep._io.stored_file import record_of
 from shardkeep._load.locate import DirectoryContents, Located, locate
 from shardkeep._load.peer_files import PeerFiles
 from shardkeep._storage.directory import Directory
@@ -73,11 +74,8 @@ def open_together(call: Collective, path: Directory) -> tuple[Source, PeerFiles]
     if step == "follow rank 0":  # a listing is an object store's most expensive request
         listings |= call.broadcast(listings, dict[str, list[str]]) or {}
     source = source or open_source()
-    if unsure := sorted(ambiguous & {detected.listing, *source.data_files}):
-        raise CheckpointError(
-            f"Several nodes have {some(unsure, 4)} in {path.location}, and this format cannot show which copy belongs "
-            "to the checkpoint. Remove the stale copies, or copy the whole checkpoint to each node."
-        )
+    if located.listings:
+        _check_copies(call, source, located, {detected.listing, *source.data_files}, ambiguous)
 
     def compare(save_ids: list[str]) -> None:
         _, *others = sorted(_ranks_by(save_ids).values(), key=len, reverse=True)
@@ -108,6 +106,8 @@ def _agree(call: Collective, path: Directory, *, looks: bool) -> tuple[_Next, De
         detected = detect(path)
         if detected is None:
             hint = explain(path) if call.rank == 0 else None
+        elif printable(detected.listing) != detected.listing:
+            raise CheckpointError(f"The name of {path.location} is not UTF-8. Rename the file.")
         if not detected or FORMATS[detected.format].has_manifest or path.is_object_store or call.world_size == 1:
             return _Look(detected, path.label, True)
         directory = detected.directory(path)
@@ -149,7 +149,10 @@ def _agree(call: Collective, path: Directory, *, looks: bool) -> tuple[_Next, De
 
 
 def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Located, set[str]]:
-    """Find the ranks that have each file. Also return the names whose copies may be of different checkpoints."""
+    """Find the ranks that have each file. Also return the names whose copies must be compared.
+
+    Those are the files that several directories have, unless each directory has both the file and the listing.
+    """
     directory = detected.directory(path)
 
     def look() -> _Files:
@@ -168,8 +171,7 @@ def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Loca
         ambiguous = {
             name
             for name, found in holders.items()
-            if len({files.sizes[name] for files in found}) > 1
-            or (len(found) > 1 and not all(files.has_listing for files in found))
+            if len(found) > 1 and sum(files.has_listing for files in found) < len(directories)
         }
         numbers = {name: number for number, name in enumerate(holders)}
         listings = [
@@ -183,6 +185,36 @@ def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Loca
         own, merge, (_Files, tuple[dict[str, int], list[DirectoryContents], set[str]])
     )
     return Located(directory, sizes | own.sizes, listings), ambiguous
+
+
+def _check_copies(call: Collective, source: Source, located: Located, names: set[str], ambiguous: set[str]) -> None:
+    """Refuse the `ambiguous` files whose copies differ, and warn if some directory lacks one of the `names`."""
+    directory, listings = located.directory, located.listings or []
+    hashes_here = any(each.ranks[0][0] == call.rank for each in listings)
+
+    def hash_own() -> dict[str, str]:
+        own = directory.sizes(sorted(names & ambiguous) if hashes_here else ())
+        return {name: record_of(source.file(name)).hash for name in own}
+
+    def compare(ranks: list[dict[str, str]]) -> None:
+        first: dict[str, str] = {}
+        if odd := {name for each in ranks for name, digest in each.items() if first.setdefault(name, digest) != digest}:
+            raise CheckpointError(
+                f"Several nodes have {some(sorted(odd), 4)} in {directory.location}, with different contents, and this "
+                "format cannot show which copy belongs to the checkpoint. Remove the stale copies, or copy the right "
+                "files to each node."
+            )
+        needed = {number for number, name in enumerate(located.sizes) if name in names}
+        lacking = [each.ranks for each in listings if needed.difference(*(range(*run) for run in each.files))]
+        if lacking:
+            log.warning(
+                "Some files of the checkpoint in %s are missing on %s, and are read from other nodes. This format "
+                "cannot show that the nodes' files come from one save.",
+                directory.location,
+                name_ranks(sorted(rank for runs in lacking for run in runs for rank in range(*run))),
+            )
+
+    call.gather(call.run(hash_own, f"comparing the copies in {directory.location}"), compare, (dict[str, str], None))
 
 
 def _ranks_by(values: Iterable[T]) -> dict[T, list[int]]:

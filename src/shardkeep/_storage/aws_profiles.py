@@ -28,7 +28,7 @@ class Profile:
         profiles = {}
         if any(os.path.isfile(os.path.expanduser(path)) for path in paths):  # botocore takes 0.2 s to import
             self._session = _read_session(self.name)
-            profiles = self._session.full_config["profiles"]
+            profiles = _profiles_of(self._session, self.name, paths[0])
         if self.name not in (*profiles, "default"):
             raise CheckpointError(f"The AWS profile {self.name!r} is in neither {' nor '.join(paths)}.")
         self.values: dict[str, Any] = profiles.get(self.name, {})
@@ -86,4 +86,16 @@ def _read_session(profile: str) -> Any:
         path = error.kwargs["path"]  # The error is not chained: it holds the bad line, which may have a key.
     else:
         return session
-    raise CheckpointError(f"{path} is not a valid AWS settings file. Check its syntax.")
+    raise CheckpointError(f"{path} is not a valid AWS settings file. Check its syntax, and that no name is repeated.")
+
+
+def _profiles_of(session: Any, name: str, config_path: str) -> dict[str, dict[str, Any]]:
+    """Return botocore's profiles, with the sections it drops: `[profile a b]`, or one of two for the default."""
+    from botocore.configloader import raw_config_parse  # type: ignore[import-untyped]
+
+    profiles = dict(session.full_config["profiles"])
+    sections = raw_config_parse(config_path) if os.path.isfile(os.path.expanduser(config_path)) else {}
+    for title in [f"profile {name}", *["default"] * (name == "default")]:
+        if title in sections:
+            profiles[name] = sections[title] | profiles.get(name, {})
+    return profiles

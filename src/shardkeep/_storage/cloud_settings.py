@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import CheckpointError, log
 from shardkeep._storage.aws_profiles import Profile
 
 _PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_storage_"}
@@ -50,11 +51,7 @@ def settings_for(scheme: str, options: Mapping[str, Any]) -> Settings:
     given = [config.pop(name) for name in ("endpoint", "endpoint_url", "base_url") if name in config]
     given += [os.environ.get(name) for name in _ENDPOINTS[scheme]]
     if scheme == "s3":
-        named = config.pop("profile", None)
-        profile = Profile(named)
-        _choose_aws_credentials(settings, profile, is_named=bool(named))
-        if not any(given):
-            given.append(profile.endpoint())
+        given.append(_apply_aws_profile(settings, needs_endpoint=not any(given)))
     if endpoint := next(filter(None, given), None):
         if not isinstance(endpoint, str) or not re.fullmatch(r"https?://[^\s@/?#]+(/[^\s?#]*)?", endpoint):
             raise CheckpointError("An object store's endpoint is a URL such as https://host:9000, with no credentials.")
@@ -65,19 +62,34 @@ def settings_for(scheme: str, options: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _choose_aws_credentials(settings: Settings, profile: Profile, is_named: bool) -> None:
-    """Choose the credentials and the region in the order that AWS's own tools use."""
+def _apply_aws_profile(settings: Settings, needs_endpoint: bool) -> str | None:
+    """Choose the credentials and the region in the order that AWS's own tools use. Return the profile's endpoint."""
     config = settings.config
+    named, has_keys = config.pop("profile", None), bool({"access_key_id", "secret_access_key"} & config.keys())
+    needs_keys = not (has_keys or settings.credential_provider or config.get("skip_signature")) and (
+        named or not any(map(os.environ.get, _AWS_SOURCES))
+    )
+    profile = None
+    try:
+        profile = Profile(named)
+    except CheckpointError as error:
+        if named or needs_keys or needs_endpoint:
+            raise
+        _say_unused(str(error))
     if not {"region", "default_region"} & config.keys() and not {"AWS_REGION", "AWS_DEFAULT_REGION"} & {*os.environ}:
-        config["region"] = profile.values.get("region", "us-east-1")
-    if {"access_key_id", "secret_access_key"} & config.keys():
+        config["region"] = (profile.values if profile else {}).get("region", "us-east-1")
+    if has_keys:
         # A provider keeps obstore from mixing these keys with a session token from the environment.
         keys = {name: config.pop(name, None) for name in ("access_key_id", "secret_access_key")}
         if not all(isinstance(value, str) for value in keys.values()):
             raise CheckpointError("storage_options needs both access_key_id and secret_access_key, as strings.")
         credentials = keys | {"token": config.pop("session_token", config.pop("token", None)), "expires_at": None}
         settings.credential_provider = lambda: credentials
-    elif not (settings.credential_provider or config.get("skip_signature")) and (
-        is_named or not any(map(os.environ.get, _AWS_SOURCES))
-    ):
+    elif profile and needs_keys:
         settings.credential_provider = profile.provider(settings.secrets)
+    return profile.endpoint() if profile and needs_endpoint else None
+
+
+@functools.cache
+def _say_unused(reason: str) -> None:
+    log.warning("%s The endpoint and the keys are given, so no AWS profile is used.", reason)
