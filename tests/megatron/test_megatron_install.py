@@ -206,7 +206,7 @@ def test_without_install_a_request_that_was_told_of_nvrx_finalizes_on_its_queue(
     def job():
         queue, finalized, weight = queue_class()(persistent=persistent), [], torch.arange(4.0)
         if persistent:
-            queue.warmup_persistent_caller(0)
+            queue.warmup_persistent_caller(0, cpu_shm_mode=True)  # or the worker asks for a GPU
         state = {"w": dist_checkpointing.ShardedTensor.from_rank_offsets("w", weight)}
         request = dist_checkpointing.save(state, tmp_path, async_sharded_save=True, async_strategy="nvrx")
         request.add_finalize_fn(lambda: finalized.append(sk.read(tmp_path)["w"].tolist()))
