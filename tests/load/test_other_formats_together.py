@@ -130,7 +130,7 @@ def test_whole_copies_are_not_compared_for_a_stray_file(tmp_path):
     for node in range(2):
         path = write("hf", tmp_path / str(node), weights(node * 9) | {f"unread{node}": torch.ones(node + 1)})
     (path / "log.txt").touch()
-    assert on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt", rank * 9, strict=False)[0]) == [0, 0]
+    assert on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt", rank * 9, extra="ignore")[0]) == [0, 0]
 
 
 def test_a_file_whose_name_is_not_utf8_is_named(tmp_path):

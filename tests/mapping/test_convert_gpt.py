@@ -141,7 +141,7 @@ def run_in_megatron(directory):
         return model(TOKENS, torch.arange(TOKENS.shape[1]).expand_as(TOKENS), None).clone()  # less its attributes
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron Core")
+@pytest.mark.skipif(not importlib.util.find_spec("megatron.core"), reason="needs Megatron Core")
 def test_megatron_core_loads_our_exports_and_gives_the_logits_of_transformers(models, tmp_path):
     fixture = FIXTURES / "gpt_tp2_pp2"
     sk.convert(fixture / "checkpoint", tmp_path / "ours", to="shardkeep")

@@ -7,7 +7,7 @@ import megatron_cases as cases
 import pytest
 from megatron_ranks import with_megatron
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron.core"), reason="needs megatron-core")
 
 
 @pytest.mark.before(megatron="0.17")  # the API that we offer is 0.15's, of which later releases drop parts

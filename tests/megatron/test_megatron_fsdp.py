@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep as sk
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron.core"), reason="needs megatron-core")
 
 
 class Block(nn.Module):

@@ -14,7 +14,7 @@ from megatron_ranks import with_megatron
 import shardkeep as sk
 from shardkeep.megatron import dist_checkpointing
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron.core"), reason="needs megatron-core")
 
 LAYERS, HIDDEN, FFN, VOCABULARY = 2, 32, 48, 64
 

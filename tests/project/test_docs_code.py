@@ -145,7 +145,7 @@ def check_megatron_page(code, run_ranks):
 
 
 def test_megatron():
-    if not importlib.util.find_spec("megatron"):
+    if not importlib.util.find_spec("megatron.core"):
         pytest.skip("needs megatron-core")
     installing, saving = blocks_of("megatron.md")
     code = installing + saving.replace("shardkeep.megatron", "megatron.core")

@@ -7,7 +7,6 @@ import threading
 
 import psutil
 import ranks
-import torch
 
 
 def with_megatron(function):
@@ -16,14 +15,10 @@ def with_megatron(function):
     def host(rank):
         if checkout := os.environ.get("MEGATRON_LM"):
             sys.path.insert(0, checkout)
-        load_from_bytes = torch.storage._load_from_bytes
         import megatron_cpu  # noqa: F401
 
         ranks._context = multiprocessing.get_context("fork")
-        result = function(_run)
-        # Core 0.21 replaces it, and the test's process would then import Megatron to unpickle a tensor.
-        torch.storage._load_from_bytes = load_from_bytes
-        return result
+        return function(_run)
 
     return ranks.run_ranks(1, host, init=False, deadline=170)[0]
 

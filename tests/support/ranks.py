@@ -168,7 +168,11 @@ def _main(payload, pipe, rank, world_size, port, listener, group_timeout, backen
             timeout = timedelta(seconds=group_timeout)
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         function, args, folder._CLEAN_UP_WAIT = cloudpickle.loads(payload)
-        reply = cloudpickle.dumps((True, function(rank, *args)))
+        # Megatron Core 0.21 replaces this function, and the test's process would import it to unpickle a tensor.
+        load_from_bytes = torch.storage._load_from_bytes
+        result = function(rank, *args)
+        torch.storage._load_from_bytes = load_from_bytes
+        reply = cloudpickle.dumps((True, result))
     except BaseException:
         reply = cloudpickle.dumps((False, traceback.format_exc()))
     sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 from collections import deque
@@ -17,6 +18,8 @@ from shardkeep.megatron._claims import megatron_errors, side_collective
 from shardkeep.megatron._saving import Saving
 
 __all__ = ["AsyncCallsQueue", "AsyncRequest"]
+
+_NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt.core"
 
 
 class AsyncRequest(NamedTuple):
@@ -92,10 +95,15 @@ def _refuse_queue() -> NoReturn:
 def _request_for(saving: Saving, *, at_once: bool = False) -> AsyncRequest:
     """Wrap a save in a request. The first finalizer raises any error, before the others announce the checkpoint."""
     save = _Save(saving)
-    if at_once:
-        save.start()
-    # A worker process must be given something to call, or it never answers.
-    return AsyncRequest(tuple if at_once else save, (), [save.wait])
+    if not at_once:
+        return AsyncRequest(save, (), [save.wait])
+    # NVRx's worker process answers only a request of its own class, and only if it has something to call.
+    try:
+        cls: type[AsyncRequest] = importlib.import_module(_NVRX).AsyncRequest
+    except ImportError:
+        cls = AsyncRequest
+    save.start()
+    return cls(tuple, (), [save.wait])
 
 
 class _Task:
