@@ -126,11 +126,18 @@ def test_a_new_node_reads_from_equal_copies_with_one_warning(kind, tmp_path):
     assert "missing on rank 2" in text and others == [(False, []), (True, [])]
 
 
-def test_whole_copies_are_not_compared_for_a_stray_file(tmp_path):
-    for node in range(2):
-        path = write("hf", tmp_path / str(node), weights(node * 9) | {f"unread{node}": torch.ones(node + 1)})
+def test_a_stray_file_and_damage_that_no_rank_reads_stop_no_load(tmp_path):
+    path = shutil.copytree(write("dcp", tmp_path / "0", weights()), tmp_path / "1/ckpt")
+    stored = dcp.FileSystemReader(path).read_metadata().storage_data
+    (path / next(at.relative_path for index, at in stored.items() if index.fqn == "b")).write_bytes(b"cut")
     (path / "log.txt").touch()
-    assert on_nodes(tmp_path, lambda rank: load(f"{NODE_LOCAL}/ckpt", rank * 9, extra="ignore")[0]) == [0, 0]
+
+    def job(rank):
+        target = {"a": torch.zeros(1 << 20)}
+        sk.load(target, f"{NODE_LOCAL}/ckpt", extra="ignore")
+        return torch.equal(target["a"], weights()["a"])
+
+    assert on_nodes(tmp_path, job) == [True, True]
 
 
 def test_a_file_whose_name_is_not_utf8_is_named(tmp_path):
