@@ -45,7 +45,7 @@ def measure(plan):
 
 
 def _rank(plan):
-    sys.path.append(str(Path(__file__).parents[2] / "tests"))
+    sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
     import megatron_cpu
 
     with megatron_cpu.helper_processes():

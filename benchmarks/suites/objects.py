@@ -15,7 +15,7 @@ from harness.states import State, llama_shapes
 from harness.suite import Limit, Ratio, Row, interleave
 from harness.trials import on_first_rank
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import object_store
 
 SIZE = 1 << 30

@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import runpy
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -105,3 +106,11 @@ def test_the_data_check_agrees_across_layouts_and_sees_one_wrong_bit():
             rows.check("it")
 
     run_ranks(2, rank)
+
+
+def test_every_suite_imports_without_the_tests_own_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    done = subprocess.run([sys.executable, BENCHMARKS / "run.py", "--list"], capture_output=True, text=True, timeout=90)
+    assert done.returncode == 0, done.stderr
+    suites = {path.stem for path in (BENCHMARKS / "suites").glob("[!_]*.py")}
+    assert {line.split()[0] for line in done.stdout.splitlines()} == suites
