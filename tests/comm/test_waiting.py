@@ -34,13 +34,10 @@ def job_with_checkpoint(clock, path, world_size=3):
     return job
 
 
-#: With 8 requests, the last 4 are all under way at half time, and none starts for a whole timeout.
-UNCOUNTED = pytest.mark.xfail(strict=True, reason="a write counts as progress when it starts, but not when it ends")
-
-
+# With 32 MiB, the last 4 of 8 requests are all under way at half time, and none starts for a whole timeout.
 @pytest.mark.parametrize(
     ("operation", "slow_rank", "size"),
-    [("save", 0, 80 << 20), pytest.param("save", 0, 32 << 20, marks=UNCOUNTED), ("load", 1, 32 << 20)],
+    [("save", 0, 80 << 20), ("save", 0, 32 << 20), ("load", 1, 32 << 20)],
 )
 def test_slow_storage_is_outlasted(clock, tmp_path, operation, slow_rank, size):
     """Storage takes twice as long as the timeout, and moves all the while."""
@@ -207,7 +204,7 @@ def slow_storage(folder, operation, slow_rank):
         if operation == "load":
             shardkeep.save(state, folder, timeout=PATIENT)
         training = dist.new_group()
-        training.set_timeout(timedelta(seconds=TIMEOUT))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT), training)
         one_at_a_time = threading.Lock()
 
         def crawl(_, offset, data):

@@ -100,6 +100,7 @@ def write_parts(
 
     def write_job(number: int, buffer: Buffer) -> None:
         _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, copies_after)
+        progress.tick()  # The last requests end with no other starting.
 
     progress.tick()
     writer = directory.create(name, end + 8 * len(hashes))
