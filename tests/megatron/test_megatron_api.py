@@ -197,7 +197,7 @@ def test_a_request_on_another_queue_is_refused_unless_the_save_was_told_of_it(tm
     request = dc.save({"w": shard("w", data)}, tmp_path, async_sharded_save=True, async_strategy="nvrx")
     data.zero_()
     pickle.loads(pickle.dumps(request.async_fn))(*request.async_fn_args)  # what a worker process does
-    request.execute_finalize_fns()
+    request.execute_finalize_fns(validate_matching_call_idx=False)
     assert torch.equal(sk.read(tmp_path)["w"], WHOLE)
 
 

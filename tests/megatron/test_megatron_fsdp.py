@@ -67,10 +67,12 @@ def test_four_ranks_resume_with_adams_state_and_equal_losses(strategy, overlap, 
     def first(rank):
         state = start(0, strategy)
         train(state, range(3))
+        # Core 0.19 counts one more step, with which it allocates the optimizer's state.
+        steps = {int(slots["step"]) for slots in state["optimizer"].state.values() if slots}
         pending = sk.save_async(state, tmp_path, overlap=overlap)
         losses = train(state, range(3, 7))
         pending.wait()
-        return losses
+        return losses, steps
 
     def resumed(rank):
         state = start(1, strategy)
@@ -78,7 +80,8 @@ def test_four_ranks_resume_with_adams_state_and_equal_losses(strategy, overlap, 
         return train(state, range(3, 7))
 
     unbroken, after = with_megatron(lambda run: (run(4, first), run(size, resumed)))
-    assert after == unbroken[:size]
+    assert after == [losses for losses, _ in unbroken[:size]]
+    (step,) = set().union(*(steps for _, steps in unbroken))
     saved = sk.read(tmp_path)["optimizer"]["state"]
     assert len(saved) == 12
-    assert all(slots["step"] == 3 and slots["exp_avg_sq"].all() for slots in saved.values())
+    assert all(slots["step"] == step and slots["exp_avg_sq"].all() for slots in saved.values())

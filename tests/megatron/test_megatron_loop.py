@@ -1,5 +1,6 @@
 """Megatron-LM's own training loop saves and resumes through `install()`. The reference is that loop without it."""
 
+import importlib.metadata
 import os
 import shlex
 import shutil
@@ -44,7 +45,8 @@ def train(run, nodes, *flags, model=GPT, install=True, after_step=lambda iterati
     port, argv = free_port(), shlex.split(" ".join([model, TRAINING, *flags]))
 
     def checked(iteration):
-        assert not (install and psutil.Process().children())
+        # From 0.19 on, the loop itself deletes old iterations in a process.
+        assert not (install and "--save-retain-interval" not in argv and psutil.Process().children())
         after_step(iteration)
 
     def job(rank):
@@ -202,6 +204,8 @@ def command(source, target):
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 5e5}
+if importlib.metadata.version("megatron-core").startswith("0.19."):
+    LLAMA3["factor"] = 8.0  # That release's loop ignores --rope-scaling-factor, and uses this default.
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,10 @@ def build(layout, rank):
         shapes += [
             torch.zeros(2, n, dtype=torch.float64, requires_grad=True) for n in (models.WIDTH, models.VOCABULARY)
         ]
-        schedule = ScheduleGPipe(
-            PipelineStage(stage, rank, 2, torch.device("cpu"), *shapes[rank : rank + 2]), 2, loss_of
-        )
+        pipeline_stage = PipelineStage(stage, rank, 2, torch.device("cpu"), *shapes[rank : rank + 2])
+        # Only NCCL needs this greeting, and in torch 2.9 it sends 8 bytes to a buffer of 4, on which Gloo aborts.
+        pipeline_stage._get_init_p2p_neighbors_ops = list
+        schedule = ScheduleGPipe(pipeline_stage, 2, loss_of)
         return models.plain(stage), lambda x, y: schedule.step(target=y) if rank else schedule.step(x), (0, 1)
     if layout == "ddp_fixed_buckets":  # from three ranks up, a sum depends on where in its bucket a gradient lies
         run = models.plain(nn.parallel.DistributedDataParallel(net, find_unused_parameters=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import traceback
 from typing import Any, Literal
 
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -29,6 +30,12 @@ from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
 from shardkeep.integrations.dcp._names import Names, View
 from shardkeep.integrations.dcp._writer import is_valid_path
+
+_LOADER = "torch.distributed.checkpoint.state_dict_loader"
+
+
+class UnreadableMetadata(BaseException):
+    """Carries an error through `dcp.load`. torch 2.9 and 2.10 reduce any `Exception` there to "metadata is None"."""
 
 
 class ShardkeepReader(StorageReader):
@@ -69,6 +76,14 @@ class ShardkeepReader(StorageReader):
             self._path = checkpoint_id
 
     def read_metadata(self) -> Metadata:  # with **kwargs, DCP would take a failure for a save without collectives
+        try:
+            return self._read_metadata()
+        except Exception as error:
+            if any(frame.f_globals.get("__name__") == _LOADER for frame, _ in traceback.walk_stack(None)):
+                raise UnreadableMetadata(f"{type(error).__name__}: {error}") from error
+            raise
+
+    def _read_metadata(self) -> Metadata:
         check_timeout(self._timeout)
         if self._per_rank not in ("error", "first"):
             raise CheckpointError(f"per_rank must be 'error' or 'first', not {self._per_rank!r}.")
@@ -84,7 +99,7 @@ class ShardkeepReader(StorageReader):
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if self._listed is None:  # the caller had the metadata from another reader
-            self.read_metadata()
+            self._read_metadata()
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return _rendezvous.introduce(plan)
