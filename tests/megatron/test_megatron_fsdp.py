@@ -1,5 +1,6 @@
 """The real Megatron-FSDP, outside Megatron's loop, as a model and an optimizer in a state."""
 
+import importlib.metadata
 import importlib.util
 
 import pytest
@@ -82,6 +83,7 @@ def test_four_ranks_resume_with_adams_state_and_equal_losses(strategy, overlap, 
     unbroken, after = with_megatron(lambda run: (run(4, first), run(size, resumed)))
     assert after == [losses for losses, _ in unbroken[:size]]
     (step,) = set().union(*(steps for _, steps in unbroken))
+    assert step == (4 if importlib.metadata.version("megatron-core").startswith("0.19.") else 3)
     saved = sk.read(tmp_path)["optimizer"]["state"]
     assert len(saved) == 12
     assert all(slots["step"] == step and slots["exp_avg_sq"].all() for slots in saved.values())

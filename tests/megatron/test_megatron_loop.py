@@ -45,8 +45,9 @@ def train(run, nodes, *flags, model=GPT, install=True, after_step=lambda iterati
     port, argv = free_port(), shlex.split(" ".join([model, TRAINING, *flags]))
 
     def checked(iteration):
-        # From 0.19 on, the loop itself deletes old iterations in a process.
-        assert not (install and "--save-retain-interval" not in argv and psutil.Process().children())
+        # With both flags, the loop of newer releases starts a process itself, to delete old iterations.
+        prunes_in_a_process = {"--async-save", "--save-retain-interval"} <= set(argv)
+        assert not (install and not prunes_in_a_process and psutil.Process().children())
         after_step(iteration)
 
     def job(rank):
