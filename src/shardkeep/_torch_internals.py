@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -274,6 +275,12 @@ def gloo_options(device: Any, timeout: timedelta) -> Any:
 def tensor_rebuilder(*, takes_dtype: bool) -> Callable[..., Any]:
     """The function that a pickle names to make a tensor from a storage."""
     return torch._utils._rebuild_tensor_v3 if takes_dtype else torch._utils._rebuild_tensor_v2
+
+
+def is_in_dcp_load() -> bool:
+    """Whether `dcp.load` is among this thread's callers."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.distributed.checkpoint.state_dict_loader" in callers
 
 
 @uses_private_names

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardkeep._cli import output
 from shardkeep._cli.output import size
@@ -70,8 +70,13 @@ def showing(doing: str, shown: bool = True) -> Iterator[Bar]:
             console.width = output.columns(console.file)
             return bar
 
-        options: dict[str, Any] = {"transient": True, "refresh_per_second": 1 / _REFRESH, "redirect_stdout": False}
-        live = Live(get_renderable=fitted, console=console, **options)
+        live = Live(
+            get_renderable=fitted,
+            console=console,
+            transient=True,
+            refresh_per_second=1 / _REFRESH,
+            redirect_stdout=False,
+        )
         try:
             with contextlib.suppress(OSError):  # The work goes on if the terminal is gone.
                 live.start()

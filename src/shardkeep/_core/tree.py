@@ -71,7 +71,7 @@ class RankLocal(_Node, tag="per_rank", frozen=True):
         return [rank for start, stop in self.ranks for rank in range(start, stop)]
 
     def holds(self, rank: int) -> bool:
-        return any(start <= rank < stop for start, stop in self.ranks)
+        return in_ranges(self.ranks, rank)
 
 
 class Unsaved(_Node, tag="unsaved", frozen=True):
@@ -113,6 +113,10 @@ def chunk_of(box: Box, replica_index: int, holders: int, turn: int, split: int) 
 
 #: Numbers as half-open runs.
 Ranges = tuple[tuple[int, int], ...]
+
+
+def in_ranges(ranges: Ranges, number: int) -> bool:
+    return any(start <= number < stop for start, stop in ranges)
 
 
 def as_ranges(ranks: list[int]) -> Ranges:

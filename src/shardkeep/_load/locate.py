@@ -13,7 +13,7 @@ from shardkeep import _progress as progress
 from shardkeep._comm import clock
 from shardkeep._comm.collective import Collective, distinct
 from shardkeep._core import keys
-from shardkeep._core.tree import Ranges, as_ranges
+from shardkeep._core.tree import Ranges, as_ranges, in_ranges
 from shardkeep._errors import DamageError, log
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
@@ -132,7 +132,7 @@ def _locate(
         call.barrier()
         return manifest, located
     maybe_shared = choice.sender is None and choice.one_path and len(manifest.places) == 1
-    located.is_first = directory.is_object_store or any(start <= call.rank < stop for start, stop in choice.firsts)
+    located.is_first = directory.is_object_store or in_ranges(choice.firsts, call.rank)
     if not (maybe_shared and _all_is_here(call, directory, manifest, located.is_first)):
         located.listings = _survey(call, directory, manifest, fallback is None)
     return manifest, located

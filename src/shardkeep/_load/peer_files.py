@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
-from shardkeep._core.tree import Ranges
+from shardkeep._core.tree import in_ranges
 from shardkeep._errors import DamageError
 from shardkeep._io.block_reads import ReadRequest
 from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
@@ -22,10 +22,6 @@ from shardkeep._storage.base import Files, Reader
 
 _MOST_COPIES = 4  # that are tried for one read
 _MOST_OPEN = 32  # files kept open for peers
-
-
-def _contains(ranges: Ranges, number: int) -> bool:
-    return any(start <= number < stop for start, stop in ranges)
 
 
 class PeerFiles(FileSet):
@@ -42,7 +38,7 @@ class PeerFiles(FileSet):
         self._lock = threading.Lock()
         self._buffers = threading.Semaphore(THREADS)
         self._stripes = Stripes(self._read_here, lambda: call.progress.stopped)
-        self._own = next((each for each in located.listings or () if _contains(each.ranks, call.rank)), None)
+        self._own = next((each for each in located.listings or () if in_ranges(each.ranks, call.rank)), None)
         self._holders = Holders(located.listings or ())
         self.peer_bytes = 0
         self._transport: Transport | None = None
@@ -83,7 +79,7 @@ class PeerFiles(FileSet):
         return fetch_user_file(file, record, located.directory)
 
     def _sees(self, name: str) -> bool:
-        return self._own is None or name not in self._located.sizes or _contains(self._own.files, self._numbers[name])
+        return self._own is None or name not in self._located.sizes or in_ranges(self._own.files, self._numbers[name])
 
     def locations(self, name: str) -> list[Files]:
         if name not in self._locations:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import traceback
 from typing import Any, Literal
 
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -19,6 +18,7 @@ from shardkeep._support import (
     StorageOptions,
     check_timeout,
     directory_at,
+    internals,
     log,
     open_source,
     open_together,
@@ -30,8 +30,6 @@ from shardkeep.integrations.dcp import _rendezvous
 from shardkeep.integrations.dcp._filling import Filling
 from shardkeep.integrations.dcp._names import Names, View
 from shardkeep.integrations.dcp._writer import is_valid_path
-
-_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
 
 class UnreadableMetadata(BaseException):
@@ -79,7 +77,7 @@ class ShardkeepReader(StorageReader):
         try:
             return self._read_metadata()
         except Exception as error:
-            if any(frame.f_globals.get("__name__") == _LOADER for frame, _ in traceback.walk_stack(None)):
+            if internals.is_in_dcp_load():
                 raise UnreadableMetadata(f"{type(error).__name__}: {error}") from error
             raise
 
