@@ -23,6 +23,10 @@ class SaveOptions:
     earlier: SavedFiles | None = None
     #: A time that the commit must come after, even if the clock has been set back.
     not_before: float = 0.0
+    #: Whether NaN or Inf in weights or optimizer state fails the save.
+    check_finite: bool = False
+    #: Whether a Checkpointer judges this save by its marker, which must then precede all data and be renewed.
+    is_step: bool = False
     #: Whether the directory may hold valid files of this very save. They stay, also after a failure.
     resume: bool = False
     #: The seconds that a failed save waits for its files to be removed, in place of the short default.

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.plans import EncodedPlan
+from shardkeep._core.tree import Ranges, as_ranges, in_ranges
 from shardkeep._errors import CheckpointError, ExistsError
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native.converter import Converted
@@ -142,7 +143,7 @@ def _check_same_replicas(replicas: list[int]) -> None:
 
 
 class UploadPayload(Payload):
-    """A committed save, copied by as many ranks as made it. Each rank copies the data files of its own number."""
+    """A committed save, copied by any number of ranks. They divide the ranks that made it among them, in order."""
 
     has_user_files = True
 
@@ -156,16 +157,26 @@ class UploadPayload(Payload):
         plan = Plan(original.tree, original.layouts, list(map(bytes, original.values)))
 
         def amend(manifest: Manifest) -> Manifest:
+            if original.world_size != call.world_size:
+                places = [replace(place, ranks=self._writers(place.ranks, call)) for place in manifest.places]
+                places = [place for place in places if place.ranks]
+                manifest = replace(manifest, world_size=original.world_size, hosts=original.hosts, places=places)
             return replace(manifest, committed_at=original.committed_at, notes=original.notes)
 
         return Draft(original.save_id, plan, original.user_files, amend=amend)
 
+    def _writers(self, ranks: Ranges, call: Collective) -> Ranges:
+        """Return the ranks of the original save whose data files `ranks` copy."""
+        saved_by = self._source.manifest.world_size
+        spans = (range(*(-(-edge * saved_by // call.world_size) for edge in span)) for span in ranks)
+        return as_ranges([rank for span in spans for rank in span])
+
     def stage(self, call: Collective, options: SaveOptions) -> Iterator[Batch]:
-        copies = []
+        copies, writers = [], self._writers(((call.rank, call.rank + 1),), call)
         for name, record in self._source.manifest.records().items():
             if isinstance(record, UserFile):
                 copies.append(FileCopy(self._source, name, record))
-            elif record.rank == call.rank:
+            elif in_ranges(writers, record.rank):
                 hashes = record.header_hash, record.table_hash
                 copies.append(FileCopy(self._source, name, record, self._earlier.get(hashes)))
                 self.uploaded[hashes] = options.directory, name

@@ -141,6 +141,10 @@ class Directory(ABC):
         """
 
     @abstractmethod
+    def renew(self, name: str, data: bytes) -> None:
+        """Set the time of a published file, which holds `data`, to the present by the storage's own clock."""
+
+    @abstractmethod
     def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
         """Create a file from an equal one without writing its bytes again. Return False if that cannot be done."""
 

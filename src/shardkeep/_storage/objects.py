@@ -153,6 +153,11 @@ class ObjectDirectory(Directory):
                 )
         return bool(put("overwrite")) if created is None else created
 
+    def renew(self, name: str, data: bytes) -> None:
+        self._bucket.request(
+            "write", self.path(name), lambda store: store.put(self._key(name), data, use_multipart=False), optional=True
+        )
+
     def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
         if not isinstance(source, ObjectDirectory) or not self._bucket.shares_store_with(source._bucket):
             return False

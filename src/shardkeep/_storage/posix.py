@@ -29,7 +29,8 @@ _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb"
 def storage_error(action: str, path: str, error: OSError) -> CheckpointError:
     advice = _ADVICE.get(error.errno or 0, "")
     code = errno.errorcode.get(error.errno or 0, type(error).__name__)
-    return CheckpointError(f"Cannot {action} {path}: {error.strerror or error} ({code}).{advice}")
+    kind = DamageError if action in ("open", "read") and error.errno in _GONE else CheckpointError
+    return kind(f"Cannot {action} {path}: {error.strerror or error} ({code}).{advice}")
 
 
 @contextlib.contextmanager
@@ -193,6 +194,10 @@ class PosixDirectory(Directory):
             finally:
                 with contextlib.suppress(OSError):
                     os.unlink(temporary)
+
+    def renew(self, name: str, data: bytes) -> None:
+        with reporting("write", self.path(name)):
+            os.utime(self.path(name))
 
     def link(self, name: str, size: int, source: Directory, source_name: str) -> bool:
         if not isinstance(source, PosixDirectory) or source.size(source_name) != size:

@@ -56,6 +56,7 @@ class Checkpointer:
         overlap: Copy parameters and optimizer state beside the next forward and backward. See `save_async`.
         staging_bytes: A cap on the host memory that a save copies into.
         check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
+        check_finite: Fail a save that holds NaN or Inf in weights or optimizer state, before anything is pruned.
         preemption: On SIGTERM or SIGUSR1 to any rank, `after_step` saves and tells the loop to stop.
         save_every_seconds: `after_step` saves when this long has passed since the last save.
         continue_on_failure: A failed save is logged, and the next `save` does not raise it.
@@ -83,6 +84,7 @@ class Checkpointer:
         overlap: bool = False,
         staging_bytes: int | None = None,
         check_replicas: bool = True,
+        check_finite: bool = False,
         preemption: bool = False,
         save_every_seconds: float | None = None,
         continue_on_failure: bool = False,
@@ -112,7 +114,7 @@ class Checkpointer:
         self._series = Series(self._tiers[0], on_save, SavedFiles() if link_unchanged else None)
         self._upload_every = upload_every
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
-        self._overlap, self._staging_bytes = overlap, staging_bytes
+        self._overlap, self._staging_bytes, self._check_finite = overlap, staging_bytes, check_finite
         self._continue_on_failure, self._timeout = continue_on_failure, timeout
         self._group_option, self._collective = group, collective
         self._pending: PendingSave | None = None
@@ -157,7 +159,7 @@ class Checkpointer:
             _checked_step(step)
             chosen = SaveOptions(folder, True, UserFiles(self._files), self._replicas, self._check_replicas)
             chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
-            chosen.earlier = series.saved_files
+            chosen.earlier, chosen.check_finite = series.saved_files, self._check_finite
             return chosen
 
         call = open_collective("save", folder.location, self._timeout, self._group, number)
