@@ -10,10 +10,12 @@ from shardkeep._errors import CheckpointError, DamageError, ExistsError, NotFoun
 if TYPE_CHECKING:
     from shardkeep._api.load import load, read
     from shardkeep._api.save import save, save_async, warm_staging
+    from shardkeep._runs.following import follow
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
     from shardkeep._tools.convert import convert
     from shardkeep._tools.diff import diff
+    from shardkeep._tools.exists import exists
     from shardkeep._tools.inspect import inspect
     from shardkeep._tools.verify import verify
     from shardkeep._training.checkpointer import Checkpointer
@@ -36,6 +38,8 @@ __all__ = [
     "StateError",
     "convert",
     "diff",
+    "exists",
+    "follow",
     "inspect",
     "load",
     "read",
@@ -49,6 +53,8 @@ __all__ = [
 # Names load on first use, so that the command starts without importing torch.
 _HOMES = {
     "_tools.diff": ["diff"],
+    "_tools.exists": ["exists"],
+    "_runs.following": ["follow"],
     "_tools.inspect": ["inspect"],
     "_api.load": ["load", "read"],
     "_api.save": ["save", "save_async", "warm_staging"],

@@ -19,6 +19,7 @@ from models import refusal
 from ranks import Died, Job, run_ranks
 
 import shardkeep as sk
+from shardkeep._save.liveness import LEASE
 
 on_both_kinds_of_root = pytest.mark.parametrize("private", [False, True], ids=["shared", "private"])
 
@@ -96,7 +97,7 @@ def test_latest_goes_by_commit_order_and_a_step_can_be_saved_again(tmp_path, pri
         with sk.Checkpointer(root, keep_last=2) as ckpt:
             assert restored(ckpt, rank, step=500) == (500, 500)
             ckpt.save(600, state_at(600, rank))
-            assert restored(ckpt, rank) == (600, 600) and ckpt.steps() == [600, 900]
+            assert restored(ckpt, rank) == (600, 600) and ckpt.steps() == [500, 600, 700, 900]
             ckpt.save(900, state_at(901, rank))
         assert restored(sk.Checkpointer(root), rank) == (900, 901)
         assert_only(root, [600, 900])
@@ -209,6 +210,9 @@ def test_a_crash_at_each_step_of_a_save_and_its_pruning(tmp_path, private):
     for case in cases:
         for step in {manifest.parent.name for manifest in case.glob("*/*/shardkeep-*.json")}:
             assert sk.verify(list(case.glob(f"*/{step}"))).ok, (case, step)
+
+    for path in tmp_path.glob("[0-9]*/**/*"):  # until then, a save with no readable marker may be another job's
+        os.utime(path, (time.time() - LEASE,) * 2)
 
     def resume(rank):
         found = set()

@@ -91,7 +91,7 @@ def test_each_tier_has_its_own_retention(tmp_path):
         assert ckpt.path(8) == str(tmp_path / "root/step-00000008")
     assert steps_in(tmp_path / "root") == [5, 8, 9]
     assert steps_in(tmp_path / "local") == [7, 8, 9]
-    assert [len(os.listdir(tmp_path / tier)) for tier in ("root", "local")] == [3, 3]
+    assert [len(os.listdir(tmp_path / tier)) for tier in ("root", "local")] == [4, 4]  # with the run's record
 
 
 def test_the_best_step_reaches_the_root_though_it_is_not_due(tmp_path):
@@ -121,7 +121,7 @@ def test_a_slow_upload_stops_no_save_and_is_not_pruned(tmp_path):
         return held
 
     # The one under way, the one that the root keeps for good, and the two that were newest at the last commit.
-    assert run_ranks(2, rank) == [([f"step-0000000{step}" for step in (1, 4, 6, 7)], [])] * 2
+    assert run_ranks(2, rank) == [(["shardkeep-run.json", *(f"step-0000000{n}" for n in (1, 4, 6, 7))], [])] * 2
     assert sk.Checkpointer(tmp_path / "root").steps() == [1, 4, 7]
     for step in (1, 4, 7):
         assert torch.equal(sk.read(tmp_path / f"root/step-0000000{step}")["w"], whole(SMALL, step))
@@ -143,7 +143,7 @@ def test_a_failed_upload_stops_no_save_and_the_next_makes_up_for_it(tmp_path, ca
         save_and_upload(ckpt, 1)
         save_and_upload(ckpt, 2)
     assert "Step 1 was not copied" in caplog.text and "ENOSPC" in caplog.text
-    assert os.listdir(tmp_path / "root") == ["step-00000002"]
+    assert sorted(os.listdir(tmp_path / "root")) == ["shardkeep-run-000001.json", "step-00000002"]
 
 
 @pytest.mark.parametrize(("failing", "left"), [(2, [3]), (3, [2])], ids=["milestone", "last"])
@@ -358,7 +358,7 @@ def test_an_object_store_as_the_root_gets_frozen_tensors_once(tmp_path, s3):  # 
     run_ranks(2, train)
     assert len(s3.proxy.seen("COPY", "step-00000002")) == 2
     assert sum(request.received for request in s3.proxy.seen("PUT", "step-00000002")) < 50_000
-    assert {key.split("/")[1] for key in s3.keys("run")} == {"step-00000002"}
+    assert {key.split("/")[1] for key in s3.keys("run")} == {"shardkeep-run-000001.json", "step-00000002"}
     run_ranks(3, resume)
 
 

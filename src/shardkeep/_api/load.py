@@ -81,17 +81,19 @@ def load_from(
     share_reads: bool | None = None,
     storage_options: StorageOptions = None,
     step: int | None = None,
+    is_native: bool = False,
     fallback: Directory | None = None,
+    verify_first: bool = False,
 ) -> LoadReport:
     """Run a load with the `options` of `LoadOptions`. `fallback` has the same save, for blocks that no node has."""
     wait_for_pending()
     call = open_collective("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
-    with Load(call) as loading, call:
+    with Load(call, verify_first) as loading, call:
         check_timeout(timeout)
         check_share_reads(share_reads)
         matching = LoadOptions(**options)
         directory = directory_at(path, storage_options, timeout)
-        opened = open_together(call, directory) if step is None else open_manifest(call, directory, fallback)
+        opened = open_manifest(call, directory, fallback) if is_native else open_together(call, directory)
         return loading.run(state, *opened, matching, share_reads)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardkeep._cli import output, progress
-from shardkeep._cli.options import Json, argument
+from shardkeep._cli.options import DryRun, Json, argument
 from shardkeep._cli.output import Status, Style, Styled, counted, say, size
 from shardkeep._cli.table import table
 from shardkeep._tools.gc import STALE_AFTER, collect_garbage
@@ -18,7 +18,7 @@ def gc(
         list[str],
         argument("PATH", "A checkpoint, or a directory of checkpoints. Several are one place on several nodes."),
     ],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List, and remove nothing.")] = False,
+    dry_run: DryRun = False,
     stale_after: Annotated[
         int,
         typer.Option(

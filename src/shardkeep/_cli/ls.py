@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from shardkeep._cli import output, progress
-from shardkeep._cli.options import Json, argument
+from shardkeep._cli.options import Json, Name, argument
 from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, size
 from shardkeep._cli.table import heading, table
-from shardkeep._errors import NotFoundError, some
-from shardkeep._formats.native import discovery
-from shardkeep._storage.directory import Directory
-from shardkeep._storage.paths import directory_at
-from shardkeep._training.catalog import Catalog, Step, folder_of, folders_in, merge
+from shardkeep._errors import some
 
-Roots = Annotated[list[str], argument("ROOT", "A Checkpointer's root, or its directories from several nodes.")]
+if TYPE_CHECKING:
+    from shardkeep._runs.survey import Entry, Survey
+
+Roots = Annotated[list[str], argument("ROOT", "A run's root, or its directories from several nodes.")]
 
 
-def ls(locations: Roots, as_json: Json = False) -> Status:
-    """List the steps under a Checkpointer's root.
+def ls(locations: Roots, name: Name = None, as_json: Json = False) -> Status:
+    """List the steps of a run.
 
-    Steps come in the order of their commits, and a resume starts from the one marked "latest". This reads the
-    manifests and checks that each file is there at its full size; `shardkeep verify` checks the bytes. Given only some
-    nodes' roots, it counts the rest as missing.
+    The root may be a Checkpointer's, or that of the Hugging Face Trainer, torchtitan or Megatron. Steps come in the
+    order of their commits, and a resume starts from the one marked "latest". This checks that each file is there at
+    its full size; `shardkeep verify` checks the bytes. Given only some nodes' roots, it counts the rest as missing.
 
     \b
     Examples:
@@ -33,61 +31,68 @@ def ls(locations: Roots, as_json: Json = False) -> Status:
 
     Exit status: 0 all steps whole, 1 some damaged or incomplete, 2 bad usage or cannot run.
     """
-    roots = [directory_at(location) for location in locations]
-    for root in roots:
-        if root.kind() == "absent" and not root.link_target():
-            raise NotFoundError(f"{root.location} does not exist.")
+    from shardkeep._comm.collective import run_alone
+    from shardkeep._formats.registry import directories_of
+    from shardkeep._runs.survey import survey
+
+    roots = directories_of(locations)
     with progress.showing("Listing"):
-        steps = merge([Catalog(root).here() for root in roots])
-        missing = {step.step: _count_missing(step, roots) for step in steps}
-        unfinished = sorted({number for root in roots for number in folders_in(root)} - set(missing))
-    whole = [step.step for step in steps if not step.damage and not missing[step.step]]
-    latest = whole[-1] if whole else None
+        run = run_alone("ls", lambda: survey(roots, name), f"listing {roots[0].location}")
+    is_ok = all(each.is_whole or each.step.state == "unknown" for each in run.entries)
     if as_json:
-        records = [_record(step, missing[step.step]) for step in steps]
-        output.print_json({"steps": records}, latest=latest, unfinished=unfinished, ok=len(whole) == len(steps))
+        latest = run.latest.step.step if run.latest else None
+        output.print_json(
+            {"steps": list(map(_record, run.entries))}, latest=latest, unfinished=run.unfinished, ok=is_ok
+        )
     else:
-        if steps:
-            titles = ["step", "committed", "size", "ranks", "metric" * any(s.metric is not None for s in steps), ""]
-            rows = [_row(step, missing[step.step], step.step == latest) for step in steps]
-            table([heading(titles), *rows], right=(0, 2, 3, 4))
+        if run.entries:
+            _show(run)
         else:
             say(f"No committed steps in {some([root.location for root in roots], 4)}.")
-        if unfinished:
-            say(Styled(f"Being saved, or left by a crash: {some(unfinished, 12)}.", Style.NOTE))
-    return Status.FINE if len(whole) == len(steps) else Status.FOUND
+        if run.unfinished:
+            say(Styled(f"Being saved, or left by a crash: {some(run.unfinished, 12)}.", Style.NOTE))
+    return Status.FINE if is_ok else Status.FOUND
 
 
-def _count_missing(step: Step, roots: Sequence[Directory]) -> int:
-    folders = [root.child(folder_of(step.step)) for root in roots]
-    for folder in folders:
-        manifest = discovery.look(folder).manifest
-        if manifest and manifest.save_id == step.save_id:
-            files = manifest.sizes()
-            found = [each.sizes(files) for each in folders]
-            return sum(all(each.get(name) != length for each in found) for name, length in files.items())
-    return 0
-
-
-def _record(step: Step, missing: int) -> dict[str, object]:
+def _record(entry: Entry) -> dict[str, object]:
+    step = entry.step
     return {
         "step": step.step,
+        "name": entry.name,
+        "format": step.format or None,
         "committed_at": datetime.fromtimestamp(step.committed_at, timezone.utc),
         "save_id": step.save_id or None,
         "metric": step.metric,
         "bytes": step.bytes,
         "world_size": step.world_size,
         "damage": step.damage or None,
-        "missing_files": missing,
+        "missing_files": entry.missing,
+        "abandoned": entry.is_abandoned,
     }
 
 
-def _row(step: Step, missing: int, is_latest: bool) -> list[Piece]:
-    when = f"{datetime.fromtimestamp(step.committed_at, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+def _show(run: Survey) -> None:
+    from shardkeep._runs.naming import Naming
+
+    has_metric = any(each.step.metric is not None for each in run.entries)
+    is_plain = all(each.step.format == "shardkeep" and each.name == Naming().of(each.step.step) for each in run.entries)
+    rows = [heading(["step", "committed", "size", "ranks", "metric" * has_metric, "" if is_plain else "folder", ""])]
+    for entry in run.entries:
+        step = entry.step
+        when = f"{datetime.fromtimestamp(step.committed_at, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+        figures = [size(step.bytes) if step.bytes else "", str(step.world_size or "")]
+        metric = "" if step.metric is None else f"{step.metric:.6g}"
+        folder = "" if is_plain else entry.name + f" ({step.format})" * bool(step.format)
+        rows.append([str(step.step), when if step.committed_at else "", *figures, metric, folder, _note(entry, run)])
+    table(rows, right=(0, 2, 3, 4))
+
+
+def _note(entry: Entry, run: Survey) -> Piece:
+    step = entry.step
+    if step.state == "unknown":
+        return Styled(step.damage, Style.NOTE)
     if step.damage:
-        return [str(step.step), when, "", "", "", Styled(f"damaged: {step.damage}", Style.BAD)]
-    note = Styled("latest" * is_latest, Style.GOOD)
-    if missing:
-        note = Styled(f"incomplete: {counted(missing, 'file')} missing or cut", Style.BAD)
-    metric = "" if step.metric is None else f"{step.metric:.6g}"
-    return [str(step.step), when, size(step.bytes), str(step.world_size), metric, note]
+        return Styled(f"{'unreadable' if step.state == 'unreadable' else 'damaged'}: {step.damage}", Style.BAD)
+    if entry.missing:
+        return Styled(f"incomplete: {counted(entry.missing, 'file')} missing or cut", Style.BAD)
+    return Styled("latest", Style.GOOD) if entry is run.latest else Styled("abandoned" * entry.is_abandoned, Style.NOTE)

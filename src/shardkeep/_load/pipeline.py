@@ -12,6 +12,7 @@ import torch
 
 from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, log, some
+from shardkeep._io.block_reads import run_reads
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal
@@ -47,10 +48,13 @@ class LoadReport:
 
 
 class Load:
-    """One rank's part in a load. Enter it around the collective, so that errors say whether the target was touched."""
+    """One rank's part in a load. Enter it around the collective, so that errors say whether the target was touched.
 
-    def __init__(self, call: Collective) -> None:
-        self.call = call
+    With `verify_first`, everything is read twice, and damage is found before any target is touched.
+    """
+
+    def __init__(self, call: Collective, verify_first: bool = False) -> None:
+        self.call, self._verify_first = call, verify_first
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
 
@@ -82,6 +86,8 @@ class Load:
             return skipped, reads, source.local_files
 
         skipped, reads, files = call.run(prepare, doing)
+        if self._verify_first:  # the next round makes all ranks wait for this
+            call.run(lambda: run_reads(reads.requests, lambda request, buffer: None), doing)
         targets = [item.target for item in match.read_items]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
-from shardkeep._errors import CheckpointError, ExistsError, log, name_ranks
+from shardkeep._errors import CheckpointError, DamageError, ExistsError, log, name_ranks
 from shardkeep._formats.native import discovery
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
@@ -35,6 +35,8 @@ class SaveFolder:
         self.own_files: list[str] = []
         self.copies: list[str] = []  # of other ranks' files
         self._grown: list[Directory] = []
+        self._marker = f"{rank} {liveness.own_signature()}\n".encode()
+        self._renewal: liveness.Renewal | None = None
 
     @property
     def leads(self) -> bool:
@@ -44,7 +46,7 @@ class SaveFolder:
         """Create the save's folder, and find who else writes here. Host names and paths do not tell."""
         directory, marker = self.directory, f"{self.save_id}/{MARKER}"
         self._grown = directory.make(self.save_id)
-        own = f"{self.rank} {liveness.own_signature()}\n".encode()
+        own = self._marker
         if directory.is_object_store:  # all ranks share it, so none need ask
             self.leader = 0
             if self.leads:
@@ -66,6 +68,23 @@ class SaveFolder:
             self.claim()
             if self.leads:
                 self._look(overwrite)
+
+    def keep_renewed(self) -> None:
+        """Show jobs on other machines that this save goes on, until `stop_renewing`."""
+        if self.leads:
+            self._renewal = liveness.Renewal(self.directory, f"{self.save_id}/{MARKER}", self._marker)
+
+    def stop_renewing(self) -> None:
+        if self._renewal:
+            self._renewal.stop()
+
+    def check_sizes(self, sizes: dict[str, int]) -> None:
+        """Check this rank's files as a load will. Those in an object store are checked at the commit, all at once."""
+        for name, size in () if self.directory.is_object_store else sizes.items():
+            try:
+                self.directory.check(name, size)
+            except DamageError as error:
+                raise CheckpointError(f"The storage did not keep what was written: {error}") from None
 
     def _look(self, overwrite: bool) -> None:
         self.found = discovery.look(self.directory).summary
@@ -127,6 +146,7 @@ class SaveFolder:
     def remove_superseded(self, generation: int, save_ids: Sequence[str]) -> None:
         """Remove the older saves. Manifests are removed first, so that what a crash leaves never looks whole."""
         directory = self.directory
+        self.stop_renewing()
         try:
             for name in (MARKER, PREPARED):
                 directory.remove_file(f"{self.save_id}/{name}")

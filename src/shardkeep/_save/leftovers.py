@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Collection, Sequence
@@ -15,7 +16,8 @@ from shardkeep._save import liveness
 from shardkeep._save.folder import MARKER, PREPARED, remove_save
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 
-_OURS = re.compile(rf"(rank-\d+-\d+\.safetensors|files|{re.escape(MARKER)}|{re.escape(PREPARED)})\Z|{TEMPORARY_PREFIX}")
+_DATA_FILE = re.compile(r"rank-\d+-\d+\.safetensors\Z")
+_OURS = re.compile(rf"{_DATA_FILE.pattern}|(files|{re.escape(MARKER)}|{re.escape(PREPARED)})\Z|{TEMPORARY_PREFIX}")
 _JUST_MADE = 60.0  # seconds in which a folder may still be about to get its marker
 
 
@@ -39,8 +41,7 @@ def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list
     folders = [
         (directory, name, _writer_state(directory, name, stale_after))
         for directory in directories
-        for name in directory.names()
-        if _is_save_folder(directory, name)
+        for name in save_folders(directory, directory.names())
     ]
     # Only now: a writer that was found gone may have committed just before it went.
     newest = {directory.location: discovery.look(directory).summary for directory in directories}
@@ -67,9 +68,28 @@ def find_leftovers(directories: Sequence[Directory], stale_after: float) -> list
     return found
 
 
-def _is_save_folder(directory: Directory, name: str) -> bool:
-    is_folder = bool(manifests.SAVE_ID.match(name)) and directory.is_folder(name)
-    return is_folder and all(map(_OURS.match, directory.names(name)))
+def save_folders(directory: Directory, names: Sequence[str]) -> list[str]:
+    """Return those of a directory's `names` that a save has made. Other programs may have added files to them."""
+
+    def is_ours(entries: list[str]) -> bool:
+        return all(map(_OURS.match, entries)) or MARKER in entries or bool(data_files_in(entries))
+
+    folders = (name for name in names if manifests.SAVE_ID.match(name) and directory.is_folder(name))
+    return [name for name in folders if is_ours(directory.names(name))]
+
+
+def data_files_in(entries: Sequence[str]) -> list[str]:
+    return list(filter(_DATA_FILE.match, entries))
+
+
+def _remove_own_files(directory: Directory, name: str) -> None:
+    """Remove a leftover, but for the files that other programs have put in it."""
+    entries = directory.names(name)
+    if all(map(_OURS.match, entries)):
+        remove_save(directory, name)
+        return
+    for entry in sorted(filter(_OURS.match, entries), key=lambda entry: (entry == MARKER, entry != "files")):
+        directory.remove(f"{name}/{entry}")
 
 
 def _marker(directory: Directory, name: str) -> bytes | None:
@@ -83,7 +103,7 @@ def _writer_state(directory: Directory, name: str, stale_after: float) -> str:
         # In an object store, other ranks write without waiting for the marker.
         early = directory.is_object_store and time.time() - directory.usage(name)[1] < stale_after
         return "unknown" if early else "unmarked"
-    alive = liveness.is_alive(marker.partition(b" ")[2].strip().decode(errors="replace"))
+    alive = liveness.is_alive(_signature(marker))
     if alive is None:
         return "dead" if time.time() - directory.usage(name)[1] >= stale_after else "unknown"
     return "alive" if alive else "dead"
@@ -129,12 +149,12 @@ def remove_leftovers(leftovers: Sequence[Leftover]) -> None:
     for leftover in leftovers:
         if leftover.removable:
             leftover.directory.sync()  # a save that died may have left its manifest visible, but not durable
-            remove_save(leftover.directory, leftover.name)
+            _remove_own_files(leftover.directory, leftover.name)
 
 
-def uncommit(directory: Directory) -> bool:
+def uncommit(directory: Directory, up_to: float = math.inf) -> bool:
     """Remove the manifests, durably, so that the data can be removed. Return False if there was none."""
-    generations = manifests.generations(directory.names())
+    generations = [generation for generation in manifests.generations(directory.names()) if generation <= up_to]
     for generation in generations:
         directory.remove_file(manifests.file_name(generation))
     if generations:
@@ -145,10 +165,10 @@ def uncommit(directory: Directory) -> bool:
 def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]) -> None:
     """Remove every save but `save_id`, which may be "". The caller must own the checkpoint and have asked all nodes.
 
-    A save is spared if a manifest here names it, or if its writer is seen to run and is not known to have `failed`.
+    A save is spared if a manifest here names it, or if its writer may still run and is not known to have `failed`.
     """
-    others = [name for name in directory.names() if name != save_id and _is_save_folder(directory, name)]
-    dead = [name for name in others if name in failed or _writer_state(directory, name, 0.0) != "alive"]
+    others = save_folders(directory, [name for name in directory.names() if name != save_id])
+    dead = [name for name in others if name in failed or not _is_under_way(directory, name)]
     here = discovery.look(directory).summary if dead else ManifestSummary()
     if here.damage:
         return
@@ -159,6 +179,16 @@ def clear_unfinished(directory: Directory, save_id: str, failed: Collection[str]
             directory.remove_file(manifests.file_name(generation))
     for name in dead:
         if name != here.save_id:
-            remove_save(directory, name)
+            _remove_own_files(directory, name)
     if not save_id:
         directory.remove_if_empty()
+
+
+def _is_under_way(directory: Directory, name: str) -> bool:
+    has_data = not all(entry.startswith(TEMPORARY_PREFIX) for entry in directory.names(name))
+    marker = _marker(directory, name)  # only now: it is written before any data, and removed after the commit
+    return not ((marker is None and has_data) or liveness.has_ended(directory, name, _signature(marker or b"")))
+
+
+def _signature(marker: bytes) -> str:
+    return marker.partition(b" ")[2].strip().decode(errors="replace")

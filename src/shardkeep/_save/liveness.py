@@ -1,8 +1,19 @@
-"""Tell whether the process that began a save still runs."""
+"""Tell whether the process behind a save or a hold still runs: by looking it up, or by a file that it renews."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import secrets
+import threading
+import time
+
+from shardkeep._comm import clock
+from shardkeep._errors import CheckpointError
+from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
+
+#: Seconds with no change after which a process that cannot be looked up counts as dead. NFS caches times for 60.
+LEASE = 300.0
 
 
 def _machine() -> str:
@@ -38,3 +49,36 @@ def is_alive(signature: str) -> bool | None:
         return False if os.getuid() == 0 or user == str(os.getuid()) else None
     except OSError:
         return None
+
+
+def has_ended(directory: Directory, name: str, signature: str = "") -> bool:
+    """Whether a process is dead, or cannot be looked up and has let the file or folder `name` go stale."""
+    alive = is_alive(signature)
+    return _now(directory) - directory.usage(name)[1] >= LEASE if alive is None else not alive
+
+
+def _now(directory: Directory) -> float:
+    """Return the time by the storage's clock, which stamps the files and may differ from this host's."""
+    name = TEMPORARY_PREFIX + secrets.token_hex(8)
+    try:
+        directory.publish(name, b"", durable=False)
+        now = directory.modified(name)
+        directory.remove_file(name)
+    except CheckpointError:  # the disk may be full
+        return time.time()
+    return now
+
+
+class Renewal:
+    """Renews a file on a thread, until `stop`."""
+
+    def __init__(self, directory: Directory, name: str, data: bytes) -> None:
+        stopped = threading.Event()
+        self.stop = stopped.set
+
+        def renew() -> None:
+            while not clock.wait(stopped, LEASE / 10):
+                with contextlib.suppress(CheckpointError):
+                    directory.renew(name, data)
+
+        threading.Thread(target=renew, name="shardkeep-renewal", daemon=True).start()

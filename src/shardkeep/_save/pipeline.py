@@ -39,7 +39,7 @@ class SaveReport:
 class Hooks:
     """What a caller adds to a save. Every rank runs these on the save's thread, so they may run rounds."""
 
-    def before_plan(self, saving: Save) -> None:
+    def before_plan(self, saving: Save, options: SaveOptions) -> None:
         pass
 
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
@@ -82,6 +82,8 @@ class Save:
         self.saved_files = None
         vars(self).pop("_draft", None)
         options = vars(self).pop("_options", None)
+        if self.save_id:
+            self.folder.stop_renewing()
         if error is None:
             return
         if call.commit_round is None or publisher.lost or (call.settled and call.rounds < call.commit_round):
@@ -98,7 +100,7 @@ class Save:
 
     def run(self, payload: Payload, options: SaveOptions) -> SaveReport:
         self._options = options
-        self._hooks.before_plan(self)
+        self._hooks.before_plan(self, options)
         self.plan(payload)
         sinks = None
         for batch in payload.stage(self.call, options):
@@ -137,6 +139,8 @@ class Save:
         if self._options.resume and folder.found.save_id == folder.save_id:  # only some of its files were missing
             call.run(lambda: folder.remove_superseded(folder.found.generation, []), f"tidying {directory.location}")
         else:
+            sizes = {file.name: file.size for file in sink.files}
+            call.run(lambda: folder.check_sizes(sizes), f"checking the files in {directory.location}")
             hashes = replica_check.summarise(payload.replica_hashes)
             seconds = self._seconds["write"]
             vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, seconds, hashes)
@@ -151,6 +155,9 @@ class Save:
     def _open_sinks(self, payload: Payload) -> tuple[Sink, DirectorySink]:
         """Return the sink that takes the batches, and the one at the bottom of the stack."""
         call, options, earlier = self.call, self._options, self._options.earlier
+        if options.is_step and options.directory.is_object_store:  # data with no marker would look like a lost step
+            call.run(self._join, f"writing to {options.directory.location}")
+            call.barrier()
         if options.replicas == 1:
             bottom = DirectorySink(self.folder, options.resume)
         else:
@@ -166,6 +173,8 @@ class Save:
     def _join(self) -> None:
         if self.folder.leader < 0:
             self.folder.join(self._options.overwrite)
+            if self._options.is_step:
+                self.folder.keep_renewed()
 
     def _decide_commit(self, votes: list[Vote]) -> Reply[CommitDecision]:
         options = self._options

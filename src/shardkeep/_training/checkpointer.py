@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import atexit
 import math
-import operator
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,22 +14,25 @@ import torch.distributed as dist
 
 from shardkeep._api.load import check_share_reads, load_from
 from shardkeep._api.save import check_staging_bytes, warm_staging
+from shardkeep._comm.collective import Collective, run_alone
 from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group, side_channel
 from shardkeep._errors import CheckpointError, check_count, log, some
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._load.pipeline import LoadReport
+from shardkeep._runs.naming import DEFAULT_NAME, Naming, as_step, checked_step
+from shardkeep._runs.retention import Retention
+from shardkeep._runs.tier import Tier
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
 from shardkeep._state.options import LoadOptions
-from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._training.agreement import Agreement
-from shardkeep._training.catalog import Catalog
-from shardkeep._training.restoring import Candidates
-from shardkeep._training.retention import Retention
+from shardkeep._training.restoring import Candidate, Restore
 from shardkeep._training.signals import Signals
 from shardkeep._training.step_save import SaveMetrics, Series, StepHooks
-from shardkeep._training.tier import Tier
+from shardkeep._training.tiers import Tiers
 from shardkeep._training.uploads import Uploads
 
 _LOAD_OPTIONS = ("allow_missing", "extra", "per_rank", "cast", "rename", "share_reads")
@@ -42,6 +43,7 @@ class Checkpointer:
 
     Args:
         root: The directory for the steps. It belongs to one job at a time.
+        name: How a step's directory is spelled.
         keep_last: Keep this many of the latest steps. With no `keep_` option, all are kept.
         keep_every: Also keep the steps that are multiples of this.
         keep_best: Also keep this many steps with the best `metric`.
@@ -65,12 +67,16 @@ class Checkpointer:
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part.
         collective: If false, this rank acts by itself, even inside a job.
+
+    Attributes:
+        last_load: The report of the last `restore`, or None if that loaded nothing.
     """
 
     def __init__(
         self,
         root: Path,
         *,
+        name: str = DEFAULT_NAME,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
@@ -96,27 +102,32 @@ class Checkpointer:
     ) -> None:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
-        self._root = Tier(
-            directory_at(root, storage_options, timeout), Retention(keep_last, keep_every, keep_best, best)
-        )
-        self._tiers = [self._root]  # nearest first
+        naming, retention = Naming(name), Retention(keep_last, keep_every, keep_best, best)
         check_count("local_keep_last", local_keep_last)
         check_count("upload_every", upload_every)
-        if local_dir is not None:
-            self._tiers.insert(0, Tier(directory_at(local_dir, storage_options, timeout), Retention(local_keep_last)))
-            if len({os.path.realpath(tier.root.location) for tier in self._tiers}) == 1:
-                raise CheckpointError("local_dir and root are the same directory. Give each tier its own.")
-        SaveOptions(self._root.root, True, UserFiles(files), replicas)  # checks them
+
+        def tier(path: Path, retention: Retention) -> Tier:
+            return Tier(directory_at(path, storage_options, timeout), naming, retention)
+
+        def open_tiers() -> Tiers:
+            return Tiers(
+                tier(root, retention), None if local_dir is None else tier(local_dir, Retention(local_keep_last))
+            )
+
+        self._tiers = run_alone("Checkpointer", open_tiers, "examining the root and local_dir", timeout)
+        self._location = self._tiers.root.root.location
+        SaveOptions(self._tiers.root.root, True, UserFiles(files), replicas)  # checks them
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
             raise CheckpointError(f"save_every_seconds must be a positive number, not {save_every_seconds!r}.")
         if on_save is not None and not callable(on_save):
             raise CheckpointError(f"on_save must be a function, not {on_save!r}.")
-        self._series = Series(self._tiers[0], on_save, SavedFiles() if link_unchanged else None)
+        self._series = Series(self._tiers, on_save, SavedFiles() if link_unchanged else None)
         self._upload_every = upload_every
         self._files, self._replicas, self._check_replicas = files, replicas, check_replicas
         self._overlap, self._staging_bytes, self._check_finite = overlap, staging_bytes, check_finite
         self._continue_on_failure, self._timeout = continue_on_failure, timeout
         self._group_option, self._collective = group, collective
+        self.last_load: LoadReport | None = None
         self._pending: PendingSave | None = None
         self._pending_step: int | None = None
         self._closed = self._must_stop = self._stopped = False
@@ -147,19 +158,20 @@ class Checkpointer:
         return self._start_save(step, state, metric, since)
 
     def _start_save(self, step: int, state: Any, metric: float | None, since: float) -> PendingSave:
-        number = _as_step(step)
+        number = as_step(step)
         series = self._series
-        folder = series.tier.folder(number or 0)
+        folder = self._tiers.first.folder(number or 0)
         hooks = StepHooks(series, number or 0, since)
-        if series.tier is not self._root and series.uploads is None:
+        if len(self._tiers.all) > 1 and series.uploads is None:
             channel, link = side_channel(self._group), series.saved_files is not None
-            series.uploads = Uploads(series.tier, self._root, self._upload_every, channel, self._timeout, link)
+            series.uploads = Uploads(self._tiers, self._upload_every, channel, self._timeout, link)
 
         def options() -> SaveOptions:
-            _checked_step(step)
+            checked_step(step)
             chosen = SaveOptions(folder, True, UserFiles(self._files), self._replicas, self._check_replicas)
             chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
             chosen.earlier, chosen.check_finite = series.saved_files, self._check_finite
+            chosen.is_step = True
             return chosen
 
         call = open_collective("save", folder.location, self._timeout, self._group, number)
@@ -177,7 +189,7 @@ class Checkpointer:
         Returns True, on all ranks at the same step, when that step is durable and the loop should stop.
         """
         self._check_open()
-        _checked_step(step)
+        checked_step(step)
         if self._agreement is None or self._stopped:
             return self._stopped
         if self._agrees_alone and self._group is not None:  # this was made before the process group
@@ -202,35 +214,44 @@ class Checkpointer:
         """Load the step that was committed last, or `step`, and return its number.
 
         `options` are `allow_missing`, `extra`, `per_rank`, `cast`, `rename` and `share_reads`, as for `load`.
-        Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if no step has
-        been committed; with `required` that is an error.
+        Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if the root holds
+        nothing that looks like a checkpoint; with `required` that is an error.
         """
         self._check_open()
         self._finish_pending(raising=not self._continue_on_failure)
         options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-        with open_collective("restore", self._root.root.location, self._timeout, self._group, _as_step(step)) as call:
-            wanted = None if step is None else _checked_step(step)
+        self.last_load, number = None, as_step(step)
+
+        def open_call() -> Collective:
+            return open_collective("restore", self._location, self._timeout, self._group, number)
+
+        with open_call() as call:
+            if step is not None:
+                checked_step(step)
             _check_load_options(options)  # a mistake shows in the first run, and not at the first resume
-            candidates = Candidates(call, self._tiers)
+            call.barrier()
         share_reads = options.pop("share_reads", None)
-        self._series.note_restore(candidates.latest_commit)
+        self._series.forget_files()
 
-        def load(number: int, folder: Directory, fallback: Directory | None) -> None:
-            load_from(
-                state,
-                folder,
-                options,
-                self._group,
-                self._timeout,
+        def load(candidate: Candidate, verify_first: bool) -> None:
+            chosen, tier, fallback = candidate
+            self.last_load = load_from(
+                *(state, tier.folder(chosen.step), options, self._group, self._timeout),
                 share_reads=share_reads,
-                step=number,
+                step=chosen.step,
+                is_native=chosen.is_committed,
                 fallback=fallback,
+                verify_first=verify_first,
             )
-            self._pending_step = None
-            if self._agreement:
-                self._agreement.note_save()
 
-        return candidates.load_best(load, wanted, required)
+        may_leave = bool(options.get("allow_missing")) or options.get("per_rank", "error") != "error"
+        restored = Restore(self._tiers, open_call, load, number, may_leave).run(required)
+        if restored is None:
+            return None
+        self._series.parent, self._pending_step = restored, None
+        if self._agreement:
+            self._agreement.note_save()
+        return restored.step
 
     def warm(self, state: Any) -> None:
         """Allocate and pin the memory that saving `state` needs, so that the first save is as quick as the rest."""
@@ -245,13 +266,23 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The committed steps in this rank's directories, ascending. Any rank may call this alone."""
-        return sorted({step.step for tier in self._tiers for step in Catalog(tier.root).here()})
+
+        def list_steps() -> list[int]:
+            found = (step for catalog in self._tiers.catalogs_here() for step in catalog.here().steps)
+            return sorted({step.step for step in found if step.state != "unknown"})
+
+        return run_alone("steps", list_steps, f"listing {self._location}", self._timeout)
 
     def path(self, step: int) -> str:
         """A step's directory, for `load`, `read` and the rest: under the root, unless only `local_dir` has it."""
-        number, local = _checked_step(step), self._tiers[0]
-        only_local = local is not self._root and local.holds(number) and not self._root.holds(number)
-        return (local if only_local else self._root).folder(number).location
+        number = checked_step(step)
+
+        def find() -> str:
+            *local, root = (catalog.folder(number) for catalog in self._tiers.catalogs_here())
+            only_local = local and manifests.generations(local[0].names()) and not manifests.generations(root.names())
+            return (local[0] if only_local else root).location
+
+        return run_alone("path", find, f"listing {self._location}", self._timeout)
 
     def wait(self) -> None:
         """Wait until the last save is durable, or raise its error. Uploads from `local_dir` go on."""
@@ -307,20 +338,6 @@ class Checkpointer:
         if raising and not self._pending._seen:
             self._pending.wait()
         return False
-
-
-def _as_step(step: Any) -> int | None:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        return None
-    return number if 0 <= number < 2**63 and not isinstance(step, bool) else None
-
-
-def _checked_step(step: Any) -> int:
-    if (number := _as_step(step)) is None:
-        raise CheckpointError(f"A step is an int from 0 up, not {step!r}.")
-    return number
 
 
 def _check_load_options(options: Mapping[str, Any]) -> None:

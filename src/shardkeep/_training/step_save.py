@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardkeep._errors import log
+from shardkeep._runs.catalog import Listing
+from shardkeep._runs.steps import Step, gaps_after, in_order, noted_step
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.pipeline import Hooks, Save, SaveReport
-from shardkeep._training.catalog import Step, merge
-from shardkeep._training.tier import Tier
+from shardkeep._training.tiers import Tiers
 from shardkeep._training.uploads import Uploads
 
 
@@ -35,17 +36,17 @@ class SaveMetrics:
 
 @dataclass
 class Series:
-    """The state that a Checkpointer carries from save to save. `tier` is the one that saves commit to."""
+    """The state that a Checkpointer carries from save to save."""
 
-    tier: Tier
+    tiers: Tiers
     on_save: Callable[[SaveMetrics], object] | None
     saved_files: SavedFiles | None  # None if unchanged tensors are stored again
     uploads: Uploads | None = None
-    not_before: float = 0.0  # the latest commit that a restore saw in any tier
+    job: int = 0  # until the first save
+    parent: Step | None = None  # the step that was last restored or saved
 
-    def note_restore(self, latest_commit: float) -> None:
-        """Record a restore, and forget the files to link to: later steps must not inherit damage that it met."""
-        self.not_before = latest_commit
+    def forget_files(self) -> None:
+        """Link to nothing that is there: later steps must not inherit the damage that a restore meets."""
         if self.saved_files:
             self.saved_files.files = []
         if self.uploads:
@@ -55,35 +56,51 @@ class Series:
 class StepHooks(Hooks):
     def __init__(self, series: Series, step: int, since: float) -> None:
         self.series, self._step, self._since = series, step, since
-        self._steps: list[Step] = []
+        self._tier = series.tiers.first
+        self._listing = Listing([], [])
         self._seconds = 0.0
 
-    def before_plan(self, saving: Save) -> None:
-        self.series.tier.sweep_once(saving.call)
+    def before_plan(self, saving: Save, options: SaveOptions) -> None:
+        series, call, tier = self.series, saving.call, self._tier
+        if not series.job:
+            job, listings = series.tiers.start_job(call)
+            tier.sweep(call, listings[tier])
+            series.tiers.warn_of_higher_steps(call.rank, self._step, listings)
+            series.job = job
+        elif not tier.is_tidy:
+            tier.sweep(call, tier.listing(call))
+        options.directory = tier.folder(self._step)
 
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
-        call, uploads = saving.call, self.series.uploads
+        series, call, uploads = self.series, saving.call, self.series.uploads
         if uploads and self._step in uploads.pinned():  # this commit would remove the files that are being copied
             call.run(lambda: uploads.wait_for_step(self._step), "waiting for an upload")
-        self._steps = self.series.tier.catalog.everywhere(call)
-        # Commit order must hold even if the clock has been set back.
-        options.not_before = max([self.series.not_before, *(step.committed_at for step in self._steps)])
+        self._tier.catalog.forget(self._step)
+        self._listing = self._tier.listing(call)
+        steps = in_order(step for tier in series.tiers.all for step in tier.steps)
+        usable = [step for step in steps if step.state in ("committed", "foreign")]
+        # A job that did not call `restore` may have loaded the latest step in another way.
+        parent = series.parent or next((step for step in usable[-1:] if step.step < self._step), None)
+        seen = [step for step in (*usable, *filter(None, [parent])) if step.is_committed]
+        series.job = max([series.job, *(step.job for step in seen)])
+        options.not_before = max((step.committed_at for step in seen), default=0.0)
         # Counted over restarts, or a job that never lives for N saves would never upload.
-        options.notes["serial"] = max((step.serial for step in self._steps), default=0) + 1
+        serial = max((step.serial for step in self._listing.steps), default=0) + 1
+        gaps = gaps_after(parent, (series.job, options.not_before), usable)
+        options.notes |= {"serial": serial, "job": series.job, "gaps": gaps}
 
     def after_commit(self, saving: Save) -> None:
         self._seconds = time.monotonic() - self._since
         series, verdict = self.series, saving.verdict
         series.saved_files = saving.saved_files
-        metric, serial = verdict.notes.get("metric"), verdict.notes["serial"]
-        new = Step(self._step, verdict.committed_at, saving.folder.save_id, metric, serial=serial)
-        steps = merge([self._steps, [new]])
-        pinned = series.uploads.committed(saving.call, steps) if series.uploads else ()
-        series.tier.prune(saving.call, saving.folder.leads, steps, pinned)
+        new = series.parent = noted_step(self._step, verdict.committed_at, saving.folder.save_id, verdict.notes)
+        earlier = [step for step in self._listing.committed if step.step != new.step]
+        pinned = series.uploads.committed(saving.call, earlier, new) if series.uploads else ()
+        self._tier.prune(saving.call, saving.folder.leads, self._listing, new, pinned)
 
     def after_async(self, saving: Save, report: SaveReport | None) -> None:
         if report is None:
-            self.series.tier.failed.add(saving.save_id)
+            self._tier.failed.add(saving.save_id)
             return
         pause, seconds = report.seconds["pause"], self._seconds
         metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)

@@ -17,11 +17,11 @@ from shardkeep._comm.collective import Collective
 from shardkeep._comm.process_groups import collective_on
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 from shardkeep._load.opening import open_manifest
+from shardkeep._runs.steps import Step, merge
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import Uploaded, UploadPayload
 from shardkeep._save.pipeline import Save
-from shardkeep._training.catalog import Step, merge
-from shardkeep._training.tier import Tier
+from shardkeep._training.tiers import Tiers
 
 
 class _UploadStatus(NamedTuple):
@@ -33,10 +33,8 @@ class _UploadStatus(NamedTuple):
 
 
 class Uploads:
-    def __init__(
-        self, local: Tier, root: Tier, every: int, channel: Channel | None, timeout: float, link: bool
-    ) -> None:
-        self._local, self._root, self._every = local, root, every
+    def __init__(self, tiers: Tiers, every: int, channel: Channel | None, timeout: float, link: bool) -> None:
+        self._local, self._root, self._every = tiers.first, tiers.root, every
         self._channel, self._timeout, self._link = channel, timeout, link
         self._changed = threading.Condition()
         self._queue: list[Step] = []  # in commit order
@@ -50,9 +48,8 @@ class Uploads:
         self._failure: CheckpointError | None = None
         self._missed: dict[Step, CheckpointError] = {}
 
-    def committed(self, call: Collective, steps: Sequence[Step]) -> set[int]:
-        """Queue the uploads due once the last of `steps` has committed, in one round. Return the steps not to prune."""
-        *earlier, new = steps
+    def committed(self, call: Collective, earlier: Sequence[Step], new: Step) -> set[int]:
+        """Queue the uploads due now that `new` has committed, in one round. Return the steps not to prune."""
         self._not_due = new
         with self._changed:
             own = _UploadStatus(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
@@ -62,8 +59,7 @@ class Uploads:
         inherited = []
         if self._first is None:  # the job before may have been killed ahead of its uploads
             self._first = new
-            valid = [step for step in earlier if not step.damage and step.save_id not in self._local.unusable]
-            inherited = [step for step in valid if step.world_size == call.world_size]
+            inherited = [step for step in earlier if step.save_id not in self._local.unusable]
         with self._changed:
             for step in (*inherited, new):
                 if step.metric is not None:
@@ -147,7 +143,7 @@ class Uploads:
         with self._changed:
             # If even the first round failed, each further try would only wait out another timeout.
             tried = [due] if due else [*filter(self._is_kept, self._queue[:-1]), self._queue[-1]]
-            self._queue = [each for each in self._queue if each.committed_at > tried[-1].committed_at]
+            self._queue = [each for each in self._queue if each.position > tried[-1].position]
             for step in tried:
                 self._note(step, error)
 
@@ -162,32 +158,34 @@ class Uploads:
             log.error("%s", message)
 
     def _is_inherited(self, step: Step) -> bool:
-        return self._first is not None and step.committed_at < self._first.committed_at
+        return self._first is not None and step.position < self._first.position
 
     def _upload(self, saving: Save, due: Step) -> None:
         call, root, started = saving.call, self._root, time.monotonic()
-        root.sweep_once(call)
-        steps = root.catalog.everywhere(call)
+        root.catalog.forget(due.step)
+        listing = root.listing(call)
         # A second upload of a save would write over, and on failure remove, the files of a committed checkpoint.
-        if any(each.save_id == due.save_id for each in steps):
+        if any((each.step, each.committed_at) == (due.step, due.committed_at) for each in listing.committed):
             return
+        root.failed.add(due.save_id)  # only this run uploads it, so any part of it that is there is a dead job's
+        root.sweep(call, listing)
+        root.failed.discard(due.save_id)
         if self._is_inherited(due):
-            after = merge([steps, [due]])
-            if due not in after or due.step in root.expired(after):
+            after = merge([listing.steps, [due]])
+            if all(each.save_id != due.save_id or each in root.expired(after) for each in after):
                 return
         (source, _), target = open_manifest(call, self._local.folder(due.step)), root.folder(due.step)
         known = self._uploaded
-        manifest, payload = source.manifest, UploadPayload(source, known)
-        saving.run(payload, SaveOptions(target, overwrite=True))
+        payload = UploadPayload(source, known)
+        saving.run(payload, SaveOptions(target, overwrite=True, is_step=True))
         self._uploaded = payload.uploaded if self._link and known is self._uploaded else {}
-        new = Step(due.step, manifest.committed_at, manifest.save_id, manifest.notes.get("metric"))
-        root.prune(call, saving.folder.leads, merge([[each for each in steps if each.step != due.step], [new]]))
+        root.prune(call, saving.folder.leads, listing, due)
         if call.rank == 0:
             log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
 
 
 def _oldest(steps: list[Step]) -> Step:
-    return min(steps, key=lambda step: step.committed_at)
+    return min(steps, key=lambda step: step.position)
 
 
 def _pool(ranks: list[_UploadStatus]) -> _UploadStatus:

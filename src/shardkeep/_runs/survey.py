@@ -1,0 +1,94 @@
+"""A run as the command sees it: under whatever name its steps have, and in the roots of several nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shardkeep._errors import CheckpointError, NotFoundError
+from shardkeep._formats.native import discovery
+from shardkeep._formats.registry import TRACKER, open_source
+from shardkeep._runs.catalog import Catalog, joined
+from shardkeep._runs.naming import Naming, namings_of
+from shardkeep._runs.steps import Step, line_of
+from shardkeep._storage.directory import Directory
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A step, with its folder in each root. `missing` counts its files that no root has at their size."""
+
+    step: Step
+    name: str
+    folders: list[Directory]
+    missing: int
+    is_abandoned: bool
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.step.damage and not self.missing
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The steps in the order of their commits, the one that a resume takes, and the folders that have no step."""
+
+    entries: list[Entry]
+    latest: Entry | None
+    unfinished: list[int]
+
+
+def namings_in(roots: Sequence[Directory], name: str | None) -> list[Naming]:
+    return namings_of({each for root in roots for each in root.names()}) if name is None else [Naming(name)]
+
+
+def survey(roots: Sequence[Directory], name: str | None) -> Survey:
+    """List the steps that are spelled as `name`, or with None those of every usual spelling."""
+    for root in roots:
+        if root.kind() == "absent" and not root.link_target():
+            raise NotFoundError(f"{root.location} does not exist.")
+    entries: list[Entry] = []
+    unfinished, latest = [], None
+    for naming in namings_in(roots, name) or [Naming()]:
+        listing = joined([Catalog(root, naming).here() for root in roots])
+        line = line_of([step for step in listing.steps if step.state != "unknown"])
+        on_line = set(line)
+        found = {step: _entry(step, naming, roots, step.is_committed and step not in on_line) for step in listing.steps}
+        entries += found.values()
+        latest = latest or next((found[step] for step in line if found[step].is_whole), None)
+        unfinished += sorted(set(listing.untidy) - {step.step for step in listing.steps})
+    tracked = (roots[0].read(TRACKER, 4096) or b"").strip()  # Megatron's loop resumes from the step named there
+    if tracked.isdigit():
+        latest = next((each for each in entries if each.step.step == int(tracked) and each.is_whole), latest)
+    return Survey(entries, latest, unfinished)
+
+
+def _entry(step: Step, naming: Naming, roots: Sequence[Directory], is_abandoned: bool) -> Entry:
+    name, missing = naming.of(step.step), 0
+    folders = [root.child(name) for root in roots]
+    if step.is_committed:
+        missing = _count_missing(step, folders)
+    elif step.state == "foreign":
+        step, missing = _opened(step, folders)
+    return Entry(step, name, folders, missing, is_abandoned)
+
+
+def _count_missing(step: Step, folders: Sequence[Directory]) -> int:
+    for folder in folders:
+        manifest = discovery.look(folder).manifest
+        if manifest and manifest.save_id == step.save_id:
+            files = manifest.sizes()
+            found = [each.sizes(files) for each in folders]
+            return sum(all(each.get(name) != length for each in found) for name, length in files.items())
+    return 0
+
+
+def _opened(step: Step, folders: list[Directory]) -> tuple[Step, int]:
+    """Return another library's step with its size, and the count of its missing files."""
+    try:
+        source = open_source(folders, whole=False)
+        return replace(step, bytes=source.inventory().bytes, world_size=source.world_size), len(source.absent())
+    except CheckpointError as error:
+        return replace(step, damage=str(error)), 0
