@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardkeep._api.load import load, read
     from shardkeep._api.save import save, save_async, warm_staging
     from shardkeep._runs.following import follow
+    from shardkeep._runs.strip import strip
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
     from shardkeep._tools.convert import convert
@@ -46,6 +47,7 @@ __all__ = [
     "register",
     "save",
     "save_async",
+    "strip",
     "verify",
     "warm_staging",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "_tools.diff": ["diff"],
     "_tools.exists": ["exists"],
     "_runs.following": ["follow"],
+    "_runs.strip": ["strip"],
     "_tools.inspect": ["inspect"],
     "_api.load": ["load", "read"],
     "_api.save": ["save", "save_async", "warm_staging"],

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from histories import play_histories
 from ranks import Died, Job, run_ranks
 from storage_faults import injecting, kill
 from versions import collect, load_version, paths_in, read_version, save_version, version
@@ -158,9 +159,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--histories", type=int, default=10_000)
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     found = soak(options.kills, options.seed)
     print(f"{found.total()} kills: {found['old']} left the old state, {found['new']} the new, none lost or mixed")
     found = soak_tiers(options.kills // 4, options.seed)
     print(f"{found.total()} kills with tiers: {found[1]} lost a disk, {found[2]} all disks, none lost a durable step")
+    found = play_histories(range(options.seed, options.seed + options.histories), "/dev/shm")
+    print("No rule was broken in", ", ".join(f"{count} {event}" for event, count in sorted(found.items())))

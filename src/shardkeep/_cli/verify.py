@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardkeep._cli import output, progress
-from shardkeep._cli.options import All, Json, Paths
+from shardkeep._cli.options import All, Json, Name, Paths
 from shardkeep._cli.output import Status, Style, Styled, counted, say, say_ok, say_rest, size
 from shardkeep._cli.parts import show_parts
+from shardkeep._cli.runs import run_at
 from shardkeep._cli.table import heading, table
+from shardkeep._errors import CheckpointError, some
 
 if TYPE_CHECKING:
+    from shardkeep._runs.survey import Survey
     from shardkeep._tools.verify import NonFinite, VerifyReport
 
 _SHOWN = 20
@@ -20,8 +24,10 @@ _SHOWN = 20
 Finite = Annotated[bool, typer.Option("--finite", help="Also count NaN and Inf by key, and fail if there are any.")]
 
 
-def verify(paths: Paths, finite: Finite = False, everything: All = False, as_json: Json = False) -> Status:
-    """Check every byte of a checkpoint against its hashes.
+def verify(
+    paths: Paths, finite: Finite = False, name: Name = None, everything: All = False, as_json: Json = False
+) -> Status:
+    """Check every byte of a checkpoint, or of every step of a run, against its hashes.
 
     Names each file that is damaged or missing. Given only some nodes' directories, it checks the files that are here,
     says where the rest was written, and fails. Given several, it says how many sound copies are left. For another
@@ -30,13 +36,15 @@ def verify(paths: Paths, finite: Finite = False, everything: All = False, as_jso
     \b
     Examples:
       shardkeep verify ckpt
-      shardkeep verify ckpt --finite
+      shardkeep verify run --finite
       shardkeep verify /mnt/node0/ckpt /mnt/node1/ckpt
 
     Exit status: 0 whole and sound, 1 damaged, incomplete or not finite, 2 bad usage or cannot run.
     """
     from shardkeep._tools.verify import verify as check
 
+    if run := run_at(paths, name):
+        return _verify_run(run, finite, everything, as_json)
     with progress.showing("Verifying") as meter:
         report = check(paths, finite=finite)
     if as_json:
@@ -51,6 +59,43 @@ def verify(paths: Paths, finite: Finite = False, everything: All = False, as_jso
         if len(report.parts) > 1:
             show_parts(report.parts, everything)
     return Status.FINE if report.ok else Status.FOUND
+
+
+def _verify_run(run: Survey, finite: bool, everything: bool, as_json: bool) -> Status:
+    from shardkeep._tools.verify import VerifyReport
+    from shardkeep._tools.verify import verify as check
+
+    reports = []
+    for entry in run.entries:
+        step, folders = entry.step, [folder.location for folder in entry.folders]
+        if step.state == "unknown":
+            output.complain("Warning", f"Step {step.step} is not checked. {step.damage}")
+            continue
+        with progress.showing(f"Verifying step {step.step}") as meter:
+            try:
+                report = VerifyReport([step.damage]) if step.damage else check(folders, finite=finite)
+            except CheckpointError as error:
+                report = VerifyReport([str(error)])
+        if not report.ok and not step.damage and all(folder.kind() == "absent" for folder in entry.folders):
+            output.complain("Warning", f"Step {step.step} was pruned before it could be checked.")
+            continue
+        reports.append((step.step, report))
+        if not as_json:
+            say(Styled(f"Step {step.step}", Style.BOLD))
+            _show_verdict(report, meter.took, everything)
+    if not reports:
+        raise CheckpointError("No step of this run could be checked.")
+    failed = [number for number, report in reports if not report.ok]
+    if as_json:
+        steps = [{"step": number, **dataclasses.asdict(report), "ok": report.ok} for number, report in reports]
+        output.print_json({"steps": steps}, ok=not failed)
+    elif failed:
+        say()
+        say(Styled("FAILED", Style.BAD), f": {len(failed):,} of {counted(len(reports), 'step')}: {some(failed, 12)}.")
+    else:
+        say()
+        say_ok(f"{counted(len(reports), 'step')}, all whole and sound.")
+    return Status.FOUND if failed else Status.FINE
 
 
 def _show_verdict(report: VerifyReport, took: str, everything: bool) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardkeep._errors import CheckpointError, NotFoundError
 from shardkeep._formats.native import discovery
-from shardkeep._formats.registry import TRACKER, open_source
+from shardkeep._formats.registry import TRACKER, detect, open_source
 from shardkeep._runs.catalog import Catalog, joined
 from shardkeep._runs.naming import Naming, namings_of
 from shardkeep._runs.steps import Step, line_of
@@ -39,8 +39,18 @@ class Survey:
     latest: Entry | None
     unfinished: list[int]
 
+    def before(self, step: int | None) -> list[Entry]:
+        """Return shardkeep's steps below `step`, or all of them, but never the latest."""
+        own = (each for each in self.entries if each.step.format == "shardkeep" and each is not self.latest)
+        return [each for each in own if step is None or each.step.step < step]
 
-def namings_in(roots: Sequence[Directory], name: str | None) -> list[Naming]:
+
+def is_run(paths: Sequence[Directory], name: str | None) -> bool:
+    """Whether `paths` are the roots of a run, and not the directories of a checkpoint."""
+    return not any(map(detect, paths)) and bool(_namings_in(paths, name))
+
+
+def _namings_in(roots: Sequence[Directory], name: str | None) -> list[Naming]:
     return namings_of({each for root in roots for each in root.names()}) if name is None else [Naming(name)]
 
 
@@ -51,7 +61,7 @@ def survey(roots: Sequence[Directory], name: str | None) -> Survey:
             raise NotFoundError(f"{root.location} does not exist.")
     entries: list[Entry] = []
     unfinished, latest = [], None
-    for naming in namings_in(roots, name) or [Naming()]:
+    for naming in _namings_in(roots, name) or [Naming()]:
         listing = joined([Catalog(root, naming).here() for root in roots])
         line = line_of([step for step in listing.steps if step.state != "unknown"])
         on_line = set(line)
@@ -63,6 +73,22 @@ def survey(roots: Sequence[Directory], name: str | None) -> Survey:
     if tracked.isdigit():
         latest = next((each for each in entries if each.step.step == int(tracked) and each.is_whole), latest)
     return Survey(entries, latest, unfinished)
+
+
+def checkpoints_at(directories: Sequence[Directory]) -> list[Entry]:
+    """Return the checkpoints in shardkeep's format that are at `directories`. The nodes of a save come as one."""
+    found: dict[str, Entry] = {}
+    for directory in directories:
+        seen = discovery.look(directory)
+        summary, manifest = seen.summary, seen.manifest
+        if not summary.generation:
+            if detect(directory):
+                raise CheckpointError(f"{directory.location} is not in shardkeep's format. Nothing was removed.")
+            raise discovery.not_found(directory)
+        size = sum(manifest.sizes().values()) if manifest else 0
+        step = Step(step=0, committed_at=summary.committed_at, save_id=summary.save_id, bytes=size)
+        found.setdefault(summary.save_id or directory.location, Entry(step, "", [], 0, False)).folders.append(directory)
+    return list(found.values())
 
 
 def _entry(step: Step, naming: Naming, roots: Sequence[Directory], is_abandoned: bool) -> Entry:

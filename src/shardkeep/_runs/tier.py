@@ -8,13 +8,12 @@ from functools import partial
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective, distinct
 from shardkeep._errors import CheckpointError, log
-from shardkeep._formats.native import discovery
 from shardkeep._runs import holds
 from shardkeep._runs.catalog import Catalog, Listing, is_first_here
 from shardkeep._runs.naming import Naming
+from shardkeep._runs.removal import clear, withdraw
 from shardkeep._runs.retention import Retention
 from shardkeep._runs.steps import Step, merge
-from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.directory import Directory
 
 
@@ -122,27 +121,6 @@ class Tier:
         if subject not in self._warned:
             self._warned.add(subject)
             log.warning("%s", message)
-
-
-def withdraw(folder: Directory, step: Step) -> bool:
-    """Remove a step's manifests, or the link that stands for it. Return False if it has been saved again meanwhile."""
-    if folder.link_target():
-        folder.parent().remove(folder.location.rpartition("/")[2])
-        return True
-    found = discovery.look(folder).summary
-    if found.save_id not in ("", step.save_id) and found.committed_at > step.committed_at:
-        return False
-    uncommit(folder, found.generation)
-    return True
-
-
-def clear(folder: Directory, save_id: str, failed: Collection[str] = ()) -> None:
-    """Remove all of ours from a step's folder but the save `save_id`, which may be "", and the saves under way."""
-    if not folder.link_target():
-        clear_unfinished(folder, save_id, failed)
-        holds.unmark(folder, is_gone=not save_id and not discovery.look(folder).summary.generation)
-        if not save_id:
-            folder.remove_if_empty()
 
 
 def _common(lists: list[list[int]]) -> list[int]:

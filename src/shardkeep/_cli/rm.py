@@ -1,0 +1,78 @@
+"""`shardkeep rm`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardkeep._cli import output
+from shardkeep._cli.options import DryRun, Json, Name, argument
+from shardkeep._cli.output import Status, counted, say, size
+from shardkeep._cli.runs import Before, for_each, run_at
+from shardkeep._cli.table import table
+from shardkeep._errors import CheckpointError, NotFoundError, some
+
+if TYPE_CHECKING:
+    from shardkeep._runs.survey import Entry, Survey
+
+Steps = Annotated[
+    list[int] | None, typer.Option("--step", metavar="STEP", min=0, help="In a run, this step. May be repeated.")
+]
+
+
+def rm(
+    paths: Annotated[list[str], argument("PATH", "Checkpoints, or a run's root on one node or several.")],
+    steps: Steps = None,
+    before: Before = None,
+    name: Name = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> Status:
+    """Remove checkpoints, or some steps of a run.
+
+    Manifests go before data, so an interrupted removal leaves nothing that only looks whole. Your own files beside a
+    checkpoint stay, and so do other libraries' checkpoints and a step that another job holds.
+
+    \b
+    Examples:
+      shardkeep rm run --before 300 --dry-run
+      shardkeep rm run --step 800 --step 900
+      shardkeep rm ckpt
+
+    Exit status: 0 done, 2 bad usage, or something could not be removed.
+    """
+    from shardkeep._comm.collective import run_alone
+    from shardkeep._formats.registry import directories_of
+    from shardkeep._runs.removal import remove_alone
+    from shardkeep._runs.survey import checkpoints_at
+
+    def remove(entry: Entry) -> tuple[str, int]:
+        remove_alone(entry.folders, entry.step, dry_run)
+        return entry.folders[0].location, entry.step.bytes
+
+    if run := run_at(paths, name):
+        chosen = _choose(run, paths[0], steps or [], before)
+    elif steps or before is not None:
+        raise CheckpointError(f"--step and --before choose among the steps of a run, and {paths[0]} has none.")
+    else:
+        chosen = run_alone("rm", lambda: checkpoints_at(directories_of(paths)), f"reading {paths[0]}")
+    removed, errors = for_each(chosen, remove, "Removing")
+    total = sum(count for _, count in removed)
+    if as_json:
+        records = [{"path": path, "bytes": count} for path, count in removed]
+        output.print_json({"removed": records}, dry_run=dry_run, bytes=total, errors=errors, ok=not errors)
+    else:
+        if removed:
+            table([[size(count), path] for path, count in removed], right=[0], indent=2)
+        say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(removed), 'checkpoint')}, {size(total)}.")
+    return Status.CANNOT_RUN if errors else Status.FINE
+
+
+def _choose(run: Survey, root: str, steps: list[int], before: int | None) -> list[Entry]:
+    if not steps and before is None:
+        raise CheckpointError(f"{root} is a run. Choose its steps with --step or --before.")
+    named = [each for each in run.entries if each.step.step in steps and each.step.format == "shardkeep"]
+    if absent := sorted(set(steps) - {each.step.step for each in named}):
+        raise NotFoundError(f"{root} has no step {some(absent)} in shardkeep's format. Nothing was removed.")
+    return [*named, *(each for each in (run.before(before) if before is not None else ()) if each not in named)]
