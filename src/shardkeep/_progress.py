@@ -30,11 +30,17 @@ class Progress:
         self._parent = _local.current
         self._limit = 0
         self._waits: list[None] = []
+        self._suspects: list[str] = []
         self._lock = threading.Lock()
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waits)
+
+    @property
+    def stall_cause(self) -> str:
+        """What an error should say if the work has stalled now."""
+        return next(iter(self._suspects), "Is the storage stalled?")
 
     def tick(self) -> None:
         self.ticks += 1
@@ -63,6 +69,16 @@ class Progress:
         finally:
             self.ticks += 1
             self._waits.pop()
+
+    @contextlib.contextmanager
+    def may_stall(self, cause: str) -> Iterator[None]:
+        """Make `cause` the `stall_cause` during a `with` body. This is for one long call that shows no progress."""
+        self._suspects.append(cause)
+        try:
+            with self._parent.may_stall(cause) if self._parent else contextlib.nullcontext():
+                yield
+        finally:
+            self._suspects.remove(cause)
 
 
 class _Local(threading.local):
@@ -98,6 +114,11 @@ def tick(read: int = 0) -> None:
 def waiting() -> contextlib.AbstractContextManager[None]:
     """`Progress.waiting` for the current thread."""
     return _local.current.waiting() if _local.current else contextlib.nullcontext()
+
+
+def may_stall(cause: str) -> contextlib.AbstractContextManager[None]:
+    """`Progress.may_stall` for the current thread."""
+    return _local.current.may_stall(cause) if _local.current else contextlib.nullcontext()
 
 
 def expect(total: int) -> None:

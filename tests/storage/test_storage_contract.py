@@ -171,6 +171,17 @@ def test_publishing_where_a_link_cannot_leave_its_folder(folder, monkeypatch):
     assert (folder.parent / "m").read_bytes() == b"1"
 
 
+def test_one_publisher_of_a_host_wins_where_there_are_no_links(tmp_path, monkeypatch):
+    def link(source, target):
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    monkeypatch.setattr(os, "link", link)
+    monkeypatch.setattr(os, "rename", lambda *args, real=os.rename: time.sleep(0.1) or real(*args))
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: directory_at(tmp_path).publish("m", bytes([number])), range(8)))
+    assert won.count(True) == 1 and (tmp_path / "m").read_bytes() == bytes([won.index(True)])
+
+
 def test_short_reads_and_writes_are_carried_on(tmp_path, monkeypatch):
     pwrite, preadv, most = os.pwrite, os.preadv, 25 * ALIGN
     monkeypatch.setattr(os, "pwrite", lambda descriptor, data, at: pwrite(descriptor, data[:most], at))

@@ -40,8 +40,11 @@ class StorageCall(NamedTuple):
 
 
 @contextlib.contextmanager
-def intercepting(root, hook):
-    """Have `hook(call, proceed)` stand in for each storage call. `proceed()` makes it, or `proceed(*other_args)`."""
+def intercepting(root, hook, also=()):
+    """Have `hook(call, proceed)` stand in for each storage call. `proceed()` makes it, or `proceed(*other_args)`.
+
+    `also` names more functions of `os`, such as "close".
+    """
     root, inside = os.path.realpath(root), threading.local()
 
     def wrap(name, real):
@@ -61,7 +64,7 @@ def intercepting(root, hook):
 
         return wrapper
 
-    places = [(os, name) for name in (*_CHANGES[1:], *_LOOKS)] + [(builtins, "open")]
+    places = [(os, name) for name in (*_CHANGES[1:], *_LOOKS, *also)] + [(builtins, "open")]
     originals = [(module, name, getattr(module, name)) for module, name in places]
     for module, name, real in originals:
         setattr(module, name, wrap(name, real))

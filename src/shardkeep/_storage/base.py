@@ -32,9 +32,10 @@ class Writer(Protocol):
         """Write aligned `data` at an aligned `offset`. What passes the file's size is padding, and is dropped."""
 
     def finish(self) -> None:
-        """Make the contents durable."""
+        """Make the contents durable, and raise any error that the storage has kept until the file's end."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the file. This reports nothing, so a file counts as written only once `finish` has returned."""
 
 
 class Files(Protocol):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 
 from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._storage import descriptors, mounts
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory, Kind
 from shardkeep._storage.posix_files import PosixReader, PosixWriter, write_all
 
@@ -23,7 +26,7 @@ _ADVICE = {
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the latter of what another host has removed
 _REMOVALS = 10
-_NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "fuse.", "9p")
+_LONGEST_TURN = 5.0  # seconds
 
 
 def storage_error(action: str, path: str, error: OSError) -> CheckpointError:
@@ -121,12 +124,7 @@ class PosixDirectory(Directory):
 
     @property
     def is_remote(self) -> bool:
-        with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-            device = os.stat(self.location).st_dev
-            for line in mounts:
-                if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                    return line.partition(" - ")[2].startswith(_NETWORK_FILESYSTEMS)
-        return False
+        return mounts.mount_of(self.location).is_remote
 
     def read(self, name: str, limit: int) -> bytes | None:
         size = self.size(name)
@@ -136,7 +134,7 @@ class PosixDirectory(Directory):
             raise DamageError(f"{self.path(name)} has {size:,} bytes; the limit for this file is {limit:,}.")
         with reporting("read", self.path(name)):
             try:
-                with open(self.path(name), "rb") as file:
+                with descriptors.opened(self.path(name), os.O_RDONLY) as held, open(held, "rb", closefd=False) as file:
                     return file.read(size)
             except FileNotFoundError:
                 return None
@@ -146,6 +144,8 @@ class PosixDirectory(Directory):
         return PosixReader(self.path(name), size, reporting)
 
     def create(self, name: str, size: int) -> PosixWriter:
+        with reporting("create", self.path(name)):
+            mounts.check_writable(os.path.dirname(self.path(name)), _link)
         return PosixWriter(self.path(name), size, reporting)
 
     def make(self, name: str = "") -> list[Directory]:
@@ -182,14 +182,12 @@ class PosixDirectory(Directory):
     def publish(self, name: str, data: bytes, *, scratch: str = "", durable: bool = True) -> bool:
         path, temporary = self.path(name), f"{self.path(scratch)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         with reporting("write", path):
-            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            mounts.check_writable(self.path(scratch), _link)
             try:
-                try:
+                with descriptors.opened(temporary, descriptors.CREATE) as descriptor:
                     write_all(descriptor, 0, memoryview(data))
                     if durable:
                         os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
                 return _link(temporary, path)
             finally:
                 with contextlib.suppress(OSError):
@@ -260,8 +258,27 @@ def _link(source: str, target: str) -> bool:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        # Still whole, but two jobs that commit in the same instant can both think that they won.
-        if _status(target):
-            return False
-        os.rename(source, target)
+        # Still whole, but two hosts, or two jobs, that do this in the same instant can both think that they won.
+        with _taking_turns(os.path.dirname(source)):
+            if _status(target):
+                return False
+            with mounts.needing("link or rename a file", os.path.dirname(target), mounts.UNSUPPORTED):
+                os.rename(source, target)
     return True
+
+
+@contextlib.contextmanager
+def _taking_turns(folder: str) -> Iterator[None]:
+    """Lock a folder against the other ranks of this host. Go on without the lock if there is none, or it stays held."""
+    with descriptors.opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+        deadline = time.monotonic() + _LONGEST_TURN
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.005)
+                continue
+            except OSError:
+                pass
+            break
+        yield

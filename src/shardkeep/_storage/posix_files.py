@@ -9,7 +9,11 @@ import mmap
 import os
 from collections.abc import Callable
 
-from shardkeep._storage.base import ALIGN
+from shardkeep import _progress as progress
+from shardkeep._errors import CheckpointError
+from shardkeep._storage import descriptors
+from shardkeep._storage.base import align_down
+from shardkeep._storage.mounts import USE_URL
 
 Reporting = Callable[[str, str], contextlib.AbstractContextManager[None]]
 
@@ -41,13 +45,18 @@ class _File:
     def __init__(self, path: str, size: int, reporting: Reporting, mode: int, create: int = 0) -> None:
         self._path, self._size, self._reporting = path, size, reporting
         with reporting("create" if create else "open", path):
-            self._buffered = os.open(path, mode | create, 0o666)
+            self._buffered = descriptors.open(path, mode | create)
         self._descriptors = [self._buffered]
         self._direct: int | None = None
         if _O_DIRECT and size >= _DIRECT_FROM:
             with contextlib.suppress(OSError):
-                self._direct = os.open(path, mode | _O_DIRECT)
+                self._direct = descriptors.open(path, mode | _O_DIRECT)
                 self._descriptors.append(self._direct)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the filesystem has taken direct I/O so far."""
+        return self._direct is not None
 
     def _try_direct(self, call: Callable[[int], int]) -> int:
         """The bytes that `call` moved by direct I/O. Some filesystems take the flag and then refuse the transfer."""
@@ -64,30 +73,48 @@ class _File:
 
     def close(self) -> None:
         while self._descriptors:
-            with contextlib.suppress(OSError):  # whatever mattered was reported by the sync
-                os.close(self._descriptors.pop())
+            with contextlib.suppress(OSError):  # the file was only read, or its write has failed already
+                descriptors.close(self._descriptors.pop())
 
 
 class PosixWriter(_File):
     def __init__(self, path: str, size: int, reporting: Reporting) -> None:
-        super().__init__(path, size, reporting, os.O_WRONLY, os.O_CREAT | os.O_EXCL)
+        super().__init__(path, size, reporting, os.O_WRONLY, descriptors.CREATE)
         if self._direct is not None and hasattr(_libc, "fallocate"):
             # Writes that extend a file are serial; writes into reserved space run side by side. Failure is harmless.
             # `os.posix_fallocate` will not do: where the call is missing, it writes to every block.
-            _libc.fallocate(self._buffered, 0, 0, size + -size % ALIGN)
+            _libc.fallocate(self._buffered, 0, 0, size)
 
     def write(self, offset: int, data: memoryview) -> None:
+        # The last partial page goes through the page cache. Padding would stay on s3fs, which cannot shrink a file.
+        data = data[: max(0, self._size - offset)]
+        pages = data[: align_down(len(data))]
         with self._reporting("write", self._path):
-            done = self._try_direct(lambda descriptor: os.pwrite(descriptor, data, offset))
-            write_all(self._buffered, offset + done, data[done : self._size - offset])
+            done = self._try_direct(lambda descriptor: os.pwrite(descriptor, pages, offset)) if pages else 0
+            write_all(self._buffered, offset + done, data[done:])
             if not done and offset // _SYNC_EVERY != (offset + len(data)) // _SYNC_EVERY:
-                os.fsync(self._buffered)
+                with self._flushing("fsync"):
+                    os.fsync(self._buffered)
 
     def finish(self) -> None:
         with self._reporting("write", self._path):
-            if len(self._descriptors) > 1:
-                os.ftruncate(self._buffered, self._size)
-            os.fsync(self._buffered)
+            with self._flushing("fsync"):
+                os.fsync(self._buffered)
+            with self._flushing("close"):
+                while self._descriptors:  # NFS and FUSE may report a full disk only now
+                    descriptors.close(self._descriptors.pop())
+            found = os.stat(self._path).st_size
+        if found != self._size:
+            raise CheckpointError(
+                f"Cannot write {self._path}: the filesystem kept {found:,} bytes where {self._size:,} were written. "
+                f"{USE_URL}"
+            )
+
+    def _flushing(self, call: str) -> contextlib.AbstractContextManager[None]:
+        return progress.may_stall(
+            f"The {call} of {self._path} has not returned. Either the storage is stalled, or it uploads the whole file "
+            f"in that call, as gcsfuse and s3fs do, and needs a longer timeout. {USE_URL}"
+        )
 
 
 class PosixReader(_File):
@@ -110,10 +137,11 @@ class PosixReader(_File):
     def _is_cached(self, offset: int, size: int) -> bool:
         """Whether the page cache has most of a range. The mapping is only asked about, never touched."""
         offset -= offset % mmap.PAGESIZE
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self._buffered, offset)
-        if address == _MAP_FAILED:
-            return False
         pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        failed = _libc.mincore(address, size, pages)
-        _libc.munmap(address, size)
+        with descriptors.delaying_forks():  # a mapping keeps a file open too
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self._buffered, offset)
+            if address == _MAP_FAILED:
+                return False
+            failed = _libc.mincore(address, size, pages)
+            _libc.munmap(address, size)
         return not failed and pages.raw.count(0) * 4 <= len(pages)
