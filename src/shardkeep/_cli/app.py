@@ -28,6 +28,7 @@ COMMANDS = {
     "copy": "copying",
     "gather": "copying",
     "gc": "gc",
+    "doctor": "doctor",
     "demo": "demo.command",
     "bench": "bench",
 }

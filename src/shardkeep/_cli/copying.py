@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
-from shardkeep._cli import output, progress
+from shardkeep._cli import output, progress, torchrun
 from shardkeep._cli.options import Json, Sources, argument
 from shardkeep._cli.output import Status, say_ok, size
 from shardkeep._errors import CheckpointError
@@ -51,26 +48,15 @@ def gather(sources: Sources, target: Target, as_json: Json = False) -> Status:
 
     Exit status: 0 DST is whole, 1 SRC is damaged or incomplete, 2 bad usage or cannot run.
     """
-    # RANK and WORLD_SIZE do not prove that torchrun is in use: some clusters set them for every shell.
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not torchrun.has_peers():
         return copy(sources, target, as_json)
     if len(sources) > 1:
         raise CheckpointError("Under torchrun, give one SRC: the checkpoint's directory on this node.")
-    import torch.distributed as dist
-
     from shardkeep._comm.collective import DEFAULT_TIMEOUT
     from shardkeep._tools.copy import gather_from_ranks
 
-    # Up to torch 2.9, Gloo prints a line for each connection, which must not get into the report.
-    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # Only the group's Store is used, so its ranks need not connect.
-    dist.init_process_group("gloo", timeout=timedelta(seconds=DEFAULT_TIMEOUT))
-    try:
-        with progress.showing("Copying", shown=dist.get_rank() == 0) as meter:
-            report = gather_from_ranks(sources[0], target)
-    finally:
-        dist.destroy_process_group()
+    with torchrun.joined(DEFAULT_TIMEOUT) as rank, progress.showing("Copying", shown=rank == 0) as meter:
+        report = gather_from_ranks(sources[0], target)
     return _show(report, meter.took, as_json) if report else Status.FINE
 
 

@@ -1,0 +1,1 @@
+"""Check that checkpoints work on a storage and a cluster."""
