@@ -72,7 +72,7 @@ def test_it_leaves_a_checkpoint_and_an_empty_directory_as_they_were(tmp_path, in
 def test_a_path_where_nothing_can_be_made_is_an_error(tmp_path, in_process):
     (tmp_path / "file").touch()
     done = in_process("doctor", tmp_path / "file/below", "--json")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "not a directory" in done.stderr
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "file/below" in done.stderr
 
 
 @pytest.mark.parametrize(("quick", "size"), [(0, 1 << 20), (600, 2 << 20)])

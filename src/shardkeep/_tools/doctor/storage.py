@@ -34,7 +34,6 @@ class Scratch:
 
     def make(self) -> None:
         directory = self._parent
-        directory.check_usable()
         directory.names()  # some stores create a bucket whose name was mistyped
         with contextlib.suppress(CheckpointError):  # the credentials may be for this prefix alone
             while directory.kind() == "absent":
