@@ -19,6 +19,7 @@ from shardkeep import _progress as progress
 from shardkeep._core import gc_pause
 from shardkeep._io.buffer_pool import REQUEST, THREADS, WRITE_ALIGN, Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, is_flat
+from shardkeep._io.float_bits import is_finite
 from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
@@ -39,6 +40,8 @@ class Part(NamedTuple):
 
     size: int
     data: Data
+    #: The tensor's dtype, if `write_parts` is to look for NaN and Inf in it.
+    finite_as: str = ""
 
     @classmethod
     def of_bytes(cls, data: bytes) -> Part:
@@ -46,13 +49,16 @@ class Part(NamedTuple):
 
 
 class HasData(Protocol):
-    """A `Part`, or anything else with its two fields."""
+    """A `Part`, or anything else with its fields."""
 
     @property
     def size(self) -> int: ...
 
     @property
     def data(self) -> Data: ...
+
+    @property
+    def finite_as(self) -> str: ...
 
 
 @dataclass(slots=True)
@@ -61,6 +67,14 @@ class _Job:
     first_block: int
     size: int = 0
     ranges: list[tuple[HasData, int, int]] = field(default_factory=list)
+    not_finite: list[HasData] = field(default_factory=list)
+
+
+class WrittenParts(NamedTuple):
+    """The hashes of a file's blocks, and the parts in which NaN or Inf was found. A part may be listed repeatedly."""
+
+    hashes: array[int]
+    not_finite: list[HasData]
 
 
 @dataclass(slots=True)
@@ -86,11 +100,11 @@ def write_parts(
     header: bytes = b"",
     hashed: bool = False,
     in_order: bool = False,
-) -> array[int]:
+) -> WrittenParts:
     """Write and sync one file: a `header` of whole pages, and then the parts. The caller syncs the directory.
 
-    With `hashed`, the file ends with the hashes of the parts' blocks, which are also returned. With `in_order`, one
-    thread fills the parts from front to back.
+    With `hashed`, the file ends with the hashes of the parts' blocks, and parts that have `finite_as` are checked.
+    With `in_order`, one thread fills the parts from front to back.
     """
     with gc_pause.paused():
         jobs, hashes = _plan(parts, len(header))
@@ -112,7 +126,7 @@ def write_parts(
         writer.finish()
     finally:
         writer.close()
-    return hashes
+    return WrittenParts(hashes, [part for job in jobs for part in job.not_finite])
 
 
 def write_bytes(writer: Writer, offset: int, data: bytes) -> None:
@@ -236,11 +250,26 @@ def _fill(job: _Job, buffer: Buffer, at: int, fence: Fence) -> None:
 
 
 def _hash(job: _Job, view: memoryview, hashes: array[int]) -> None:
-    number, at = job.first_block, 0
-    for _, start, stop in job.ranges:
-        end = at + stop - start
-        while end - at > BLOCK_SIZE:
-            hashes[number] = xxhash.xxh3_64_intdigest(view[at : at + BLOCK_SIZE])
-            number, at = number + 1, at + BLOCK_SIZE
-        hashes[number] = xxhash.xxh3_64_intdigest(view[at:end])
-        number, at = number + 1, end
+    """Hash a job's blocks, and check them for NaN and Inf while they are in the cache. Small ones share a check."""
+    number, at, dtype = job.first_block, 0, ""
+    unchecked: list[tuple[HasData, int, int]] = []  # adjacent blocks of `dtype`
+
+    def check() -> None:
+        if not is_finite(dtype, view[unchecked[0][1] : at]):
+            job.not_finite += [part for part, first, last in unchecked if not is_finite(dtype, view[first:last])]
+        unchecked.clear()
+
+    for part, start, stop in job.ranges:
+        if unchecked and part.finite_as != dtype:
+            check()
+        dtype, end = part.finite_as, at + stop - start
+        while at < end:
+            first, at = at, min(end, at + BLOCK_SIZE)
+            hashes[number] = xxhash.xxh3_64_intdigest(view[first:at])
+            number += 1
+            if dtype:
+                unchecked.append((part, first, at))
+                if at - unchecked[0][1] >= BLOCK_SIZE // 2:
+                    check()
+    if unchecked:
+        check()

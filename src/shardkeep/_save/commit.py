@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.tree import as_ranges
-from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, log, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, StateError, log, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory
@@ -21,6 +21,7 @@ from shardkeep._save import replica_check
 from shardkeep._save.folder import SaveFolder
 
 _ANCESTORS = 32  # how many superseded saves a manifest remembers; older ones lose by their commit time
+_KEYS_NAMED = 8
 
 _Failure = tuple[str, str, int]  # the type of an error, its message, and the rank
 
@@ -33,6 +34,11 @@ class Vote(msgspec.Struct, array_like=True):
     files: list[DataFile]
     seconds: float
     replicas: replica_check.Summary
+    not_finite: list[str] = []
+
+    def object_to(self, keys: Iterable[str]) -> None:
+        """Vote against a save for the NaN or Inf under `keys`. A vote takes only as many as the error can use."""
+        self.not_finite = sorted(keys)[: _KEYS_NAMED + 1]
 
 
 class CommitDecision(msgspec.Struct, array_like=True):
@@ -62,6 +68,7 @@ class Draft:
 
 def count_votes(votes: list[Vote], draft: Draft) -> Reply[CommitDecision]:
     """On rank 0: return the verdict for all ranks, and the manifest for the leaders."""
+    _check_finite(votes)
     if mismatch := replica_check.find_mismatch([vote.replicas for vote in votes]):
         return Reply(CommitDecision(mismatch), {})
     members: dict[int, list[int]] = {}
@@ -110,6 +117,17 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[CommitDecision]:
         slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
     )
     return Reply(verdict, {"manifest": data})
+
+
+def _check_finite(votes: list[Vote]) -> None:
+    if ranks := [rank for rank, vote in enumerate(votes) if vote.not_finite]:
+        found = sorted({key for vote in votes for key in vote.not_finite})
+        named = ", ".join(map(repr, found[:_KEYS_NAMED])) + " and more" * (len(found) > _KEYS_NAMED)
+        raise StateError(
+            f"There is NaN or Inf in {named}, so check_finite refuses this save. A mask that holds them on purpose "
+            "passes as a buffer of a module, if the state has that module and not its state_dict().",
+            ranks=ranks,
+        )
 
 
 class Publisher:

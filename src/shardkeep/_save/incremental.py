@@ -24,7 +24,8 @@ from shardkeep._storage.directory import Directory
 _WORTH_A_FILE = 256 << 10
 _MOST_GUESSES = 4  # files for tensors of which nothing is known yet
 
-_Entry = tuple[str, str, tuple[int, ...]]  # name, dtype and shape
+# Name, dtype, shape and `finite_as`. A linked file is not checked for NaN again, so it must have passed the same check.
+_Entry = tuple[str, str, tuple[int, ...], str]
 
 
 @dataclass
@@ -38,7 +39,7 @@ class SavedFiles:
 
 
 def _entry(item: WriteItem) -> _Entry:
-    return item.name, item.dtype, item.box.shape
+    return item.name, item.dtype, item.box.shape, item.finite_as
 
 
 def guess_unchanged(local_plan: LocalPlan) -> dict[str, str]:
@@ -65,7 +66,7 @@ class IncrementalSink:
             else:
                 groups.append(items)
         for group in groups:
-            for file, items, hashes in self._inner.write(batch._replace(items=group)):
+            for file, items, hashes, _ in self._inner.write(batch._replace(items=group)):
                 self._stored(file, items, part_digests(items, hashes))
 
     def _sort(

@@ -35,6 +35,7 @@ from shardkeep._state.capture import Capture
 from shardkeep._state.flatten import Entry, Ties, flatten
 from shardkeep._state.held import HeldBranch, HeldTensor, HeldUnsaved, HeldValue
 from shardkeep._state.match import hash_head
+from shardkeep._state.weights import weights_of
 
 _SMALL_VALUE = 4096  # larger values stay out of the Store and the manifest
 
@@ -58,11 +59,13 @@ class LocalPlan:
         self.flat = flatten(self.capture)
         self.tensors = [held for held in self.flat.entries.values() if isinstance(held, HeldTensor)]
         self._heads = {key: hash_head(held) for key, held in self.flat.entries.items() if isinstance(held, HeldUnsaved)}
+        self._twins: dict[str, str] = {}
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
 
     @gc_pause.paused()
     def encode(self, alone: bool) -> EncodedPlan:
         flat, ties = self.flat, Ties()
+        self._twins = ties.twins
         structure: Structure = {}
         cuts: dict[object, tuple[int, Cut]] = {}
         is_sparse = 2 * sum([not held.pieces for held in self.tensors]) > len(self.tensors)
@@ -107,7 +110,11 @@ class LocalPlan:
         return EncodedPlan(*map(_encode, (structure, [cut for _, cut in cuts.values()], contents, overlay)))
 
     @gc_pause.paused()
-    def writes(self, encoded_assignments: bytes, encoded_indexes: bytes, rank: int) -> LocalWrites:
+    def writes(
+        self, encoded_assignments: bytes, encoded_indexes: bytes, rank: int, finite: bool = False
+    ) -> LocalWrites:
+        """Return what this rank writes. With `finite`, weights and optimizer state are marked to be checked."""
+        checked = weights_of(self.capture, self.tensors, self._twins) if finite else {}
         assignments = msgspec.msgpack.decode(encoded_assignments, type=Assignments)
         replica_indexes = msgspec.msgpack.decode(encoded_indexes, type=ReplicaIndexes)
         writes = LocalWrites()
@@ -119,6 +126,7 @@ class LocalPlan:
                 kind = assignment.group, assignment.turn, assignment.split
                 if kind not in tasks:
                     tasks[kind] = _tasks(held.cut.boxes, replica_indexes.get(assignment.group, ()), assignment)
+                finite_as = checked.get(key, "")
                 for number, replica_index, chunk, suffix, numel, index in tasks[kind]:
                     piece = held.pieces[number]
                     if replica_index.compare and held.rule == Rule.STRICT:
@@ -126,21 +134,22 @@ class LocalPlan:
                     if chunk is not None:
                         data = piece if index is None else piece.detach()[index]
                         size = numel * ITEMSIZE[held.dtype]
-                        writes.items.append(WriteItem(key, chunk, key + suffix, held.dtype, size, data))
+                        writes.items.append(WriteItem(key, chunk, key + suffix, held.dtype, size, data, finite_as))
             elif isinstance(held, HeldValue) and assignments.values.get(key) == rank:
                 writes.items.append(WriteItem.of_value(key, held.encoded))
         if assignments.rank_local:
-            self._add_rank_tree(writes, set(assignments.rank_local), rank)
+            self._add_rank_tree(writes, set(assignments.rank_local), rank, checked)
         return writes
 
-    def _add_rank_tree(self, writes: LocalWrites, roots: set[str], rank: int) -> None:
+    def _add_rank_tree(self, writes: LocalWrites, roots: set[str], rank: int, checked: dict[str, str]) -> None:
         local = RankTree([], {})
         for key, held in self.flat.entries.items():
             if key in roots or (key and keys.parent(key) in local.tree):
                 local.tree[key] = self._rank_node(held, local, rank)
                 if isinstance(held, HeldTensor) and held.pieces:
                     box, piece = held.cut.boxes[0], held.pieces[0]
-                    writes.items.append(WriteItem.of_box(key, box, held.dtype, piece.nbytes, piece))
+                    item = WriteItem.of_box(key, box, held.dtype, piece.nbytes, piece)
+                    writes.items.append(item._replace(finite_as=checked.get(key, "")))
         writes.items.append(WriteItem.of_rank_tree(msgspec.json.encode(local)))
 
     def _rank_node(self, held: Entry, local: RankTree, rank: int) -> tree.Node:

@@ -82,12 +82,14 @@ class StatePayload(Payload):
         self.local_plan = local_plan
         self._encoded: EncodedPlan | None = None
         self._assignments: list[bytes] = []
+        self._check_finite = False
 
     @cached_property
     def guesses(self) -> dict[str, str]:
         return guess_unchanged(self.local_plan)
 
     def plan(self, call: Collective, options: SaveOptions) -> Draft:
+        self._check_finite = options.check_finite
         claims = call.run(options.files.claims, "reading files=") if options.files else {}
         return self.assign(call, options.replicas, claims)
 
@@ -118,7 +120,7 @@ class StatePayload(Payload):
     def writes(self, rank: int) -> LocalWrites:
         """Return the items that the plan assigns to this rank."""
         assignments, replica_indexes = self._assignments
-        writes = self.local_plan.writes(assignments, replica_indexes, rank)
+        writes = self.local_plan.writes(assignments, replica_indexes, rank, self._check_finite)
         self.size = sum(item.size for item in writes.items)
         return writes
 

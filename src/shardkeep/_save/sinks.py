@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -14,7 +13,7 @@ from shardkeep._errors import DamageError
 from shardkeep._formats.native import writer
 from shardkeep._formats.native.manifest import DataFile
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._formats.native.writer import WriteItem
+from shardkeep._formats.native.writer import WriteItem, Written
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.file_copy import copy_user_file, replacing, sync_folders
 from shardkeep._io.stored_file import UserFile
@@ -41,14 +40,6 @@ class Batch(NamedTuple):
     rank: int | None = None  # whose data files these are, if not this rank's
 
 
-class Written(NamedTuple):
-    """A new data file, with its items and the hashes of their blocks."""
-
-    file: DataFile
-    items: list[WriteItem]
-    hashes: array[int]
-
-
 class Sink(Protocol):
     def write(self, batch: Batch) -> object:
         """Write a batch to files. This runs under `Collective.run`, and the pipeline then syncs the folder."""
@@ -62,6 +53,8 @@ class DirectorySink:
         #: This rank's data files so far, and the bytes of the whole files that it has copied.
         self.files: list[DataFile] = []
         self.copied_bytes = 0
+        #: The keys in which `check_finite` has found NaN or Inf.
+        self.not_finite: set[str] = set()
         self._numbers: Counter[int] = Counter()
 
     def write(self, batch: Batch) -> list[Written]:
@@ -72,9 +65,9 @@ class DirectorySink:
                 self._copy(copy)
         rank, written = self.folder.rank if batch.rank is None else batch.rank, []
         for items in writer.split_into_files(batch.items):
-            file, hashes = writer.write_file(self, self._next_name(rank), rank, items, batch.fence)
-            self.files.append(file)
-            written.append(Written(file, items, hashes))
+            written.append(writer.write_file(self, self._next_name(rank), rank, items, batch.fence))
+            self.files.append(written[-1].file)
+            self.not_finite.update(written[-1].not_finite)
         return written
 
     def reuse(self, earlier: DataFile, directory: Directory) -> DataFile | None:

@@ -43,7 +43,7 @@ class Capture:
         self.tensors: list[HeldTensor] = []
         self._encoder = Encoder(self.classes)
         self._open: set[int] = set()
-        self._optimizers: list[HeldOptimizer] = []
+        self.optimizers: list[HeldOptimizer] = []
         self._scheduled: set[int] = set()
         self._random: list[HeldValue] = []
         if is_stateful(state):
@@ -57,7 +57,7 @@ class Capture:
             raise StateError(
                 f"The state must be a dict, such as {{'model': model, 'step': 0}}, not a {type(state).__name__}."
             )
-        for held in self._optimizers:
+        for held in self.optimizers:
             held.scheduled = id(held.obj) in self._scheduled
             optimizers.capture_optimizer(self, held, loading=loading)
         for value in self._random:  # last: a `state_dict` may draw random numbers, as a data loader's does
@@ -118,8 +118,8 @@ class Capture:
         if isinstance(obj, torch.nn.Module):
             return capture_module(self, key, obj)
         if isinstance(obj, torch.optim.Optimizer):
-            self._optimizers.append(HeldOptimizer(key, obj))
-            return self._optimizers[-1]
+            self.optimizers.append(HeldOptimizer(key, obj))
+            return self.optimizers[-1]
         if is_stateful(obj):
             self._scheduled.add(id(getattr(obj, "optimizer", None)))
             held = self.walk_object(key, obj, loaders.current_state(obj))

@@ -109,12 +109,15 @@ class Ties:
 
     def __init__(self) -> None:
         self._seen: dict[int, list[HeldTensor]] = {}
+        #: For each tensor that was found to be tied, the key of the first with its memory.
+        self.twins: dict[str, str] = {}
 
     def earlier(self, held: HeldTensor) -> HeldTensor | None:
         """Return the first tensor seen that `held` is tied to. If there is none, remember `held`."""
         others = self._seen.setdefault(held.pieces[0].data_ptr(), [])
         for other in others:
             if other.cut[:2] == held.cut[:2] and list(map(_view, other.pieces)) == list(map(_view, held.pieces)):
+                self.twins[held.key] = other.key
                 return other
         others.append(held)
         return None

@@ -21,7 +21,7 @@ from shardkeep._state.tensors import Lowering, plain
 from shardkeep._state.walker import Walker
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:{})\.".format("|".join(internals.WRAPPER_ATTRIBUTES)))
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 _HEAD_BYTES = 64 << 10
 
 
@@ -60,7 +60,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
     for name, value in state.items():
         cleaned = clean(name)
         names[cleaned] = name
-        rule = Rule.BUFFER if cleaned in buffers else Rule.LOOSE if name.endswith(_EXTRA_STATE) else Rule.STRICT
+        rule = Rule.BUFFER if cleaned in buffers else Rule.LOOSE if name.endswith(EXTRA_STATE) else Rule.STRICT
         add(capture.walk(child_key(name), value, rule))
     for prefix, sub in prefixes.items():
         for name in sorted(internals.non_persistent_buffers(sub)):
@@ -75,8 +75,8 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
             module.load_state_dict(raw)  # the tensors are in place already; this runs the module's own hooks
             return
         for name in state:
-            if name.endswith(_EXTRA_STATE):
-                prefixes[name.removesuffix(_EXTRA_STATE)].set_extra_state(raw[name])
+            if name.endswith(EXTRA_STATE):
+                prefixes[name.removesuffix(EXTRA_STATE)].set_extra_state(raw[name])
 
     return HeldObject(key, given, branch, restore)
 
@@ -130,7 +130,7 @@ def _gather_by_hand(root: nn.Module, flat: list[tuple[torch.Tensor, list[interna
         state |= {prefix + name: p for name, p in module.named_parameters(recurse=False) if id(p) not in flattened}
         state |= {prefix + name: b for name, b in module.named_buffers(recurse=False) if name not in hidden}
         if type(module).get_extra_state is not nn.Module.get_extra_state:
-            state[prefix + _EXTRA_STATE] = module.get_extra_state()
+            state[prefix + EXTRA_STATE] = module.get_extra_state()
     return state
 
 

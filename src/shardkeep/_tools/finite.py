@@ -1,4 +1,4 @@
-"""Count NaN and Inf by key. Elements are judged by their bits, so every dtype is covered, and torch is not needed."""
+"""Count NaN and Inf by key, in the tensors and the Python values of a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,47 +18,13 @@ from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import Tensor, Tree, Value, ranks_with_own_state
 from shardkeep._errors import DamageError
+from shardkeep._io.float_bits import BITS, count_bits
 from shardkeep._io.source import Source
 from shardkeep._storage.directory import Directory
 
 _STEP_BYTES = 8 << 20
-_STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
 _MAPPINGS = ("dict", "ordered_dict", "counter", "namespace", "simple_namespace")
 _NAMED_MAPPINGS = ("defaultdict", "dataclass", "namedtuple")
-
-
-class _Bits(NamedTuple):
-    """Under `mask`, a number is Inf if it equals `inf`, and NaN if it lies from `first_nan` to `last_nan`."""
-
-    mask: int
-    inf: int | None
-    first_nan: int
-    last_nan: int
-    parts: int = 1
-
-
-def _ieee(width: int, mantissa: int, parts: int = 1) -> _Bits:
-    mask = (1 << (width - 1)) - 1
-    inf = mask >> mantissa << mantissa
-    return _Bits(mask, inf, inf + 1, mask, parts)
-
-
-# float4_e2m1fn_x2 has neither NaN nor Inf.
-_BITS = {
-    "float8_e4m3fn": _Bits(0x7F, None, 0x7F, 0x7F),
-    "float8_e4m3fnuz": _Bits(0xFF, None, 0x80, 0x80),
-    "float8_e5m2fnuz": _Bits(0xFF, None, 0x80, 0x80),
-    "float8_e8m0fnu": _Bits(0xFF, None, 0xFF, 0xFF),
-    "float8_e5m2": _ieee(8, 2),
-    "float16": _ieee(16, 10),
-    "bfloat16": _ieee(16, 7),
-    "float32": _ieee(32, 23),
-    "float64": _ieee(64, 52),
-    "complex32": _ieee(16, 10, parts=2),
-    "complex64": _ieee(32, 23, parts=2),
-    "complex128": _ieee(64, 52, parts=2),
-}
-
 _SHARED = -1
 _Found = Iterator[tuple[str, int, int]]
 
@@ -77,7 +43,7 @@ class Scan:
         found: list[tuple[tuple[str, int], int, int]] = []
 
         def count(key: str, node: Tensor, rank: int | None, data: memoryview) -> None:
-            nan, inf = _count_bits(node.dtype, data)
+            nan, inf = count_bits(node.dtype, data)
             if nan or inf:
                 found.append(((key, _SHARED if rank is None else rank), nan, inf))
 
@@ -89,7 +55,7 @@ class Scan:
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Return the tensors that could hold NaN or Inf. Tied tensors come once."""
         nodes = self._source.tree.items()
-        return [(k, n) for k, n in nodes if isinstance(n, Tensor) and n.dtype in _BITS and n.same_as is None]
+        return [(k, n) for k, n in nodes if isinstance(n, Tensor) and n.dtype in BITS and n.same_as is None]
 
     def read_tensor(self, key: str, node: Tensor) -> None:
         """Count in a tensor of another format, whose bytes may be strided or spread over archives."""
@@ -99,7 +65,7 @@ class Scan:
 
         for sub_box in split_box(whole(node.shape), _STEP_BYTES // ITEMSIZE[node.dtype]):
             box = read_box(self._source, key, node, sub_box, getattr(torch, node.dtype))
-            nan, inf = _count_bits(node.dtype, box.view(-1).view(torch.uint8).numpy().data)
+            nan, inf = count_bits(node.dtype, box.view(-1).view(torch.uint8).numpy().data)
             self._nan[key, _SHARED] += nan
             self._inf[key, _SHARED] += inf
 
@@ -131,22 +97,6 @@ class Scan:
                     yield name if rank == _SHARED else f"{name}@{rank}", nans[name], infs[name]
 
 
-def _count_bits(dtype: str, data: bytes | memoryview) -> tuple[int, int]:
-    """Count NaNs and Infs. A complex number is NaN if either part is, and otherwise Inf if either part is."""
-    bits = _BITS.get(dtype)
-    if bits is None:
-        return 0, 0
-    nans = infs = 0
-    for at in range(0, len(data), _STEP):
-        numbers = np.frombuffer(data[at : at + _STEP], f"<u{ITEMSIZE[dtype] // bits.parts}") & bits.mask
-        if int(numbers.max()) >= (bits.inf or bits.first_nan):
-            is_nan = ((numbers >= bits.first_nan) & (numbers <= bits.last_nan)).reshape(-1, bits.parts).any(axis=1)
-            nans += int(np.count_nonzero(is_nan))
-            if bits.inf is not None:
-                infs += int(np.count_nonzero((numbers == bits.inf).reshape(-1, bits.parts).any(axis=1) & ~is_nan))
-    return nans, infs
-
-
 def _in_encoded(key: str, encoded: bytes) -> _Found:
     if not any(tag in encoded for tag in (b'"float"', b'"tensor"', b'"numpy')):  # finite floats have no tag
         return
@@ -174,7 +124,7 @@ def _in_value(key: str, value: Any, named: bool = True) -> _Found:
         is_nan = any(nan for _, nan, _ in parts)
         yield key, int(is_nan), int(not is_nan and any(inf for _, _, inf in parts))
     elif tag == "tensor":
-        yield key, *_count_bits(body[0], base64.b64decode(body[2]))
+        yield key, *count_bits(body[0], base64.b64decode(body[2]))
     elif tag in ("numpy", "numpy_scalar"):
         if data := base64.b64decode(body[2]):
             yield from _in_array(key, np.frombuffer(data, np.lib.format.descr_to_dtype(_descr(body[0]))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import xxhash
 
@@ -32,6 +32,7 @@ class WriteItem(NamedTuple):
     dtype: str
     size: int
     data: Data
+    finite_as: str = ""  # the dtype, if NaN or Inf in it fails the save
 
     @classmethod
     def of_box(cls, key: str, box: Box, dtype: str, size: int, data: Data) -> WriteItem:
@@ -65,16 +66,24 @@ def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
     return files
 
 
-def write_file(
-    directory: Creator, name: str, rank: int, items: Sequence[WriteItem], fence: Fence | None
-) -> tuple[DataFile, array[int]]:
-    """Write and sync one data file, and return its record and the hashes of its blocks."""
+class Written(NamedTuple):
+    """A new data file, with its items, the hashes of their blocks, and the keys that failed the check for NaN."""
+
+    file: DataFile
+    items: list[WriteItem]
+    hashes: array[int]
+    not_finite: list[str]
+
+
+def write_file(directory: Creator, name: str, rank: int, items: list[WriteItem], fence: Fence | None) -> Written:
+    """Write and sync one data file."""
     with gc_pause.paused():
         header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
-    hashes = write_parts(directory, name, items, fence=fence, header=header, hashed=True)
+    hashes, not_finite = write_parts(directory, name, items, fence=fence, header=header, hashed=True)
     table = hashes.tobytes()
     size = len(header) + sum(item.size for item in items) + len(table)
-    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table))), hashes
+    file = DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
+    return Written(file, items, hashes, [cast(WriteItem, item).key for item in not_finite])
 
 
 def copy_data_file(source: NativeSource, record: DataFile, target: Creator, name: str) -> None:
