@@ -144,6 +144,7 @@ class Save:
             hashes = replica_check.summarise(payload.replica_hashes)
             seconds = self._seconds["write"]
             vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, seconds, hashes)
+            vote.object_to(sink.not_finite)
             self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
             if self.verdict.mismatch:
                 self._publisher.lost = True
