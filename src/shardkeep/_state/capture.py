@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkeep._core import keys
+from shardkeep._core import keys, limits
 from shardkeep._core.plans import Rule
 from shardkeep._core.tree import BranchType
 from shardkeep._errors import CheckpointError, StateError
@@ -41,7 +41,7 @@ class Capture:
         self.lowering, self.classes = Lowering(), Classes()
         self.parameters: dict[int, list[Parameter]] = {}
         self.tensors: list[HeldTensor] = []
-        self._encoder = Encoder(self.classes)
+        self._encoder, self._loading = Encoder(self.classes), loading
         self._open: set[int] = set()
         self.optimizers: list[HeldOptimizer] = []
         self._scheduled: set[int] = set()
@@ -139,7 +139,7 @@ class Capture:
         branch = HeldBranch(key, obj, kind, detail, closed=rule == Rule.LOOSE and is_module_state(obj))
         prefix = key + "/" if key else ""
         for name, value in list(items):
-            component = self._encoder.component(key, name)
+            component = self.component(key, name)
             if component in branch.children:
                 raise StateError(f"{keys.show(key)} has two keys that are both stored as {name!r}. Use names instead.")
             if component is not name:
@@ -148,4 +148,6 @@ class Capture:
         return branch
 
     def component(self, key: str, name: Any) -> str:
+        if type(name) is str and not self._loading:
+            limits.check_key(key, name)  # now, since escaping it and repeating it in the keys below would be slow
         return self._encoder.component(key, name)

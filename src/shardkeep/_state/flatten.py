@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardkeep._core import keys
+from shardkeep._core import keys, limits
 from shardkeep._core.plans import UNKNOWN_TIE
 from shardkeep._core.tree import Reason
 from shardkeep._errors import StateError
@@ -44,7 +44,23 @@ def flatten(capture: Capture) -> Flat:
         flat.entries[key] = _merge(capture, flat.entries[key], later)
     if not isinstance(flat.entries.get(keys.ROOT), HeldBranch):
         raise StateError("The state's state_dict() is not a dict. Put the object in one: {'name': obj}.")
+    _check_limits(flat)
     return flat
+
+
+def _check_limits(flat: Flat) -> None:
+    """Refuse what a load would, before anything is sent or written."""
+    limits.check_key(keys.ROOT, max(flat.entries, key=len))
+    if sum(map(len, flat.entries)) - sum(map(len, flat.own)) > limits.MAX_MANIFEST_BYTES:
+        raise limits.manifest_too_large(flat.entries)
+    for key, held in flat.entries.items():
+        fault = None
+        if type(held) is HeldBranch:
+            fault = limits.branch_fault(key, held.type, held.detail)
+        elif type(held) is HeldTensor and not held.pieces and 0 in held.cut.shape:
+            fault = limits.empty_tensor_fault(key, held.dtype, held.cut.shape)
+        if fault:
+            raise StateError(f"{fault}.")
 
 
 def _add(flat: Flat, repeated: dict[str, list[Entry]], held: Held, own: bool) -> None:

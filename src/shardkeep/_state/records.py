@@ -15,6 +15,7 @@ C = TypeVar("C", bound=type)
 BYTES_IO = "_io:BytesIO"
 #: The name of the record that stands for a `torch.Generator`. It has the "args" and the "state" of its pickle.
 GENERATOR = "torch._C:Generator"
+KINDS = ("enum", "dataclass", "namedtuple")
 
 _registered: dict[str, type] = {}
 
@@ -67,6 +68,8 @@ class Classes:
     def take_apart(self, obj: Any) -> Record | None:
         """`obj` as a record, if it is one. Its class becomes known."""
         if isinstance(obj, Record):
+            if obj.kind not in KINDS or type(obj.name) is not str:
+                raise ValueError(f"a Record's kind is one of {', '.join(KINDS)}, and its name is a str")
             return obj
         if type(obj) is io.BytesIO and not obj.closed:
             return Record("dataclass", BYTES_IO, {"data": obj.getvalue()})
@@ -109,6 +112,8 @@ def _build(cls: Any, record: Record) -> Any:
     if record.kind == "enum":
         return cls[data["name"]] if data["name"] in cls.__members__ else cls(data["value"])
     if record.kind == "namedtuple":
+        if tuple(data) == cls._fields:  # they already hold what a subclass's `__new__` made of its arguments
+            return cls._make(data.values())
         by_position = list(data) == [f"_{position}" for position in range(len(data))]  # as a pickle has them
         return cls(*data.values()) if by_position else cls(**data)
     if special := [name for name in data if name.startswith("__")]:

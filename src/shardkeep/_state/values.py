@@ -22,10 +22,11 @@ from shardkeep._errors import DamageError, StateError
 from shardkeep._io.device_copy import wait_for_copies
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
-from shardkeep._state.records import Classes, Record
+from shardkeep._state.records import KINDS, Classes, Record
 
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str, Counter, OrderedDict)}
 _PATHS = {"path": pathlib.Path, "posix_path": pathlib.PurePosixPath, "windows_path": pathlib.PureWindowsPath}
+_DICT_AS_KEY = "has a dict as a key or set member, which a load could not hash. Use a tuple of its items."
 
 
 class NotPlain(Exception):
@@ -45,6 +46,11 @@ def is_tensor_like(array: np.ndarray[Any, Any]) -> bool:
 
 def factory_name(mapping: defaultdict[Any, Any]) -> str:
     return next((name for name, cls in FACTORIES.items() if cls is mapping.default_factory), "")
+
+
+def _holds_dict(key: object) -> bool:
+    """Whether a hashable value would lose its hash, as a frozen dict does by coming back as a plain one."""
+    return any(map(_holds_dict, key)) if isinstance(key, tuple) else isinstance(key, dict)
 
 
 def _b64(data: bytes | bytearray) -> str:
@@ -68,6 +74,8 @@ class Encoder:
         """Return the key component for `name`, a key of the dict at `key`."""
         if type(name) is str or type(name) is int:
             return keys.component(name)
+        if _holds_dict(name):
+            raise StateError(f"{keys.show(key)} {_DICT_AS_KEY}")
         try:
             return keys.encoded_component(self.encode(name, key).decode())
         except NotPlain:
@@ -115,6 +123,8 @@ class Encoder:
         return [[self._member(name), self._child(name, value)] for name, value in mapping.items()]
 
     def _member(self, value: Any) -> Any:
+        if type(value) is not str and _holds_dict(value):
+            raise self._fail(_DICT_AS_KEY)
         try:
             return self._any(value)
         except NotPlain:
@@ -200,7 +210,7 @@ class _Decoder:
         ((tag, body),) = data.items()
         if tag in _FORMS:
             msgspec.convert(body, _FORMS[tag])
-        if tag in ("enum", "dataclass", "namedtuple"):
+        if tag in KINDS:
             return self._classes.build(Record(tag, str(body[0]), dict(self.any(body[1]))))
         return _BUILDERS[tag](self.any(body))
 

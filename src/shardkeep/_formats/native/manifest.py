@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import re
-from math import prod
 from typing import Annotated, Any
 
 import msgspec
 import xxhash
 from msgspec import Meta, Raw, Struct
 
-from shardkeep._core import keys
+from shardkeep._core import gc_pause, keys, limits
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import Branch, Count, Layout, RankLocal, Tensor, Tree, Value
-from shardkeep._errors import CheckpointError, DamageError, some
+from shardkeep._errors import CheckpointError, DamageError, StateError, some
 from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._io.stored_file import UserFile
 
 VERSION = 1
 FEATURES: frozenset[str] = frozenset()
 HASH = "xxh3_64"
-MAX_BYTES = 256 << 20
+MAX_BYTES = limits.MAX_MANIFEST_BYTES
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_RANKS = 1 << 20
-MAX_TENSOR_BYTES = 1 << 62
+MAX_TENSOR_BYTES = limits.MAX_TENSOR_BYTES
 
 SAVE_ID = re.compile(r"[0-9a-f]{16}\Z")
 _NAME = re.compile(r"shardkeep-([0-9]{6,18})\.json\Z")
@@ -31,8 +30,8 @@ _TRAILER = re.compile(rb',"checksum":"([0-9a-f]{16})"}\n\Z')
 _TRAILER_SIZE = 32
 _UNSAFE_CHARACTER = re.compile("[\0\\\\\ud800-\udfff]")
 _UNSAFE_PARTS = frozenset(["", ".", ".."])
-_DEQUE_LIMIT = re.compile(r"[0-9]{0,18}\Z")
 _NUMPY_DTYPE = re.compile(r"(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))\Z")
+_MALFORMED = (msgspec.MsgspecError, ValueError, RecursionError)
 
 SaveId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
@@ -122,9 +121,18 @@ def is_safe_name(name: str) -> bool:
 
 
 def encode(manifest: Manifest) -> bytes:
-    body = msgspec.json.encode(manifest)[:-1]
-    if len(body) + _TRAILER_SIZE > MAX_BYTES:
-        raise CheckpointError(f"The manifest would pass its limit of {MAX_BYTES:,} bytes. Save fewer, larger entries.")
+    """Encode a manifest, unless a reader would refuse it. Committing such a one would remove a good checkpoint."""
+    body = msgspec.json.encode(manifest)
+    if len(body) - 1 + _TRAILER_SIZE > MAX_BYTES:
+        raise limits.manifest_too_large(manifest.tree)
+    try:
+        with gc_pause.paused():
+            _parse(body)
+        if not generations([file_name(manifest.generation)]):
+            raise ValueError("the directory has used up its generations")
+    except _MALFORMED as error:
+        raise StateError(f"This checkpoint would not load, so it is not saved: {str(error)[:300]}.") from None
+    body = body[:-1]
     return body + b',"checksum":"%s"}\n' % xxhash.xxh3_64_hexdigest(body).encode()
 
 
@@ -139,10 +147,14 @@ def decode(data: bytes, where: str) -> Manifest:
             raise CheckpointError(f"{where} {reason}. Upgrade shardkeep to open it.")
         if not trailer:
             raise ValueError("it does not end with its checksum, so it was cut or edited")
-        manifest = msgspec.json.decode(data, type=Manifest)
-        _check(manifest)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        return _parse(data)
+    except _MALFORMED as error:
         raise DamageError(f"{where} is damaged: {str(error)[:300]}.") from None
+
+
+def _parse(data: bytes) -> Manifest:
+    manifest = msgspec.json.decode(data, type=Manifest)
+    _check(manifest)
     return manifest
 
 
@@ -158,7 +170,7 @@ def decode_rank_tree(data: bytes, rank: int, shared: Tree, where: str) -> RankTr
                 raise ValueError(f"{key[:200]!r} is a per-rank entry inside another")
             if isinstance(node, Tensor) and (node.rank != rank or node.same_as is not None):
                 raise ValueError(f"{key[:200]!r} is not stored with the rank that keeps it")
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+    except _MALFORMED as error:
         raise DamageError(f"The per-rank state in {where} is damaged: {str(error)[:300]}.") from None
     return local
 
@@ -179,7 +191,7 @@ def _why_unsupported(data: bytes) -> str | None:
 def _newer_hint(data: bytes) -> str:
     try:
         reason = _why_unsupported(data)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
+    except _MALFORMED:
         return ""
     return f" It also says that it {reason}." if reason else ""
 
@@ -231,10 +243,8 @@ def _check_tree(tree: Tree, roots: set[str], layouts: list[Layout], values: int)
             _check_tensor(key, node, tree, layouts)
             stored += node.nbytes if node.same_as is None else 0
         elif isinstance(node, Branch):
-            if key.count("/") >= keys.MAX_DEPTH:
-                raise ValueError(f"its tree is nested more than {keys.MAX_DEPTH} deep")
-            if node.type == "deque" and not _DEQUE_LIMIT.match(node.detail):
-                raise ValueError(f"{key[:200]!r} is a deque with an impossible limit")
+            if fault := limits.branch_fault(key, node.type, node.detail):
+                raise ValueError(fault)
             branches.add(key)
         elif isinstance(node, Value) and node.index is not None and node.index >= values:
             raise ValueError(f"{key!r} points at no value")
@@ -246,9 +256,8 @@ def _check_tensor(key: str, node: Tensor, tree: Tree, layouts: list[Layout]) -> 
         raise ValueError(f"{key!r} has the unknown dtype {node.dtype[:40]!r}")
     if node.numpy and not _NUMPY_DTYPE.match(node.dtype):
         raise ValueError(f"{key!r} is a NumPy array of {node.dtype}, which NumPy lacks")
-    # An empty tensor needs no bytes, but its strides must not overflow.
-    if 0 in node.shape and prod(filter(None, node.shape)) * ITEMSIZE[node.dtype] > MAX_TENSOR_BYTES:
-        raise ValueError(f"{key!r} has an impossible shape")
+    if 0 in node.shape and (fault := limits.empty_tensor_fault(key, node.dtype, node.shape)):
+        raise ValueError(fault)
     if node.same_as is not None:
         twin = tree.get(node.same_as)
         if not (isinstance(twin, Tensor) and twin.same_as is None and twin.shape == node.shape):
