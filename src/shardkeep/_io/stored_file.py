@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import io
 import os
 import shutil
 import tempfile
@@ -36,14 +37,14 @@ def read_exactly(reader: Reader, offset: int, size: int, where: str) -> bytes:
     """Read a range at any alignment."""
     start, stop = align_down(offset), offset + size
     buffer = buffers.allocate(min(stop - start, _SMALL_READ))
-    parts = []
+    result = io.BytesIO()  # which hands over its memory, where a join of pieces would need twice as much
     for at in range(start, stop, len(buffer)):
         needed = min(len(buffer), stop - at)
         if reader.read_into(at, buffer[: align_up(needed)]) < needed:
             raise DamageError(f"{where} is cut short.")
         progress.tick(needed)
-        parts.append(bytes(buffer[max(0, offset - at) : needed]))
-    return b"".join(parts)
+        result.write(buffer[max(0, offset - at) : needed])
+    return result.getvalue()
 
 
 def _pieces(reader: Reader, size: int, where: str) -> Iterator[bytes]:

@@ -38,6 +38,7 @@ from shardkeep._state.match import hash_head
 from shardkeep._state.weights import weights_of
 
 _SMALL_VALUE = 4096  # larger values stay out of the Store and the manifest
+_SMALL_OWN_VALUE = 1 << 20  # larger ones stay out of a rank's tree, which a reader keeps in memory
 
 _encode = msgspec.msgpack.encode
 
@@ -145,7 +146,11 @@ class LocalPlan:
         local = RankTree([], {})
         for key, held in self.flat.entries.items():
             if key in roots or (key and keys.parent(key) in local.tree):
-                local.tree[key] = self._rank_node(held, local, rank)
+                if isinstance(held, HeldValue) and len(held.encoded) > _SMALL_OWN_VALUE:
+                    local.tree[key] = tree.Value(rank=rank)
+                    writes.items.append(WriteItem.of_value(key, held.encoded))
+                else:
+                    local.tree[key] = self._rank_node(held, local, rank)
                 if isinstance(held, HeldTensor) and held.pieces:
                     box, piece = held.cut.boxes[0], held.pieces[0]
                     item = WriteItem.of_box(key, box, held.dtype, piece.nbytes, piece)

@@ -41,7 +41,8 @@ class Capture:
         self.lowering, self.classes = Lowering(), Classes()
         self.parameters: dict[int, list[Parameter]] = {}
         self.tensors: list[HeldTensor] = []
-        self._encoder, self._loading = Encoder(self.classes), loading
+        self._loading = loading
+        self._encoder, self._key_encoder = Encoder(self.classes, hollow=loading), Encoder(self.classes)
         self._open: set[int] = set()
         self.optimizers: list[HeldOptimizer] = []
         self._scheduled: set[int] = set()
@@ -150,4 +151,4 @@ class Capture:
     def component(self, key: str, name: Any) -> str:
         if type(name) is str and not self._loading:
             limits.check_key(key, name)  # now, since escaping it and repeating it in the keys below would be slow
-        return self._encoder.component(key, name)
+        return self._key_encoder.component(key, name)

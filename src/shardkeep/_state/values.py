@@ -6,6 +6,7 @@ import argparse
 import base64
 import math
 import pathlib
+import re
 import struct
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -26,6 +27,8 @@ from shardkeep._state.records import KINDS, Classes, Record
 
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str, Counter, OrderedDict)}
 _PATHS = {"path": pathlib.Path, "posix_path": pathlib.PurePosixPath, "windows_path": pathlib.PureWindowsPath}
+# No string can hold this text, since its quotes would be escaped there.
+_LARGE_BYTES = re.compile(rb'{"(bytes|bytearray)":("[^"]{65536,}")}')
 _DICT_AS_KEY = "has a dict as a key or set member, which a load could not hash. Use a tuple of its items."
 
 
@@ -58,10 +61,13 @@ def _b64(data: bytes | bytearray) -> str:
 
 
 class Encoder:
-    """Encodes Python values as JSON. With `arrays`, small tensors are encoded too; without, they raise `NotPlain`."""
+    """Encodes Python values as JSON. With `arrays`, small tensors are encoded too; without, they raise `NotPlain`.
 
-    def __init__(self, classes: Classes, *, arrays: bool = False) -> None:
-        self._classes, self._arrays = classes, arrays
+    With `hollow`, the contents of bytes are left out. That is for the target of a load, whose values are only checked.
+    """
+
+    def __init__(self, classes: Classes, *, arrays: bool = False, hollow: bool = False) -> None:
+        self._classes, self._arrays, self._hollow = classes, arrays, hollow
         self._key = keys.ROOT
         self._path: list[object] = []
         self._open: set[int] = set()
@@ -138,7 +144,7 @@ class Encoder:
         if cls is set or cls is frozenset:
             return {cls.__name__: sorted(map(self._member, value), key=msgspec.json.encode)}
         if cls is bytes or cls is bytearray:
-            return {cls.__name__: _b64(value)}
+            return {cls.__name__: "" if self._hollow else value}  # msgspec writes Base64
         if cls is complex:
             return {"complex": self._items((value.real, value.imag))}
         if cls is range or cls is slice:
@@ -191,16 +197,29 @@ class Encoder:
 
 def decode(data: bytes, classes: Classes, key: str) -> Any:
     try:
-        return _Decoder(classes).any(msgspec.json.decode(data))
+        rest, large = _take_large_bytes(data)
+        return _Decoder(classes, large).any(msgspec.json.decode(rest))
     except StateError as error:
         raise StateError(f"{keys.show(key)}: {error}.") from error.__cause__
     except Exception as error:
         raise DamageError(f"The saved value of {keys.show(key)} is malformed: {str(error)[:200]}.") from None
 
 
+def _take_large_bytes(data: bytes) -> tuple[bytes, dict[int, Any]]:
+    """Decode large bytes straight from the JSON, with no copy as text. Return the JSON with numbers in their place."""
+    large: dict[int, Any] = {}
+
+    def take(match: re.Match[bytes]) -> bytes:
+        body = memoryview(data)[slice(*match.span(2))]
+        large[match.start()] = msgspec.json.decode(body, type=bytes if match[1] == b"bytes" else bytearray)
+        return b'{"%s":%d}' % (match[1], match.start())
+
+    return _LARGE_BYTES.sub(take, data), large
+
+
 class _Decoder:
-    def __init__(self, classes: Classes) -> None:
-        self._classes = classes
+    def __init__(self, classes: Classes, large: dict[int, Any]) -> None:
+        self._classes, self._large = classes, large
 
     def any(self, data: Any) -> Any:
         if type(data) is list:
@@ -208,6 +227,8 @@ class _Decoder:
         if type(data) is not dict:
             return data
         ((tag, body),) = data.items()
+        if type(body) is int and tag in ("bytes", "bytearray"):
+            return self._large.pop(body)
         if tag in _FORMS:
             msgspec.convert(body, _FORMS[tag])
         if tag in KINDS:
