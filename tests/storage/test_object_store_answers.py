@@ -73,6 +73,22 @@ def test_a_throttled_delete_is_repeated_and_a_refused_one_is_explained(scripted)
         directory.remove_file("f")
 
 
+def test_every_code_that_botocore_retries_is_retried(scripted):
+    from botocore.retries import standard
+
+    directory, server = scripted
+    codes = [
+        *standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES,
+        *standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES,
+        *("BadDigest", "IDPCommunicationError"),  # from its legacy rules for S3 and STS
+    ]
+    for code in codes:
+        error = Exception(f"Server returned non-2xx status code: 400 Bad Request: <Error><Code>{code}</Code></Error>")
+        assert diagnose(error, "s3", "bucket", [], True).transient, code
+    server.statuses += ["400 Throttling", 404]
+    assert directory.read("f", 9) is None
+
+
 @pytest.mark.parametrize("taken", [409, 412])
 def test_a_create_is_conditional_and_outlasts_a_conflict(scripted, taken):
     directory, server = scripted

@@ -1,6 +1,7 @@
 """An S3 server that throttles, stalls and cuts connections."""
 
 import contextlib
+import re
 import threading
 import time
 
@@ -15,7 +16,7 @@ from shardkeep._storage import object_files
 from shardkeep._storage.objects import LARGEST_COPY, ObjectDirectory
 from shardkeep._storage.paths import directory_at
 
-# ruff: noqa: F811
+# ruff: noqa: F811, SIM118
 
 MIB = 1 << 20
 
@@ -95,6 +96,67 @@ def test_every_kind_of_request_survives_a_fault(s3, fault):
     sk.load(state := {"w": torch.zeros_like(weight)}, s3.url())
     assert torch.equal(state["w"], weight) and [rule.hits for rule in rules] == [1] * len(rules)
     assert len(s3.keys()) == 2
+
+
+@pytest.mark.parametrize("code", ["RequestTimeout", "BadDigest", "ThrottlingException"])
+def test_a_transient_400_is_retried_for_a_part_and_for_a_single_request(s3, code):
+    kinds = [("PUT", "partNumber=2&"), ("POST", "uploads"), ("POST", "uploadId"), ("PUT", "json"), ("GET", "safet")]
+    rules = [s3.proxy.fail(f"400 {code}", method=method, path=path, times=1) for method, path in kinds]
+    weight = torch.arange(4 * MIB + 99, dtype=torch.int32)
+    sk.save({"w": weight}, s3.url())
+    assert torch.equal(sk.read(s3.url())["w"], weight) and [rule.hits for rule in rules] == [1] * len(rules)
+    assert len(s3.keys()) == 2
+
+
+def test_an_upload_starts_again_while_its_file_is_still_being_written(s3):
+    rule = s3.proxy.fail("400 RequestTimeout", path="partNumber=1&", times=1)
+    weight = torch.arange(44 * MIB, dtype=torch.int32)  # more than the writer takes ahead of the store
+    sk.save({"w": weight}, s3.url())
+    assert rule.hits == 1 and torch.equal(sk.read(s3.url())["w"], weight)
+
+
+def test_copies_conversions_and_user_files_survive_a_refused_part(s3, tmp_path):
+    (tmp_path / "vocab").write_bytes(contents := bytes(range(256)) * (17 * MIB // 256))
+    state, files = {"w": torch.arange(4 * MIB + 99, dtype=torch.int32)}, {"vocab": tmp_path / "vocab"}
+    rules = [
+        s3.proxy.fail("400 BadDigest", path=f"/{name}/.*{file}.*partNumber=2&", times=1)
+        for name in ("step-00000001", "converted")
+        for file in ("vocab", "safetensors")
+    ]
+    with sk.Checkpointer(s3.url(), local_dir=tmp_path / "local", files=files) as ckpt:
+        path = ckpt.save(1, state).wait().path
+    sk.convert(path, s3.url("converted"), to="shardkeep")
+    assert [rule.hits for rule in rules] == [1] * 4
+    for name in ("step-00000001", "converted"):
+        assert torch.equal(sk.read(s3.url(name))["w"], state["w"]) and sk.verify(s3.url(name)).ok
+    assert [s3.get(key) == contents for key in s3.keys() if key.endswith("vocab")] == [True, True]
+
+
+@pytest.mark.clocked
+@pytest.mark.parametrize(
+    ("fault", "path"), [("400 RequestTimeout", "partNumber=2&"), ("503", "partNumber=2&"), ("400 Throttling", "json")]
+)
+def test_retries_end_within_the_timeout_and_the_error_counts_them(s3, fault, path):
+    rule = s3.proxy.fail(fault, method="PUT", path=path)
+    kind, message, _, seconds = outcome_of(lambda: sk.save({"w": torch.zeros(4 * MIB + 9)}, s3.url(), timeout=6))
+    assert kind is sk.CheckpointError and fault in message and 4 < seconds < 9
+    assert f" s and {rule.hits - 1} retries;" in message and not s3.keys("shardkeep")
+
+
+@pytest.mark.parametrize("path", ["partNumber=2&", "json"])
+def test_any_other_400_fails_at_once_and_claims_no_retry(s3, path):
+    rule = s3.proxy.fail("400 InvalidRequest", method="PUT", path=path)
+    kind, message, *_ = outcome_of(lambda: sk.save({"w": torch.zeros(4 * MIB + 9)}, s3.url()))
+    assert kind is sk.CheckpointError and "400 InvalidRequest" in message
+    assert rule.hits == 1 and not re.search("retr|Gave up", message)
+
+
+@pytest.mark.clocked
+def test_a_request_that_was_sent_once_claims_no_retry(s3):
+    rule = s3.proxy.fail("stall")
+    with pytest.raises(sk.CheckpointError, match=r"did not answer in time. Gave up after [\d.]+ s;"):
+        directory_at(s3.url(), None, 3).renew("f", b"")
+    assert rule.hits == 1
 
 
 @pytest.mark.clocked

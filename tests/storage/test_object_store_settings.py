@@ -7,10 +7,14 @@ import os
 import re
 import socket
 import sys
+import threading
 import traceback
+from datetime import datetime, timezone
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from folders import ROOT
 from object_store import KEY, SECRET, environment, s3, seaweed  # noqa: F401
 from ports import free_port
@@ -214,6 +218,57 @@ def test_a_broken_profile_is_explained(s3, profiles, monkeypatch):
     config.write_text("[profile lab]\nsso_session = x\n")
     monkeypatch.setitem(sys.modules, "botocore.session", None)
     assert "pip install botocore" in refusal(lambda: directory_at(s3.url(), {"profile": "lab"}))
+
+
+class Sts(BaseHTTPRequestHandler):
+    """Refuses with each of the server's `codes` in turn, and then gives out the S3 server's keys."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        keys = f"<AccessKeyId>{KEY}</AccessKeyId><SecretAccessKey>{SECRET}</SecretAccessKey><SessionToken/>"
+        body = f"<R><AssumeRoleResult><Credentials>{keys}<Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
+        status, body = 200, body + "</AssumeRoleResult></R>"
+        if self.server.codes:
+            status, body = 400, f"<ErrorResponse><Error><Code>{self.server.codes.pop(0)}</Code></Error></ErrorResponse>"
+        self.send_response_only(status)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+
+def test_a_role_outlasts_throttling_by_sts_and_a_denial_fails_at_once(s3, profiles, monkeypatch):
+    profiles[0].write_text("[profile lab]\nrole_arn = arn:aws:iam::123456789012:role/dummy\nsource_profile = keys\n")
+    profiles[1].write_text("[keys]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
+    s3.put("f", b"1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Sts) as sts:
+        threading.Thread(target=sts.serve_forever, args=(0.02,), daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL_STS", f"http://127.0.0.1:{sts.server_port}")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that the retries are not botocore's
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        try:
+            sts.codes = ["AccessDenied", "Throttling", "IDPCommunicationError"]
+            names = directory_at(s3.url(), {"profile": "lab"}).names
+            assert "AccessDenied" in refusal(names) and len(sts.codes) == 2
+            assert names() == ["f"] and not sts.codes
+        finally:
+            sts.shutdown()
+
+
+def test_a_provider_that_is_throttled_during_an_upload_is_asked_again(s3):
+    errors = [TimeoutError("slow"), RuntimeError("An error occurred (ThrottlingException) when calling")]
+
+    def provide():
+        if errors and s3.proxy.seen("POST", "uploads"):
+            raise errors.pop()
+        return {
+            "access_key_id": KEY,
+            "secret_access_key": SECRET,
+            "token": None,
+            "expires_at": datetime.now(timezone.utc),
+        }
+
+    weight = torch.arange(5 << 20, dtype=torch.int32)
+    sk.save({"w": weight}, s3.url(), storage_options={"credential_provider": provide})
+    assert not errors and torch.equal(sk.read(s3.url())["w"], weight)
 
 
 def test_a_profile_may_get_its_keys_from_a_program(s3, profiles, tmp_path):

@@ -133,8 +133,9 @@ class Proxy:
     def fail(self, fault, *, method=".*", path="", times=float("inf"), after=0):
         """Spoil `times` of the requests that match the two patterns, once `after` of them have passed.
 
-        A fault is a status such as "503"; "stall", until `heal`; "cut", before the server sees the request; "lose",
-        which cuts the answer halfway, after the server has acted; or "unconditional", which drops If-None-Match.
+        A fault is a status such as "503", or one with a code, such as "400 BadDigest"; "stall", until `heal`; "cut",
+        before the server sees the request; "lose", which cuts the answer halfway, after the server has acted; or
+        "unconditional", which drops If-None-Match.
         """
         self._rules.append(Rule(fault, method, path, times, after))
         return self._rules[-1]
@@ -191,12 +192,13 @@ class _Handler(BaseHTTPRequestHandler):
         healed = self.proxy._admit(request)
         if request.fault == "cut" or len(body) < length:
             self.close_connection = True
-        elif request.fault.isdigit():
+        elif request.fault[:3].isdigit():
             # As S3 does, the answer echoes what the request was signed with.
-            code = {"503": "SlowDown", "403": "AccessDenied", "501": "NotImplemented"}.get(request.fault, "Injected")
+            status, _, code = request.fault.partition(" ")
+            code = code or {"503": "SlowDown", "403": "AccessDenied", "501": "NotImplemented"}.get(status, "Injected")
             echo = f"{self.headers['Authorization']} {self.headers['x-amz-security-token']}"
             data = f"<Error><Code>{code}</Code><Message>{echo}</Message></Error>".encode()
-            self._answer(request, int(request.fault), [("Content-Length", len(data)), ("ETag", '"0"')], data)
+            self._answer(request, int(status), [("Content-Length", len(data)), ("ETag", '"0"')], data)
         else:
             if request.fault == "stall":
                 healed.wait()

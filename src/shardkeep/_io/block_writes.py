@@ -23,6 +23,7 @@ from shardkeep._io.float_bits import is_finite
 from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
+from shardkeep._storage.object_files import restarting
 
 #: Puts the bytes from an offset on into a buffer. Called from several threads, with ranges of whole blocks.
 Fill = Callable[[int, memoryview], None]
@@ -104,16 +105,22 @@ def write_parts(
     """Write and sync one file: a `header` of whole pages, and then the parts. The caller syncs the directory.
 
     With `hashed`, the file ends with the hashes of the parts' blocks, and parts that have `finite_as` are checked.
-    With `in_order`, one thread fills the parts from front to back.
+    With `in_order`, one thread fills the parts from front to back. An upload that breaks fills them again.
     """
+    return restarting(lambda: _write_file(directory, name, parts, fence or Fence(), header, hashed, in_order))
+
+
+def _write_file(
+    directory: Creator, name: str, parts: Sequence[HasData], fence: Fence, header: bytes, hashed: bool, in_order: bool
+) -> WrittenParts:
     with gc_pause.paused():
         jobs, hashes = _plan(parts, len(header))
-    hashes, copies_after = hashes if hashed else hashes[:0], fence or Fence()
+    hashes = hashes if hashed else hashes[:0]
     end = len(header) + sum(job.size for job in jobs)
     carries = _carries(jobs, len(header), end)
 
     def write_job(number: int, buffer: Buffer) -> None:
-        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, copies_after)
+        _write_job(jobs[number], carries[number], carries[number + 1], buffer, writer, hashes, fence)
         progress.tick()  # The last requests end with no other starting.
 
     progress.tick()

@@ -42,10 +42,12 @@ class Profile:
             s3 = services.get("s3")
         return (s3.get("endpoint_url") if isinstance(s3, dict) else None) or self.values.get("endpoint_url")
 
-    def provider(self, secrets: set[str]) -> Callable[[], dict[str, Any]] | None:
+    def provider(self, secrets: set[str], region: str | None) -> Callable[[], dict[str, Any]] | None:
         """Return an obstore credential provider that adds its keys to `secrets`, or None if the profile has no keys."""
         if _NEED_CHAIN & self.values.keys():
             fetch = self._keys_from_chain
+            if not self._session.get_config_variable("region"):  # STS needs one, and botocore ignores AWS_REGION
+                self._session.set_config_variable("region", region)
         elif "aws_access_key_id" in self.values:
             fetch = self._keys_from_files
             fetch()

@@ -38,12 +38,11 @@ class Bucket:
         self._has_answered = False
         self._options = options  # This keeps alive the objects whose addresses are in the cache's key.
         self._settings = settings = settings_for(scheme, options)
-        self._timeout = _RETRY_SHARE * self.timeout
-        self._longest_pause = min(15.0, self.timeout / 20)
+        self.retry_seconds, self.longest_pause = _RETRY_SHARE * self.timeout, min(15.0, self.timeout / 20)
         limit = timedelta(seconds=min(300.0, max(_REQUEST_SHARE * self.timeout, min(2.0, 0.42 * self.timeout))))
 
         def build(retries: int, limit: timedelta) -> Any:
-            pauses = {"init_backoff": min(0.1, self._longest_pause / 2), "max_backoff": self._longest_pause}
+            pauses = {"init_backoff": min(0.1, self.longest_pause / 2), "max_backoff": self.longest_pause}
             return getattr(obstore.store, SCHEMES[scheme])(
                 name,
                 config=settings.config,
@@ -51,7 +50,7 @@ class Bucket:
                 | settings.client_options,
                 retry_config={
                     "max_retries": retries,
-                    "retry_timeout": timedelta(seconds=min(self._timeout, _SIGNATURE_LIFE)),
+                    "retry_timeout": timedelta(seconds=min(self.retry_seconds, _SIGNATURE_LIFE)),
                     "backoff": {"base": 2} | {key: timedelta(seconds=value) for key, value in pauses.items()},
                 },
                 credential_provider=settings.credential_provider,
@@ -86,8 +85,7 @@ class Bucket:
         An `optional` request is retried only briefly, so one that timed out is not sent again.
         """
         check_process()
-        started, pause = time.monotonic(), 0.05
-        timeout = self._timeout / 8 if optional else self._timeout
+        retries = Retries(self, action, path, share=1 / 8 if optional else 1)
         while True:
             try:
                 result = send(self._store)
@@ -99,18 +97,10 @@ class Bucket:
                 fault = self.diagnose(error)
             if answers and fault.status in answers and not fault.transient:
                 return answers[fault.status]
-            waited = time.monotonic() - started
-            if not fault.transient or waited >= timeout:
-                raise self.refusal(action, path, fault, waited)
-            pause = min(2 * pause, self._longest_pause)
-            time.sleep(min(_jitter.uniform(pause / 2, pause), timeout - waited))
+            retries.wait(fault)
 
     def diagnose(self, error: Exception) -> Fault:
         return diagnose(error, self.scheme, self.name, self._settings.secrets, self._has_answered)
-
-    def refusal(self, action: str, path: str, fault: Fault, waited: float) -> CheckpointError:
-        tried = f" Gave up after {waited:.1f} s of retries; a larger timeout waits longer." * fault.transient
-        return CheckpointError(f"Cannot {action} {path}: {fault.cause}.{tried}")
 
     def probe(self, key: str) -> Fault:
         """Return why an upload is stuck, from one quick request. obstore reports nothing before it tries to abort."""
@@ -120,6 +110,29 @@ class Bucket:
             if (fault := self.diagnose(error)).transient:
                 return fault
         return Fault("the store takes no more data: it is throttling, stalled or cut off", transient=True)
+
+
+class Retries:
+    """The backoff of one piece of work, from now until its `share` of the bucket's time for retries has passed."""
+
+    def __init__(self, bucket: Bucket, action: str, path: str, share: float = 1) -> None:
+        self.started, self.count = time.monotonic(), 0
+        self._doing, self._seconds = f"{action} {path}", share * bucket.retry_seconds
+        self._pause, self._longest_pause = 0.05, bucket.longest_pause
+
+    def wait(self, fault: Fault) -> None:
+        """Pause before the next attempt, or raise if there is to be none."""
+        left = self.started + self._seconds - time.monotonic()
+        if not fault.transient or left <= 0:
+            raise self.refusal(fault)
+        self._pause = min(2 * self._pause, self._longest_pause)
+        time.sleep(min(_jitter.uniform(self._pause / 2, self._pause), left))
+        self.count += 1
+
+    def refusal(self, fault: Fault) -> CheckpointError:
+        retries = f" and {self.count} {'retry' if self.count == 1 else 'retries'}" * bool(self.count)
+        tried = f" Gave up after {time.monotonic() - self.started:.1f} s{retries}; a larger timeout waits longer."
+        return CheckpointError(f"Cannot {self._doing}: {fault.cause}.{tried * fault.transient}")
 
 
 _jitter = random.SystemRandom()  # It leaves the training's random stream alone, and differs between seeded ranks.

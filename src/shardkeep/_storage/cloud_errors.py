@@ -12,7 +12,18 @@ _CODE = re.compile(r"<Code>([\w.]{1,60})</Code>")
 _FOR_KEY = re.compile(r"request failed for key .*\(code: (\w{1,60})\)\Z", re.DOTALL)
 _STATUS_OF = {"NoSuchKey": 404, "AccessDenied": 403}
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
-_BUSY = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "OperationAborted")
+# The codes that botocore retries for S3 and STS, and those of a server error or a passing conflict.
+_BUSY = re.compile(
+    r"\w*Throttl\w*|\w*(Limit|Throughput)Exceeded\w*|TooManyRequestsException|TransactionInProgressException|SlowDown"
+    r"|RequestTimeout\w*|PriorRequestNotComplete|BadDigest|IDPCommunicationError"
+    r"|Internal(Error|Failure)|ServiceUnavailable|ConditionalRequestConflict|OperationAborted"
+)
+# An exception from a credential provider. botocore and the AWS command put the code, or else the status, in its text.
+_PROVIDER = re.compile(r"credential provider: (\w+):")
+_PROVIDER_ANSWER = re.compile(r"(?:An error occurred \(|non 200 response )(\w{1,60})")
+_PROVIDER_NETWORK = re.compile(r"Timeout|Connection")
+# obstore's account of its own retries.
+_RETRIED = re.compile(r" in ([\d.]+)(s|\ws), after (\d+) retries")
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "AuthenticationFailed")
 _METADATA = re.compile(r"/latest/api/token|/latest/meta-data|/computeMetadata/|/metadata/identity/")
 _NETWORK = re.compile(r"error sending request|HTTP error|response body|timed out", re.IGNORECASE)
@@ -32,14 +43,35 @@ class Fault:
     transient: bool = False
 
 
+def retries_in(error: Exception) -> tuple[int, float]:
+    """Return how often obstore repeated a request before it raised `error`, and for how many seconds."""
+    match = _RETRIED.search(str(error))
+    return (int(match[3]), float(match[1]) * (match[2] == "s")) if match else (0, 0.0)
+
+
+def _is_busy(status: int, code: str) -> bool:
+    return bool(_BUSY.fullmatch(code)) or status in (408, 429) or (status >= 500 and status != 501)
+
+
+def _provider_fault(kind: str, headline: str) -> Fault | None:
+    if match := _PROVIDER_ANSWER.search(headline):
+        if _is_busy(int(match[1]) if match[1].isdecimal() else 0, match[1]):
+            return Fault(f"the source of the credentials answered {match[1]}", transient=True)
+    elif _PROVIDER_NETWORK.search(kind):
+        return Fault(f"the source of the credentials did not answer ({kind})", transient=True)
+    return None
+
+
 def diagnose(error: Exception, scheme: str, bucket: str, secrets: Iterable[str], had_credentials: bool) -> Fault:
     text = str(error)
     headline = text.partition("\n\nDebug source")[0]
+    if (match := _PROVIDER.search(headline)) and (fault := _provider_fault(match[1], headline)):
+        return fault
     code = match[1] if (match := _CODE.search(text)) else ""
     status, phrase = (int(match[1]), match[2] or "") if (match := _STATUS.search(headline)) else (0, "")
     if match := _FOR_KEY.search(headline):
         status, code = (int(match[1]), "") if match[1].isdigit() else (_STATUS_OF.get(match[1], 0), match[1])
-    busy = code in _BUSY or status in (408, 429) or (status >= 500 and status != 501)
+    busy = _is_busy(status, code)
     answer = f"{status} {code or phrase.strip()}".strip() if status else code
     settings = f"{_CREDENTIALS[scheme]}, or storage_options"
     if isinstance(error, NotImplementedError):  # obstore raises this for what its settings rule out.

@@ -86,7 +86,8 @@ def _apply_aws_profile(settings: Settings, needs_endpoint: bool) -> str | None:
         credentials = keys | {"token": config.pop("session_token", config.pop("token", None)), "expires_at": None}
         settings.credential_provider = lambda: credentials
     elif profile and needs_keys:
-        settings.credential_provider = profile.provider(settings.secrets)
+        region = config.get("region") or config.get("default_region") or os.environ.get("AWS_REGION")
+        settings.credential_provider = profile.provider(settings.secrets, region)
     return profile.endpoint() if profile and needs_endpoint else None
 
 

@@ -7,10 +7,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from shardkeep._errors import CheckpointError, DamageError
-from shardkeep._storage.bucket import Bucket, check_process
+from shardkeep._storage.bucket import Bucket, Retries, check_process
+from shardkeep._storage.cloud_errors import Fault, retries_in
+
+T = TypeVar("T")
 
 LARGEST_OBJECT = 5 << 40
 _MARK = "upload"  # metadata that tells this upload's object from an earlier one
@@ -59,8 +62,36 @@ class _Abandoned(Exception):
     """Raised into obstore, which then aborts the upload."""
 
 
+class _Broken(CheckpointError):
+    """An upload has ended on a transient fault, and the bytes that it took are gone."""
+
+    fault: Fault
+    retries: Retries
+
+
+def restarting(write: Callable[[], T]) -> T:
+    """Return `write()`, which creates and fills one file. Call it again if a transient fault breaks its upload.
+
+    obstore repeats a part only after a server or network error, and has no call that sends one part. So a part that is
+    answered with 400 RequestTimeout, or whose credentials are throttled, costs the whole file.
+    """
+    retries = None
+    while True:
+        try:
+            return write()
+        except _Broken as broken:
+            fault = broken.fault
+            if retries:
+                retries.count += broken.retries.count
+            retries = retries or broken.retries
+        retries.wait(fault)
+
+
 class ObjectWriter:
-    """Uploads an object, which appears whole at `finish` or never. An object of one part is sent only then."""
+    """Uploads an object, which appears whole at `finish` or never. An object of one part is sent only then.
+
+    Use it under `restarting`.
+    """
 
     def __init__(self, bucket: Bucket, key: str, path: str, size: int) -> None:
         check_process()
@@ -115,7 +146,7 @@ class ObjectWriter:
                 if waited < longest:
                     self._changed.wait(longest - waited)
                 else:
-                    self._failure = self._bucket.refusal("write", self._path, self._bucket.probe(self._key), waited)
+                    self._failure = self._spent(0, waited).refusal(self._bucket.probe(self._key))
                     self._changed.notify_all()
             if self._failure:
                 raise self._failure
@@ -144,15 +175,11 @@ class ObjectWriter:
         """Upload, and return any error. obstore does not recover from a lost answer to the first or last request."""
         bucket, part = self._bucket, part_size(self._size)
         settings = {"chunk_size": part, "max_concurrency": max(2, _IN_FLIGHT // part), "attributes": {_MARK: mark}}
-        while True:
-            try:
-                bucket.uploader.put(self._key, self._pieces(), **settings)
-                return None
-            except Exception as error:
-                fault = bucket.diagnose(error)
-            if self._taken or not fault.transient or self._closed or self._failure:
-                break
-            time.sleep(min(1.0, bucket.timeout / 50))
+        try:
+            bucket.uploader.put(self._key, self._pieces(), **settings)
+            return None
+        except Exception as error:
+            fault, retries = bucket.diagnose(error), self._spent(*retries_in(error))
 
         def is_ours(store: Any) -> bool:
             return bool(store.get(self._key, options={"range": (0, 1)}).attributes.get(_MARK) == mark)
@@ -160,4 +187,14 @@ class ObjectWriter:
         with contextlib.suppress(CheckpointError):
             if self._finishing and bucket.request("examine", self._path, is_ours):
                 return None
-        return bucket.refusal("write", self._path, fault, time.monotonic() - self._moved)
+        if not fault.transient:
+            return retries.refusal(fault)
+        broken = _Broken(f"Cannot write {self._path}: {fault.cause}.")
+        broken.fault, broken.retries = fault, retries
+        return broken
+
+    def _spent(self, count: int, seconds: float) -> Retries:
+        """Return retries of which obstore has used up so many, and so much time."""
+        retries = Retries(self._bucket, "write", self._path)
+        retries.count, retries.started = count, retries.started - seconds
+        return retries
