@@ -26,6 +26,8 @@ def copy_user_file(file: StoredFile, record: UserFile, target: Directory, name: 
 
         def fill(start: int, buffer: memoryview) -> None:
             buffer[:] = read_exactly(reader, start, len(buffer), where)
+            if not start:  # an upload may start again
+                digest.reset()
             digest.update(buffer)
             if start + len(buffer) == record.size and digest.hexdigest() != record.hash:
                 raise DamageError(f"{where} is damaged: it does not match its hash.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -20,6 +21,7 @@ from shardkeep._io.file_copy import sync_folders
 from shardkeep._io.stored_file import UserFile
 from shardkeep._storage.base import Writer
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.object_files import restarting
 from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
 
@@ -95,7 +97,7 @@ class UserFiles:
         held = [name for name, claim in self._claims.items() if isinstance(claim, UserFile)]
         chosen = call.gather((leader, held), _choose_copiers, (tuple[int, list[str]], _Copiers))
         for name, copiers in chosen.items():
-            self._copy_one(call, directory, f"{folder}/{name}", name, agreed[name], *copiers)
+            restarting(partial(self._copy_one, call, directory, f"{folder}/{name}", name, agreed[name], *copiers))
 
     def _copy_one(
         self,
