@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import All, Json, argument
 from shardkeep._cli.output import Status, Style, Styled, counted, say, say_rest
@@ -19,6 +21,10 @@ _SHOWN = 20
 def diff(
     a: Annotated[str, argument("A", "A checkpoint.")],
     b: Annotated[str, argument("B", "The checkpoint to compare it with.")],
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--keys", metavar="PATTERN", help="Compare only what matches this glob. May be repeated."),
+    ] = None,
     everything: All = False,
     as_json: Json = False,
 ) -> Status:
@@ -28,15 +34,16 @@ def diff(
     largest size of its differences. The layouts may differ, and neither checkpoint has to fit in memory.
 
     \b
-    Example:
+    Examples:
       shardkeep diff run-a/ckpt run-b/ckpt
+      shardkeep diff run-a/ckpt run-b/ckpt --keys 'model/layers.0.*'
 
     Exit status: 0 the same, 1 different or damaged, 2 bad usage or cannot run.
     """
     with progress.showing("Comparing"):
         from shardkeep._tools.diff import diff as compare
 
-        report = compare(a, b)
+        report = compare(a, b, keys=keys or None)
     if as_json:
         output.print_json(report, ok=report.ok)
     elif report.ok:

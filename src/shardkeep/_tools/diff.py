@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import run_alone
-from shardkeep._core import keys
+from shardkeep._core import keys as keypaths
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE, can_cast
 from shardkeep._core.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value, ranks_with_own_state
+from shardkeep._errors import CheckpointError, StateError, some
 from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import UserFile, record_of
@@ -76,15 +77,27 @@ _Name = tuple[str, int]
 _SHARED, _FILE = -1, -2
 
 
-def diff(a: Paths, b: Paths, *, storage_options: StorageOptions = None) -> DiffReport:
-    """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts and formats."""
+def diff(
+    a: Paths, b: Paths, *, keys: str | Iterable[str] | None = None, storage_options: StorageOptions = None
+) -> DiffReport:
+    """Compare two checkpoints bit for bit, a few megabytes at a time, whatever their layouts and formats.
+
+    Args:
+        a: A checkpoint's directory, or a list of the directories of all nodes.
+        b: The checkpoint to compare it with.
+        keys: Glob patterns, as for `read`. Only what matches is compared, and no files. Each must match on some side.
+        storage_options: Settings for an object store, beyond those in the environment.
+    """
 
     def work() -> DiffReport:
         with contextlib.ExitStack() as stack:
             sources = [open_source(path, storage_options) for path in (a, b)]
             for source in sources:
                 stack.callback(source.close)
-            return compare(_leaves(*sources), _leaves(*sources[::-1]))
+            sides = [_leaves(*sources), _leaves(*sources[::-1])]
+            if keys is not None:
+                return compare(*_selected(sides, keys))
+            return compare(*(side | _files(source) for side, source in zip(sides, sources, strict=True)))
 
     def compare(left: dict[_Name, _Leaf], right: dict[_Name, _Leaf]) -> DiffReport:
         both = [key for key in left if key in right]
@@ -104,7 +117,7 @@ def _only_in(one: dict[_Name, _Leaf], other: dict[_Name, _Leaf]) -> list[str]:
     """Return the keys that only `one` has. An empty container does not count if `other` has entries in it."""
     alone = [name for name in one if name not in other]
     if any(isinstance(one[name].node, Branch) for name in alone):
-        filled = {(key, name[1]) for name, leaf in other.items() for key in keys.lineage(keys.parent(leaf.key))}
+        filled = {(key, name[1]) for name, leaf in other.items() for key in keypaths.lineage(keypaths.parent(leaf.key))}
         alone = [n for n in alone if not (isinstance(one[n].node, Branch) and (one[n].key, n[1]) in filled)]
     return [name[0] for name in alone]
 
@@ -119,14 +132,34 @@ def _leaves(source: Source, other: Source) -> dict[_Name, _Leaf]:
             found[prefix + key, _SHARED] = _Leaf(source, key, node)
     for rank in sorted(ranks_with_own_state(source.tree)):
         found |= {(f"{key}@{rank}", rank): _Leaf(source, key, node) for key, node in _tips(source.rank_tree(rank))}
-    for name, stored in source.user_files.items():
-        record = source.records.get(name) or record_of(source.file(stored))
-        found[f"files[{name!r}]", _FILE] = _Leaf(source, name, record)
     return found
 
 
+def _files(source: Source) -> dict[_Name, _Leaf]:
+    return {
+        (f"files[{name!r}]", _FILE): _Leaf(source, name, source.records.get(name) or record_of(source.file(stored)))
+        for name, stored in source.user_files.items()
+    }
+
+
+def _selected(sides: list[dict[_Name, _Leaf]], patterns: str | Iterable[str]) -> list[dict[_Name, _Leaf]]:
+    """Return the entries of each side that match a pattern. Per-rank entries match by their keys, for all ranks."""
+    globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    if not globs:
+        raise CheckpointError("keys is empty, so nothing would be compared. Give a pattern, or leave keys out.")
+    key_of = {name: name[0] if name[1] == _SHARED else leaf.key for side in sides for name, leaf in side.items()}
+    present, chosen = dict.fromkeys(key_of.values()), set()
+    for glob in globs:
+        matches = list(filter(keypaths.matcher([glob], "keys"), present))
+        if not matches:
+            top = some(dict.fromkeys(repr(key.partition("/")[0]) for key in present))
+            raise StateError(f"No key of either checkpoint matches {glob!r}. The top-level keys are {top}.")
+        chosen.update(matches)
+    return [{name: leaf for name, leaf in side.items() if key_of[name] in chosen} for side in sides]
+
+
 def _tips(tree: Tree) -> Iterator[tuple[str, Node]]:
-    parents = {keys.ROOT, *(keys.parent(key) for key, node in tree.items() if not isinstance(node, Unsaved))}
+    parents = {keypaths.ROOT, *(keypaths.parent(key) for key, node in tree.items() if not isinstance(node, Unsaved))}
     return ((key, node) for key, node in tree.items() if key not in parents and not isinstance(node, Unsaved))
 
 
