@@ -297,7 +297,14 @@ def test_the_command_shows_a_bar_in_a_terminal_and_prints_json(source, tmp_path)
         report = json.loads(process.stdout.read())
     assert process.returncode == 0 and b"Converting" in shown and b"100%" in shown
     size = sum(t.nbytes for t in weights().values())
-    assert report == {"path": str(tmp_path / "hf"), "tensors": 8, "bytes": size, "flags": []}
+    assert report == {
+        "path": str(tmp_path / "hf"),
+        "tensors": 8,
+        "bytes": size,
+        "flags": [],
+        "replaced": [],
+        "dry_run": False,
+    }
 
 
 @pytest.mark.parametrize("to", ["shardkeep", "dcp", "megatron", "hf"])

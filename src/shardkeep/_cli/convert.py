@@ -8,13 +8,13 @@ from typing import Annotated, Any, cast
 import typer
 
 from shardkeep._cli import output, progress
-from shardkeep._cli.options import Json, Sources, argument
+from shardkeep._cli.options import DryRun, Json, Sources, argument
 from shardkeep._cli.output import Status, counted, say_ok, size
 
 
 def convert(
     sources: Sources,
-    target: Annotated[str, argument("DST", "A new or empty directory.")],
+    target: Annotated[str, argument("DST", "A new or empty directory, or with --overwrite a checkpoint.")],
     to: Annotated[
         str, typer.Option("--to", metavar="FORMAT", help="shardkeep, dcp, megatron or hf.", show_default=False)
     ],
@@ -28,6 +28,10 @@ def convert(
     max_shard_size: Annotated[
         str | None, typer.Option("--max-shard-size", metavar="SIZE", help="For hf, the size of a file. Default: 5GB.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint at DST, unless other files lie with it.")
+    ] = False,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> Status:
     """Write a checkpoint in another format.
@@ -49,10 +53,21 @@ def convert(
 
         source = sources[0] if len(sources) == 1 else sources
         report = convert_checkpoint(
-            source, target, to=cast(Any, to), key=key, dtype=dtype, max_shard_size=max_shard_size
+            source,
+            target,
+            to=cast(Any, to),
+            key=key,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            dry_run=dry_run,
         )
     if as_json:
-        output.print_json(report)
+        output.print_json(report, dry_run=dry_run)
+    elif dry_run:
+        for name in report.replaced:
+            output.say(f"  {name}")
+        output.say(f"Would write {report.path}, and remove {counted(len(report.replaced), 'file')} there.")
     else:
         say_ok(f"wrote {counted(report.tensors, 'tensor')}, {size(report.bytes)}, to {report.path} in {meter.took}.")
         if report.flags:

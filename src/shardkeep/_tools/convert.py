@@ -11,7 +11,7 @@ import torch
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._errors import CheckpointError
-from shardkeep._formats.conversion import Conversion
+from shardkeep._formats.conversion import CONFIG, Conversion
 from shardkeep._formats.registry import FORMATS, Paths, open_source, resolve
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._save.options import SaveOptions
@@ -22,6 +22,7 @@ from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._storage.posix import PosixDirectory
 from shardkeep._tools.output_directory import check_free, staged
+from shardkeep._tools.replacing import files_to_replace
 
 Format = Literal["shardkeep", "dcp", "megatron", "hf"]
 
@@ -41,12 +42,14 @@ class ConvertReport:
         bytes: Their size.
         flags: For a Hugging Face model that became a Megatron one, the flags that its training script needs beside
             `--use-checkpoint-args`, which does not restore them.
+        replaced: The files of the checkpoint that `overwrite` removed, or in a dry run would remove.
     """
 
     path: str
     tensors: int
     bytes: int
     flags: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
 
 
 def convert(
@@ -57,6 +60,8 @@ def convert(
     key: str | None = None,
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> ConvertReport:
     """Write a checkpoint in another format. Runs in this process alone, in little memory whatever the model's size.
@@ -71,6 +76,9 @@ def convert(
         key: The subtree to convert. By default all, but "model" for a Hugging Face model in a larger state.
         dtype: The type that floating-point tensors are cast to, such as "bfloat16".
         max_shard_size: For "hf", the most bytes of tensors in a file: a count, or such as "2GiB". By default "5GB".
+        overwrite: Replace a checkpoint at `dst`, once the new one is whole. It is an error if `dst` holds the source
+            or any other file, or is a step of a run.
+        dry_run: Check `dst`, and report the files that would be replaced. Nothing is written or removed.
         storage_options: Settings for an object store, beyond those in the environment.
     """
     writer = FORMATS[to].writer if to in get_args(Format) else None
@@ -88,20 +96,33 @@ def convert(
             "Convert to a local directory, and upload that."
         )
 
+    def replaceable() -> tuple[str, ...]:
+        if not overwrite:
+            return ()
+        makes_config = to == "hf" and Conversion(source, target, key, cast, shard_size).has_gpt
+        return files_to_replace(target, source, [*source.user_files, *[CONFIG] * makes_config])
+
     def write(directory: Directory) -> ConvertReport:
         job = Conversion(source, directory, key, cast, shard_size)
         if converted := resolve(writer)(job):
             options = SaveOptions(directory, files=UserFiles(source.local_files), clean_up_timeout=DEFAULT_TIMEOUT)
+            options.overwrite = bool(replaced)  # in an object store, the commit itself replaces the old save
             with Save(inner := Collective("convert", DEFAULT_TIMEOUT)) as saving, inner:
                 saving.run(ConvertedPayload(converted, target.label), options)
-        return ConvertReport(target.location, job.reader.tensors, job.reader.total, job.flags)
+        removed = replaceable() if replaced and directory is not target else replaced  # files may have come since
+        return ConvertReport(target.location, job.reader.tensors, job.reader.total, job.flags, removed)
 
     # The directory is renamed or removed on this thread, so that it happens after Ctrl-C too.
     with Collective("convert", DEFAULT_TIMEOUT) as call, contextlib.ExitStack() as stack:
-        call.run(lambda: check_free(target), f"examining {target.location}")
+        call.run(lambda: check_free(target, overwrite), f"examining {target.location}")
         source = call.run(lambda: open_source(src, storage_options), f"opening {src}")
         stack.callback(source.close)
-        directory = stack.enter_context(staged(target)) if isinstance(target, PosixDirectory) else target
+        replaced = call.run(replaceable, f"examining {target.location}")
+        if dry_run:
+            return ConvertReport(target.location, 0, 0, replaced=replaced)
+        directory = (
+            stack.enter_context(staged(target, bool(replaced))) if isinstance(target, PosixDirectory) else target
+        )
         return call.run(lambda: write(directory), f"converting {src}")
 
 

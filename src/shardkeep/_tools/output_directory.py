@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -12,26 +13,33 @@ from collections.abc import Iterator
 
 import xxhash
 
-from shardkeep._errors import CheckpointError, ExistsError
+from shardkeep._errors import CheckpointError, ExistsError, log
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.posix import PosixDirectory, reporting
 
+_CURRENT_DIRECTORY, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
-def check_free(target: Directory) -> None:
+
+def check_free(target: Directory, overwrite: bool) -> None:
     location, is_local = target.location, isinstance(target, PosixDirectory)
-    if target.names() or (is_local and os.path.lexists(location) and not os.path.isdir(location)):
+    if is_local and os.path.lexists(location) and not os.path.isdir(location):
         raise _taken(location)
+    if target.names() and not overwrite:
+        raise _taken(location, " To replace a checkpoint, pass overwrite=True or --overwrite.")
     if is_local and os.path.ismount(os.path.realpath(location)):
         raise CheckpointError(f"{location} is a mount point, which cannot be replaced. Name a directory inside it.")
 
 
-def _taken(location: str) -> ExistsError:
-    return ExistsError(f"{location} exists, and is not an empty directory. Remove it, or choose another name.")
+def _taken(location: str, hint: str = "") -> ExistsError:
+    return ExistsError(f"{location} exists, and is not an empty directory. Remove it, or choose another name.{hint}")
 
 
 @contextlib.contextmanager
-def staged(target: PosixDirectory) -> Iterator[Directory]:
-    """Yield a hidden sibling of `target`, and rename it to `target` at the end. Removes those of killed runs."""
+def staged(target: PosixDirectory, replace: bool) -> Iterator[Directory]:
+    """Yield a hidden sibling of `target`, and rename it to `target` at the end. Removes those of killed runs.
+
+    With `replace`, whatever `target` holds by then is removed.
+    """
     final = os.path.realpath(target.location)
     parent = PosixDirectory(os.path.dirname(final))
     prefix = f"{TEMPORARY_PREFIX}convert-{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(final)))}-"
@@ -50,12 +58,37 @@ def staged(target: PosixDirectory) -> Iterator[Directory]:
                 try:
                     os.rename(scratch.location, final)
                 except OSError as error:
-                    if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                        raise
+                    if not replace or error.errno == errno.ENOTDIR:
                         raise _taken(target.location) from None
-                    raise
+                    if not _exchange(scratch.location, final):
+                        _exchange_in_steps(scratch.location, final)
+                    parent.sync()  # before the old files go
     finally:
         shutil.rmtree(scratch.location, ignore_errors=True)
+    if os.path.lexists(scratch.location):
+        log.warning("The new checkpoint is whole, but some of the old one is left at %s.", scratch.location)
     target.sync_parents()
+
+
+def _exchange(a: str, b: str) -> bool:
+    """Swap two directories at one instant. Return False if the system or the filesystem cannot, as NFS cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(
+        rename and not rename(_CURRENT_DIRECTORY, os.fsencode(a), _CURRENT_DIRECTORY, os.fsencode(b), _EXCHANGE)
+    )
+
+
+def _exchange_in_steps(new: str, final: str) -> None:
+    """A kill between the steps leaves the old directory under a name that shows, and that no later run removes."""
+    aside = f"{final}.replaced-{secrets.token_hex(4)}"
+    try:
+        os.rename(final, aside)
+        os.rename(new, final)
+    finally:
+        if os.path.lexists(aside):
+            os.rename(aside, final if os.path.lexists(new) else new)
 
 
 @contextlib.contextmanager
