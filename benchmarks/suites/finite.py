@@ -17,10 +17,12 @@ COUNT = 20_000
 REPEATS = 15
 
 _BOTH = ("shardkeep", "unchecked")
+# The dtype, the standard deviation and the shapes. Blocks with numbers of 2 or more take the check two passes, not one.
 _STATES = {
-    "float32": (torch.float32, lambda plan: llama_shapes(plan.scaled(SIZE // 2))),
-    "bfloat16": (torch.bfloat16, lambda plan: llama_shapes(plan.scaled(SIZE))),
-    "small": (torch.bfloat16, lambda plan: small_shapes(plan.scaled(COUNT))),
+    "float32": (torch.float32, 0.02, lambda plan: llama_shapes(plan.scaled(SIZE // 2))),
+    "bfloat16": (torch.bfloat16, 0.02, lambda plan: llama_shapes(plan.scaled(SIZE))),
+    "wide": (torch.bfloat16, 10.0, lambda plan: llama_shapes(plan.scaled(SIZE))),
+    "small": (torch.bfloat16, 0.02, lambda plan: small_shapes(plan.scaled(COUNT))),
 }
 ROWS = [
     row
@@ -39,10 +41,10 @@ def measure(plan):
 
 def _rank(plan, name):
     """The CPU time is that of all a rank's threads, from the call until the step is durable."""
-    dtype, shapes = _STATES[name]
+    dtype, spread, shapes = _STATES[name]
     weights = {key: torch.nn.Parameter(tensor.to(dtype)) for key, tensor in State(shapes(plan)).tensors.items()}
     for weight in weights.values():
-        weight.detach().to_local().uniform_(-1, 1)
+        weight.detach().to_local().normal_(0, spread)
     root = plan.directory / name
 
     def turn(contender):

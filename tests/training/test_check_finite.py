@@ -79,8 +79,9 @@ def test_one_bad_element_is_found_among_the_largest_finite_ones(tmp_path, dtype,
 
 
 @pytest.mark.parametrize("at", [0, MIB // 4 - 1, MIB // 4, MIB, -1])
-def test_every_block_of_a_large_or_strided_tensor_is_checked(tmp_path, at):
-    large = spoiled(MIB + 6, at=at)
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_every_block_of_a_large_or_strided_tensor_is_checked(tmp_path, at, scale):
+    large = spoiled(MIB + 6, at=at) * scale
     state = {"first": torch.ones(MIB // 3), "large": large, "last": torch.ones(5), "strided": large.view(2, -1).T}
     assert refused_keys(tmp_path, state) == ["large", "strided"]
 

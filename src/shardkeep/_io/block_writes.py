@@ -9,6 +9,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby, pairwise
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
@@ -232,6 +233,7 @@ def _write_job(
         after.carried.put(error)
         raise
     if hashes:
+        _check_finite(job, view[lead:])
         _hash(job, view[lead:], hashes)
     if size:
         writer.write(before.offset, view[:size])
@@ -256,27 +258,24 @@ def _fill(job: _Job, buffer: Buffer, at: int, fence: Fence) -> None:
             at += stop - start
 
 
+def _check_finite(job: _Job, view: memoryview) -> None:
+    """Look for NaN and Inf. Neighbours of one dtype share a test, since each call costs as much as a large block."""
+    at = 0
+    for dtype, group in groupby(job.ranges, lambda each: each[0].finite_as):
+        ranges = list(group)
+        edges = list(accumulate([stop - start for _, start, stop in ranges], initial=at))
+        if dtype and not is_finite(dtype, view[at : edges[-1]]):
+            spans = zip(ranges, pairwise(edges), strict=True)
+            job.not_finite += [part for (part, _, _), span in spans if not is_finite(dtype, view[slice(*span)])]
+        at = edges[-1]
+
+
 def _hash(job: _Job, view: memoryview, hashes: array[int]) -> None:
-    """Hash a job's blocks, and check them for NaN and Inf while they are in the cache. Small ones share a check."""
-    number, at, dtype = job.first_block, 0, ""
-    unchecked: list[tuple[HasData, int, int]] = []  # adjacent blocks of `dtype`
-
-    def check() -> None:
-        if not is_finite(dtype, view[unchecked[0][1] : at]):
-            job.not_finite += [part for part, first, last in unchecked if not is_finite(dtype, view[first:last])]
-        unchecked.clear()
-
-    for part, start, stop in job.ranges:
-        if unchecked and part.finite_as != dtype:
-            check()
-        dtype, end = part.finite_as, at + stop - start
-        while at < end:
-            first, at = at, min(end, at + BLOCK_SIZE)
-            hashes[number] = xxhash.xxh3_64_intdigest(view[first:at])
-            number += 1
-            if dtype:
-                unchecked.append((part, first, at))
-                if at - unchecked[0][1] >= BLOCK_SIZE // 2:
-                    check()
-    if unchecked:
-        check()
+    number, at = job.first_block, 0
+    for _, start, stop in job.ranges:
+        end = at + stop - start
+        while end - at > BLOCK_SIZE:
+            hashes[number] = xxhash.xxh3_64_intdigest(view[at : at + BLOCK_SIZE])
+            number, at = number + 1, at + BLOCK_SIZE
+        hashes[number] = xxhash.xxh3_64_intdigest(view[at:end])
+        number, at = number + 1, end

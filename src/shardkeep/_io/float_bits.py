@@ -10,6 +10,7 @@ import numpy as np
 from shardkeep._core.dtypes import ITEMSIZE
 
 _STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
+_SAMPLE = 256
 
 
 class _Bits(NamedTuple):
@@ -67,13 +68,22 @@ def is_finite(dtype: str, data: bytes | memoryview) -> bool:
     numbers = np.frombuffer(data, unsigned)
     if bits.mask >> (8 * unsigned.itemsize - 1):  # the sign is part of the one pattern for NaN
         return not (numbers == bits.first_nan).any()
+    least = bits.inf or bits.first_nan
+    # NaN and Inf have every bit of `least`. Numbers below 2, as nearly all weights are, lack its highest bit, so one
+    # pass clears them. A sample tells whether that is worth trying.
+    if all(_union(part) & least != least for part in (numbers[:_SAMPLE], numbers)):
+        return True
     # The largest unsigned integer is the most negative number, if there is any, and the largest signed one the most
     # positive. These passes write nothing, so they are faster than masking the sign. `argmax` is faster than `max`.
-    least, largest = bits.inf or bits.first_nan, numbers.item(numbers.argmax())
+    largest = numbers.item(numbers.argmax())
     if largest <= bits.mask:
         return bool(largest < least)
     numbers = numbers.view(signed)
     return bool(largest & bits.mask < least and numbers.item(numbers.argmax()) < least)
+
+
+def _union(numbers: np.ndarray[Any, Any]) -> int:
+    return int(np.bitwise_or.reduce(numbers))
 
 
 @cache
