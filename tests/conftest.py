@@ -14,7 +14,7 @@ import one_process
 import pytest
 from packaging.version import Version
 
-from shardkeep._save import folder
+from shardkeep._save import exit_status, folder
 
 # The fork server starts with no knowledge of pytest's `pythonpath`.
 _SUPPORT = str(Path(__file__).parent / "support")
@@ -26,6 +26,13 @@ def forget_registered_classes():
     """A class that one test registers would otherwise stand in for another test's class of that name."""
     with mock.patch.dict("shardkeep._state.records._registered"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_unseen_failures():
+    """A failed save that a test never waits for would otherwise set pytest's own exit status."""
+    yield
+    exit_status.unseen.clear()
 
 
 @pytest.fixture(autouse=True)

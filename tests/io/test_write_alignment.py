@@ -51,18 +51,19 @@ def test_writes_between_the_first_and_the_last_start_at_stripes(tmp_path, monkey
 @pytest.mark.parametrize("enabled", [True, False])
 def test_a_save_leaves_the_collector_as_it_found_it(tmp_path, enabled):
     (gc.enable if enabled else gc.disable)()
+    before = gc.get_threshold()
     try:
         shardkeep.save({"a": torch.ones(3)}, tmp_path / "good")
         with pytest.raises(shardkeep.CheckpointError):
             shardkeep.save({"a": torch.ones(3, device="meta")}, tmp_path / "bad")
-        assert gc.isenabled() == enabled
+        assert gc.isenabled() == enabled and gc.get_threshold() == before
     finally:
         gc.enable()
 
 
 def test_a_process_forked_during_another_threads_pause_collects():
     def rank(_):
-        entered, forked = threading.Event(), threading.Event()
+        entered, forked, before = threading.Event(), threading.Event(), gc.get_threshold()
 
         def plan():
             with gc_pause.paused():
@@ -71,9 +72,9 @@ def test_a_process_forked_during_another_threads_pause_collects():
 
         threading.Thread(target=plan).start()
         entered.wait()
-        assert not gc.isenabled()
+        assert gc.get_threshold() != before
         if not (child := os.fork()):
-            os._exit(int(not gc.isenabled()))
+            os._exit(int(not gc.isenabled() or gc.get_threshold() != before))
         forked.set()
         return os.waitpid(child, 0)[1]
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shardkeep._comm.collective import run_alone
-from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._comm.interrupts import guarded
+from shardkeep._comm.process_groups import check_timeout, resolve_group
 from shardkeep._core import keys as keypaths
 from shardkeep._core.tree import Tree
 from shardkeep._errors import CheckpointError, StateError, log, some
@@ -21,7 +22,7 @@ from shardkeep._io.tensor_reads import Reads
 from shardkeep._load.opening import open_manifest, open_together
 from shardkeep._load.pipeline import Load, LoadReport
 from shardkeep._mapping.rename import Rename
-from shardkeep._save.async_save import wait_for_pending
+from shardkeep._save.async_save import open_after_pending
 from shardkeep._state.build import Builder
 from shardkeep._state.options import Extra, LoadOptions, Policy
 from shardkeep._state.records import Classes
@@ -29,6 +30,7 @@ from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 
+@guarded
 def load(
     state: Any,
     path: Path,
@@ -86,8 +88,7 @@ def load_from(
     verify_first: bool = False,
 ) -> LoadReport:
     """Run a load with the `options` of `LoadOptions`. `fallback` has the same save, for blocks that no node has."""
-    wait_for_pending()
-    call = open_collective("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
+    call = open_after_pending("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
     with Load(call, verify_first) as loading, call:
         check_timeout(timeout)
         check_share_reads(share_reads)

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep._comm.process_groups import check_timeout, open_collective, resolve_group
+from shardkeep._comm.collective import run_alone
+from shardkeep._comm.interrupts import guarded
+from shardkeep._comm.process_groups import check_timeout, resolve_group
 from shardkeep._errors import CheckpointError
 from shardkeep._save.arena import Arena
-from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
+from shardkeep._save.async_save import PendingSave, open_after_pending, start_async
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import StatePayload
 from shardkeep._save.pipeline import Save, SaveReport
 from shardkeep._save.user_files import UserFiles
+from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 
 
+@guarded
 def save(
     state: Any,
     path: Path,
@@ -50,16 +55,16 @@ def save(
     Raises:
         CheckpointError: On every rank. The path then holds what it held before, unless the message says otherwise.
     """
-    wait_for_pending()
-    call = open_collective("save", path, timeout, resolve_group(group, collective))
+    call = open_after_pending("save", path, timeout, resolve_group(group, collective))
     with Save(call) as saving, call:
         check_timeout(timeout)
         options = SaveOptions(
-            directory_at(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
+            _directory(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
         )
         return saving.run(StatePayload(LocalPlan(state)), options)
 
 
+@guarded
 def save_async(
     state: Any,
     path: Path,
@@ -87,19 +92,19 @@ def save_async(
         staging_bytes: A cap on the host memory that is copied into. What does not fit is written before this returns.
     """
     since = time.monotonic()
-    wait_for_pending()
-    pending = PendingSave(open_collective("save", path, timeout, resolve_group(group, collective)), path)
+    pending = PendingSave(open_after_pending("save", path, timeout, resolve_group(group, collective)), path)
 
     def options() -> SaveOptions:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
         return SaveOptions(
-            directory_at(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
+            _directory(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
         )
 
     return start_async(pending, state, options, overlap, staging_bytes, since)
 
 
+@guarded
 def warm_staging(
     state: Any,
     *,
@@ -112,8 +117,7 @@ def warm_staging(
 
     A fresh optimizer has no state yet, so call it after the first step or after a load.
     """
-    wait_for_pending()
-    with open_collective("warm_staging", "", timeout, resolve_group(group, collective)) as call:
+    with open_after_pending("warm_staging", "", timeout, resolve_group(group, collective)) as call:
         check_timeout(timeout)
         check_staging_bytes(staging_bytes)
         payload = StatePayload(LocalPlan(state))
@@ -124,6 +128,12 @@ def warm_staging(
             call.run(lambda: arena.warm([item.data for item in items]), "allocating memory")
         arena.release()
         call.barrier()
+
+
+def _directory(path: Path, storage_options: StorageOptions, timeout: float) -> Directory:
+    """`directory_at` with a timeout for a URL, whose settings may be in files on a mount."""
+    find = partial(directory_at, path, storage_options, timeout)
+    return run_alone("save", find, "reading settings", timeout) if isinstance(path, str) and "://" in path else find()
 
 
 def check_staging_bytes(cap: object) -> None:

@@ -13,9 +13,9 @@ from shardkeep._comm.store_client import StoreLost
 from shardkeep._errors import ERROR_TYPES, CheckpointError, name_ranks
 
 
-def verdict_for(error: CheckpointError, rank: int, host: str) -> Abort:
+def verdict_for(error: CheckpointError, rank: int, host: str, reason: str) -> Abort:
     message = str(error) if error.ranks else f"On rank {rank} (host {host}): {error}"
-    return Abort(type(error).__name__, message[:8192], error.ranks or [rank], time.time())
+    return Abort(type(error).__name__, message[:8192], error.ranks or [rank], time.time(), reason=reason)
 
 
 def verdict_for_lost_store(channel: Channel, operation: str, lost: StoreLost) -> Abort:

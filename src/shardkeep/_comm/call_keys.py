@@ -13,14 +13,14 @@ RANKS_PER_INBOX = 256
 class CallKeys:
     """The Store keys of one call. A round has inboxes, which ranks append to, and a verdict. The first verdict wins."""
 
-    def __init__(self, channel: Channel, number: int) -> None:
-        self.channel, self.number = channel, number
+    def __init__(self, channel: Channel, number: int, part: int = 0) -> None:
+        self.channel, self.number, self.part = channel, number, part
         self.position = 0  # of the next verdict; a recheck has one too
         #: The keys that this rank must delete.
         self.used: list[str] = []
 
     def key(self, name: str) -> str:
-        return self.channel.key(f"{self.number}/{name}")
+        return self.channel.key(f"{self.number}.{self.part}/{name}" if self.part else f"{self.number}/{name}")
 
     def round_key(self, name: str) -> str:
         return self.key(f"{self.position}/{name}")
@@ -34,11 +34,11 @@ class CallKeys:
     def part_key(self, name: object) -> str:
         return self.round_key(f"part/{name}")
 
-    def pass_round(self, verdict: Go) -> None:
-        """Move to the next round. Each rank deletes its own part of a reply, so rank 0 need not delete them all."""
+    def pass_round(self, verdict: Go) -> int:
+        """Return the next position. Each rank deletes its own part of a reply, so rank 0 need not delete them all."""
         if verdict.parts is None and not verdict.recheck:
             self.used.append(self.part_key(self.channel.rank))
-        self.position += 1
+        return self.position + 1
 
     def poll(self, store: Store) -> bytes | None:
         """Return this round's verdict, None if it has none yet, or `b""` if these keys turn out to be a dead job's."""
@@ -57,11 +57,11 @@ class CallKeys:
     def abort(self, store: Store, own: Abort) -> tuple[Abort, int]:
         """Abort the first open round. Return the abort that stands, and how many rounds succeeded on the way to it."""
         self.channel.join_epoch(store)
-        ahead = CallKeys(self.channel, self.number)
+        ahead = CallKeys(self.channel, self.number, self.part)
         ahead.position, ahead.used = self.position, self.used
         passed = 0
         while isinstance(verdict := messages.decode_verdict(ahead.propose(store, own)), Go):
-            ahead.pass_round(verdict)
+            ahead.position = ahead.pass_round(verdict)
             passed += not verdict.recheck
         return verdict, passed
 

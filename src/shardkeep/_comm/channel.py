@@ -36,7 +36,9 @@ class Channel:
         self.global_ranks = global_ranks or range(world_size)
         self.client = _clients.setdefault((os.getpid(), id(store), name), StoreClient(store))
         self.calls = 0
-        self.side_channels = 0
+        #: The next part of a call that is made of several collectives, or None outside such a call.
+        self.part: int | None = None
+        self.side_channels: dict[object, int] = {}
         #: Whether all ranks have been seen alive in this epoch. Until then the epoch may be a dead job's.
         self.confirmed = False
         self.hosts_store = False

@@ -8,6 +8,8 @@ from __future__ import annotations
 import threading
 import time
 
+from shardkeep._comm.interrupts import Flag
+
 
 class Clock:
     """The real clock."""
@@ -15,7 +17,7 @@ class Clock:
     def now(self) -> float:
         return time.monotonic()
 
-    def wait(self, event: threading.Event, seconds: float) -> bool:
+    def wait(self, event: Flag | threading.Event, seconds: float) -> bool:
         """Wait until `event` is set or `seconds` have passed, and return whether it is set."""
         return event.wait(seconds)
 
@@ -27,9 +29,9 @@ def now() -> float:
     return current.now()
 
 
-def wait(event: threading.Event, seconds: float) -> bool:
+def wait(event: Flag | threading.Event, seconds: float) -> bool:
     return current.wait(event, seconds)
 
 
 def sleep(seconds: float) -> None:
-    current.wait(threading.Event(), seconds)
+    current.wait(Flag(), seconds)

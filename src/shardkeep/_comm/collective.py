@@ -17,6 +17,7 @@ import msgspec
 
 from shardkeep import _progress as progress
 from shardkeep._comm import clock
+from shardkeep._comm.interrupts import Flag
 from shardkeep._core import gc_pause
 from shardkeep._errors import CheckpointError, as_checkpoint_error
 
@@ -41,6 +42,10 @@ Types = tuple[Any, Any]
 Encoded = tuple[bytes, dict[str, bytes]]
 #: Makes a decision from the blobs of each rank.
 Decide = Callable[[list[Sequence[bytes]]], Encoded]
+
+
+class NoThread(CheckpointError):
+    """The thread for a piece of work could not be started."""
 
 
 class _Closable(Protocol):
@@ -71,8 +76,11 @@ class Collective:
         self.commit_round: int | None = None
         #: What this rank keeps for its later collectives with the same group.
         self.cache: dict[str, Any] = {}
+        #: "abort" or "interrupt" if a rank has ended the collective in that way, and not by failing.
+        self.reason = ""
         self._interruption: CheckpointError | None = None
-        self._wake = threading.Event()
+        self._has_left = False
+        self._wake = Flag()
         self._poll_interval = 0.1
         self._parts: dict[str, bytes] = {}
         self._resources = contextlib.ExitStack()
@@ -84,8 +92,20 @@ class Collective:
         self.progress.stopped = True
         try:
             self._leave(error)
+        except CheckpointError:
+            self._has_left = True
+            raise
+        else:
+            self._has_left = True
         finally:
             self._resources.close()
+
+    def abandon(self, error: BaseException) -> None:
+        """Leave with `error`, if an interrupt came before the `with` block or cut its exit short."""
+        if not self._has_left:
+            with contextlib.suppress(CheckpointError):
+                self.__exit__(None, error, None)
+        self._resources.close()
 
     def closing(self, resource: C) -> C:
         """Close `resource` once this rank has left the collective. Until then, other ranks may depend on it."""
@@ -168,7 +188,7 @@ class Collective:
     def run(self, work: Callable[[], T], doing: str) -> T:
         """Return `work()`, which runs on another thread and must call `progress.tick` at least once a timeout."""
         future: Future[T] = Future()
-        done = threading.Event()
+        done = Flag()
 
         def target(future: Future[T]) -> None:
             try:
@@ -178,16 +198,22 @@ class Collective:
                 future.set_exception(error)
             done.set()
 
-        threading.Thread(target=target, args=(future,), name="shardkeep-work", daemon=True).start()
+        thread = threading.Thread(target=target, args=(future,), name="shardkeep-work", daemon=True)
         ticks, since = self.progress.ticks, clock.now()
         try:
+            try:
+                thread.start()
+            except RuntimeError as error:  # at a limit on threads, or while Python ends
+                done.set()
+                raise NoThread(f"RuntimeError: {error}") from error
             while not clock.wait(done, self._poll_interval):
                 self._check_interruption()
                 moved = self.progress.ticks != ticks or self.progress.is_waiting
                 if moved:
                     ticks, since = self.progress.ticks, clock.now()
                 elif clock.now() - since > self.timeout:
-                    raise CheckpointError(f"No progress in {self.timeout:g} s while {doing}. Is the storage stalled?")
+                    cause = self.progress.stall_cause
+                    raise CheckpointError(f"No progress in {self.timeout:g} s while {doing}. {cause}")
                 self._while_working(moved)
         except BaseException:
             self.progress.stopped = True
@@ -198,9 +224,9 @@ class Collective:
         finally:
             del future  # a raised error would otherwise hold this frame, and the tensors in it, in a cycle
 
-    def interrupt(self, error: CheckpointError) -> None:
+    def interrupt(self, error: CheckpointError, reason: str = "") -> None:
         """Make the collective fail with `error` at its next wait. Any thread may call this."""
-        self._interruption = error
+        self._interruption, self.reason = error, reason
         self._wake.set()
 
     def _leave(self, error: BaseException | None) -> None:
@@ -226,6 +252,13 @@ def run_alone(operation: str, work: Callable[[], T], doing: str, timeout: float 
     """Return `work()`, run in this process alone and with a timeout on its progress."""
     with Collective(operation, timeout) as call:
         return call.run(work, doing)
+
+
+def run_alone_or_here(operation: str, work: Callable[[], T], doing: str, timeout: float) -> T:
+    """As `run_alone`, for work that is worth doing with no timeout if the process cannot start a thread."""
+    with contextlib.suppress(NoThread):
+        return run_alone(operation, work, doing, timeout)
+    return work()
 
 
 def distinct(values: Iterable[T]) -> list[T]:

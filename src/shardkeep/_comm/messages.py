@@ -72,6 +72,7 @@ class Abort(msgspec.Struct, array_like=True, tag=1):
     at: float
     silent: bool = False  # `ranks` are blamed for silence, and so will not read this soon
     callers: dict[int, Identity] | None = None  # some of the ranks that came, if others may never have
+    reason: str = ""  # as `Collective.reason`
 
     def missed(self, rank: int) -> bool:
         return self.silent and self.callers is not None and rank in self.ranks

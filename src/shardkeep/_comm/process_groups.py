@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import os
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
 import xxhash
 
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._comm.interrupts import is_interrupt, on_error
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.store_host import find_store_host
 from shardkeep._errors import CheckpointError
 from shardkeep._torch_internals import collectives_run, group_store
+
+T = TypeVar("T")
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
@@ -50,18 +55,48 @@ def open_collective(
     return StoreCollective(_channel_of(group), Identity(operation, step, name, collectives_run(group)), timeout)
 
 
+def expect_collective(open_call: Callable[[], Collective | None]) -> None:
+    """Have an interrupt fail the collective that this call has yet to open, so that the ranks stay in step."""
+
+    def fail(error: BaseException) -> None:
+        if is_interrupt(error) and (call := open_call()):
+            call.abandon(error)
+
+    on_error("collective", fail)
+
+
+def as_one_call(group: dist.ProcessGroup | None, open_call: Callable[[], Collective], work: Callable[[], T]) -> T:
+    """Return `work()`, whose collectives count as one call. A rank that is interrupted cannot tell how many follow."""
+    if group is None:
+        return work()
+    channel = _channel_of(group)
+
+    def fail_next_part(error: BaseException) -> None:
+        if channel.part and is_interrupt(error):
+            open_call().abandon(error)
+        channel.part = None
+
+    on_error("parts", fail_next_part)
+    channel.part = 0
+    result = work()
+    channel.part = None
+    return result
+
+
 def collective_on(channel: Channel | None, operation: str, timeout: float = DEFAULT_TIMEOUT) -> Collective:
     """Return a collective on a side channel, or that of this process alone if there is no channel."""
     return Collective(operation, timeout) if channel is None else StoreCollective(channel, Identity(operation), timeout)
 
 
-def side_channel(group: dist.ProcessGroup | None) -> Channel | None:
-    """Open a channel for calls that run beside the group's others. All ranks must open theirs in the same order."""
+def side_channel(group: dist.ProcessGroup | None, key: object = None) -> Channel | None:
+    """Open a channel for calls that run beside the group's others. All ranks must open theirs in the same order.
+
+    A rank that was interrupted gets the same channel again by the same `key`.
+    """
     if group is None:
         return None
-    main = _channel_of(group)
-    main.side_channels += 1
-    return open_channel(group, f"side{main.side_channels}")
+    numbers = _channel_of(group).side_channels
+    return open_channel(group, f"side{numbers.setdefault(key or object(), len(numbers) + 1)}")
 
 
 def _channel_of(group: dist.ProcessGroup) -> Channel:

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardkeep._comm import clock
+from shardkeep._comm.interrupts import Flag
 
 T = TypeVar("T")
 Store = Any  # a `torch.distributed.Store`; its annotations lack most of its methods
@@ -78,7 +79,7 @@ class StoreClient:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may load during a load
         self._connection: _Connection | None = None
         self._final_operations: list[Callable[[Store], object]] = []
         _all_clients.add(self)
@@ -97,7 +98,7 @@ class StoreClient:
                 self._final_operations = self._connection.final_operations
             connection = self._connection
             future = connection.submit(operation)
-        answered = threading.Event()
+        answered = Flag()
         future.add_done_callback(lambda _: answered.set())
         poll_interval = 0.1
         while not future.done() and timeout > 0:

@@ -17,6 +17,7 @@ from shardkeep._comm import aborts, clock, messages, store_client
 from shardkeep._comm.call_keys import CallKeys, Inboxes
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import Collective, Decide, Encoded
+from shardkeep._comm.interrupts import is_interrupt, on_error
 from shardkeep._comm.messages import Abort, Arrival, Go, Identity
 from shardkeep._comm.rendezvous import LateJoiner, predates_this_process
 from shardkeep._comm.store_client import Store, StoreLost
@@ -43,11 +44,11 @@ class _NewEpoch(Exception):
 class StoreCollective(Collective):
     def __init__(self, channel: Channel, identity: Identity, timeout: float) -> None:
         super().__init__(identity.operation, timeout)
-        channel.calls += 1
+        self.settled = False  # until this rank has read how the collective ended
         self.channel, self.rank, self.world_size = channel, channel.rank, channel.world_size
         self.cache = channel.cache
         self._identity = identity
-        self._call_keys = CallKeys(channel, channel.calls)
+        self._call_keys = CallKeys(channel, channel.calls + (not channel.part), channel.part or 0)
         self._watchdog = Watchdog(self._call_keys, identity, timeout)
         self._met = False
         self._said_busy = ""  # in which inbox
@@ -57,6 +58,18 @@ class StoreCollective(Collective):
         self._latency = 0.0
         self._moved = False
         self._digests: set[bytes] = set()
+        self._is_counted = False
+        on_error("collective", self.abandon)
+        self._count()
+
+    def _count(self) -> None:
+        channel, part = self.channel, None if self.channel.part is None else self._call_keys.part + 1
+        if not self._is_counted:
+            channel.calls, channel.part, self._is_counted = self._call_keys.number, part, True
+
+    def abandon(self, error: BaseException) -> None:
+        self._count()
+        super().abandon(error)
 
     def key(self, name: str) -> str:
         return self._call_keys.key(name)
@@ -168,7 +181,7 @@ class StoreCollective(Collective):
                 if len(inboxes.ready) == self.world_size:
                     raw = self._coordinate([inboxes.ready[rank] for rank in range(self.world_size)], decide, cache_as)
                 elif self._interruption and self.commit_round == self.rounds + 1:
-                    veto = aborts.verdict_for(self._interruption, self.rank, self.host)
+                    veto = aborts.verdict_for(self._interruption, self.rank, self.host, self.reason)
                     raw = self.store(partial(self._call_keys.propose, verdict=veto))
                 elif self._watchdog.due():
                     raw = self._run_watchdog(sorted(inboxes.present), clock.now() - started, beat=True)
@@ -192,8 +205,8 @@ class StoreCollective(Collective):
         verdict: Go | Abort = messages.decode_verdict(raw)
         if isinstance(verdict, Abort):
             raise _Aborted(verdict)
-        self._call_keys.pass_round(verdict)
-        self.rounds += not verdict.recheck
+        # In one statement: with a passed vote left uncounted, this rank would delete the files of a committed save.
+        self._call_keys.position, self.rounds = self._call_keys.pass_round(verdict), self.rounds + (not verdict.recheck)
         return verdict
 
     def _arrive(self, blobs: Sequence[bytes], cache_as: str) -> None:
@@ -306,29 +319,36 @@ class StoreCollective(Collective):
         return self._may_have_skipped(verdict) or (not self.channel.confirmed and predates_this_process(verdict))
 
     def _may_have_skipped(self, verdict: Abort) -> bool:
+        if self._call_keys.part:  # all ranks came to the first part
+            return False
         if verdict.silent:
             return verdict.missed(self.rank)
         return any(map(self._identity.is_ahead_of, (verdict.callers or {}).values()))
 
     def _leave(self, error: BaseException | None) -> None:
         channel = self.channel
-        urgent = error is not None and (not isinstance(error, Exception) or self._wake.is_set())
+        urgent = error is not None and (is_interrupt(error) or self._wake.is_set())
         try:
             if isinstance(error, StoreLost):
                 self._owe(aborts.verdict_for_lost_store(channel, self.operation, error))
                 raise aborts.store_error(channel, self.operation, error) from error.__cause__
-            verdict = error.verdict if isinstance(error, _Aborted) else self._abort(error, urgent) if error else None
+            if error is None or isinstance(error, _Aborted):
+                verdict, self.settled = error.verdict if error else None, True
+            else:
+                verdict = self._abort(error, urgent)
+            self.reason = verdict.reason if verdict else ""
             if self.settled and (channel.member_hosts_store or not self._met):
                 timeout = (0.3 if urgent else 0.8) + 2 * self._slowest_poll if verdict else min(self.timeout, 10.0)
                 aborts.leave(self._call_keys, verdict, timeout, self._slowest_poll)
         finally:
             channel.garbage += self._call_keys.used
-        if verdict and isinstance(error, Exception):
+        if verdict and error and not is_interrupt(error):
             raise aborts.error_for(verdict, channel) from (None if isinstance(error, _Aborted) else error)
 
     def _abort(self, error: BaseException, urgent: bool) -> Abort:
         """Tell the other ranks, and return the abort that stands: another rank may have been first."""
-        own = aborts.verdict_for(as_checkpoint_error(error), self.rank, self.host)
+        reason = "interrupt" if is_interrupt(error) else self.reason
+        own = aborts.verdict_for(as_checkpoint_error(error), self.rank, self.host, reason)
         if not self._met:
             own.callers = {self.rank: self._identity}
         try:
@@ -337,7 +357,7 @@ class StoreCollective(Collective):
         except StoreLost:
             self._owe(own)
             return own
-        self.rounds += passed
+        self.rounds, self.settled = self.rounds + passed, True
         return standing
 
     def _owe(self, verdict: Abort) -> None:

@@ -9,34 +9,35 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import threading
 from collections.abc import Iterator
 
-# Held by the one block that turned the collector off. Blocks that overlap with it share its pause.
-_pause = threading.Lock()
+# The pause is a threshold that is never reached, so that `gc.disable` and `gc.enable` remain the program's.
+_NEVER = 2**31 - 2
+# Holds the thresholds from before, as the very tuple of the block that paused. Blocks that overlap share its pause.
+_pause: dict[str, tuple[int, ...]] = {}
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Pause the collector, for the whole process. Use it only around computing: a wait for I/O may never end."""
-    pause = _pause
-    if not (gc.isenabled() and pause.acquire(blocking=False)):
-        yield
-        return
+    before = gc.get_threshold()
     try:
-        gc.disable()
-        yield
+        try:
+            if before[0] != _NEVER and _pause.setdefault("before", before) is before:
+                gc.set_threshold(_NEVER)
+            yield
+        finally:
+            _resume(before)
     finally:
-        gc.enable()
-        pause.release()
+        _resume(before)  # an interrupt may have cut the first short
 
 
-def _resume_in_child() -> None:
-    """End the pause in a forked child. A data loader may fork during another thread's pause, which would never end."""
-    global _pause
-    if _pause.locked():
-        _pause = threading.Lock()
-        gc.enable()
+def _resume(before: tuple[int, ...] | None) -> None:
+    if before and _pause.get("before") is before:
+        if gc.get_threshold()[0] == _NEVER:  # or else the program has set its own
+            gc.set_threshold(before[0])
+        _pause.clear()
 
 
-os.register_at_fork(after_in_child=_resume_in_child)
+# A data loader may fork during another thread's pause, which would never end in the child.
+os.register_at_fork(after_in_child=lambda: _resume(_pause.get("before")))

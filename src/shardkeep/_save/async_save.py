@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import sys
@@ -10,14 +9,19 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from shardkeep._comm.collective import Collective
+from shardkeep._comm.collective import Collective, run_alone
+from shardkeep._comm.interrupts import Flag, guarded, idle, is_interrupt, on_error
+from shardkeep._comm.process_groups import expect_collective, open_collective
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
+from shardkeep._save import exit_status
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.pipeline import Hooks, Save, SaveReport
@@ -31,10 +35,22 @@ os.register_at_fork(after_in_child=_under_way.clear)  # the child has no such th
 
 def wait_for_pending() -> None:
     """Wait for this process's async saves. Calls share the arena, and all ranks must make them in one order."""
-    for pending in list(_under_way):
-        if pending._thread is threading.current_thread():
+    me, earlier = threading.current_thread(), list(_under_way)
+    while True:  # a signal handler may start another meanwhile
+        ahead = takewhile(lambda pending: pending._thread is not me, list(_under_way))
+        if not (due := [each for each in ahead if not each.done() and (each in earlier or each._caller is me)]):
             return
-        pending._ended.wait()
+        due[0]._join()
+
+
+def open_after_pending(
+    operation: str, path: object, timeout: float, group: dist.ProcessGroup | None, step: int | None = None
+) -> Collective:
+    """`open_collective`, once this process's async saves have ended."""
+    open_call = partial(open_collective, operation, path, timeout, group, step)
+    expect_collective(open_call)
+    wait_for_pending()
+    return open_call()
 
 
 def _gate(optimizer: Any) -> bool:
@@ -63,16 +79,19 @@ class PendingSave:
     def __init__(self, call: Collective, path: object, hooks: Hooks | None = None) -> None:
         self._call, self._path, self._hooks = call, path, hooks or Hooks()
         self._saving = Save(call, hooks)
+        self._caller = threading.current_thread()
         self._thread: threading.Thread | None = None
+        self._claim: dict[str, threading.Thread] = {}  # of the one thread that runs the save
         self._staging: StagedPayload | None = None
-        self._returned, self._ended = threading.Event(), threading.Event()
+        self._returned, self._ended = Flag(), Flag()
         self._report: SaveReport | None = None
         self._error: CheckpointError | None = None
         self._pause = 0.0
-        self._lock = threading.Lock()
-        self._asking = 0
-        self._seen = self._logged = False
+        self._lock = threading.RLock()
+        self._asking: set[object] = set()
+        self._seen = self._logged = self._interrupted = False
         self._work: Callable[[], SaveReport] | None = None
+        on_error("collective", self._give_up)
 
     def wait(self, timeout: float | None = None) -> SaveReport:
         """Return the report once the checkpoint is durable, or raise the save's error.
@@ -80,12 +99,16 @@ class PendingSave:
         Raises:
             TimeoutError: If the save is still under way after `timeout` seconds. It goes on.
         """
-        with self._asked():
-            if not self._ended.wait(timeout):
-                raise StillSaving(f"The save to {self._path} is still under way after {timeout:g} s.")
-            self._seen = True
+        if not self.done():
+            self._ask(timeout)
+        if not self.done():
+            self._log_if_unseen()
+            raise StillSaving(f"The save to {self._path} is still under way after {timeout:g} s.")
         if self._error is not None:
-            raise self._error
+            try:
+                raise self._error
+            finally:
+                self._dismiss()  # only now, or an interrupt could lose the error
         assert self._report is not None
         return self._report
 
@@ -95,27 +118,40 @@ class PendingSave:
 
     def abort(self) -> bool:
         """Stop the save on all ranks, and remove its files. Return False if it is too late and the save commits."""
-        call = self._call
-        with self._asked():
-            error = CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank])
-            call.interrupt(error)
-            self._ended.wait()
-            self._seen |= self._saving.abandoned
+        if not self.done():
+            self._ask(None, abort=True)
+        if self._saving.abandoned:
+            self._dismiss()
+        self._log_if_unseen()
         return self._saving.abandoned
 
-    @contextlib.contextmanager
-    def _asked(self) -> Iterator[None]:
-        """Count a caller as waiting. A failure is not logged while a caller waits, but is if no caller has seen it."""
+    @guarded
+    def _join(self) -> None:
+        idle(self._ended)
+
+    @guarded
+    def _ask(self, timeout: float | None, abort: bool = False) -> None:
+        """Wait for the end. A failure is not logged while a caller waits, but is if no caller has seen it."""
         if self._thread is threading.current_thread():
             raise CheckpointError("A save's callback cannot wait for that save, which ends only after the callback.")
-        with self._lock:
-            self._asking += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._asking -= 1
+        call, asker = self._call, object()
+
+        def leave(_: BaseException) -> None:
+            self._asking.discard(asker)
             self._log_if_unseen()
+
+        on_error("asking", leave)
+        self._asking.add(asker)
+        if abort:
+            error = CheckpointError(f"Rank {call.rank} (host {call.host}) aborted this save.", ranks=[call.rank])
+            call.interrupt(error, "abort")
+        idle(self._ended, timeout)
+        self._asking.discard(asker)
+
+    def _dismiss(self) -> None:
+        """Count the failure as one that the program knows of."""
+        self._seen = True
+        exit_status.unseen.pop(self, None)
 
     def _log_if_unseen(self) -> None:
         with self._lock:
@@ -128,42 +164,56 @@ class PendingSave:
         self, state: Any, options_of: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
     ) -> None:
         """Start the thread. A failure here is left for `wait`, so all ranks raise at one point in their programs."""
-        ambient, interruption = sys.exc_info()[1], None
+        ambient = sys.exc_info()[1]
+        exit_status.watch()
         try:
             self._work = self._prepare(state, options_of(), overlap, cap)
-        except BaseException as error:
-            interruption = None if isinstance(error, Exception) else error
+        except Exception as error:
+            if is_interrupt(error):
+                raise
             self._work = _raiser(as_checkpoint_error(error))
         staging = self._staging
         self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
+        _under_way.append(self)
         try:
-            _under_way.append(self)
-            try:
-                self._thread.start()
-            except RuntimeError as error:
-                self._work, self._thread = _raiser(as_checkpoint_error(error)), None
-                self._returned.set()
-                self._run(ambient)
-            if interruption:
-                raise interruption
-            if staging:
-                staging.hold_caller()
-        except BaseException as error:
-            self._call.interrupt(as_checkpoint_error(error))  # the state is no longer held still
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            self._pause += time.monotonic() - since
-            self._returned.set()
+            self._thread.start()
+        except RuntimeError as error:
+            self._fail_here(error, ambient)
+        if staging:
+            self._hold(staging.hold_caller)
+        self._pause = time.monotonic() - since
+        self._returned.set()
         if not threading.main_thread().is_alive():
-            self._ended.wait()  # Python no longer waits for threads once it runs `atexit` functions
+            self._join()  # Python no longer waits for threads once it runs `atexit` functions
+
+    def _give_up(self, error: BaseException) -> None:
+        """End the save if its caller was interrupted during the pause, since the state is no longer held still."""
+        if not self._returned.is_set():
+            self._interrupted = True
+            self._call.interrupt(CheckpointError(str(as_checkpoint_error(error))), "interrupt")
+            self._fail_here(CheckpointError(str(as_checkpoint_error(error))), error)
+        self._returned.set()
+
+    def _fail_here(self, error: Exception, ambient: BaseException | None) -> None:
+        """Fail the save on the calling thread, unless its own thread has begun."""
+        if self._claims():
+            self._work, self._thread = _raiser(as_checkpoint_error(error)), None
+            self._returned.set()
+            self._run(ambient)
+
+    def _claims(self) -> bool:
+        return self._claim.setdefault("thread", threading.current_thread()) is threading.current_thread()
 
     def _prepare(self, state: Any, options: SaveOptions, overlap: bool, cap: int | None) -> Callable[[], SaveReport]:
+        if options.files:
+            run_alone("save", options.files.freeze, "reading files=", self._call.timeout)
         gate = _gate if overlap else None
         self._staging = StagedPayload(LocalPlan(state), options, gate, cap, self._call.world_size)
         return partial(self._saving.run, self._staging, options)
 
     def _run(self, ambient: BaseException | None) -> None:
+        if not self._claims():
+            return
         report = None
         try:
             with self._saving, self._call:
@@ -182,25 +232,36 @@ class PendingSave:
             if report:
                 self._report = dataclasses.replace(report, seconds={"pause": self._pause, **report.seconds})
             self._log_if_unseen()
+            self._seen = self._interrupted and self._call.reason == "interrupt"
+            if self._error and not self._seen and not (self._call.reason == "abort" and self._saving.abandoned):
+                exit_status.unseen[self] = f"the save to {self._path}"
             self._hooks.after_async(self._saving, self._report)
         finally:
             self._ended.set()
-            _under_way.remove(self)
+            if self in _under_way:
+                _under_way.remove(self)
+
+    def _hold(self, wait: Callable[[], None]) -> None:
+        try:
+            wait()
+        except Exception as error:  # no memory for the copy: the save fails, and training goes on
+            if is_interrupt(error):
+                raise
+            self._call.interrupt(as_checkpoint_error(error))
 
     def _hold_step(self) -> None:
         if staging := self._staging:
             started = time.monotonic()
-            try:
-                staging.hold_step()
-            except Exception as error:  # no memory for the copy: the save fails, and training goes on
-                self._call.interrupt(as_checkpoint_error(error))
+            self._hold(staging.hold_step)
             self._pause += time.monotonic() - started
 
 
+@guarded
 def start_async(
     pending: PendingSave, state: Any, options: Callable[[], SaveOptions], overlap: bool, cap: int | None, since: float
 ) -> PendingSave:
     """Start the save, and return when the caller may go on. Its pause is counted from `since`."""
+    on_error("collective", pending._give_up)
     pending._start(state, options, overlap, cap, since)
     return pending
 

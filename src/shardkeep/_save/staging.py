@@ -18,6 +18,7 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import Collective
+from shardkeep._comm.interrupts import Flag, guarded
 from shardkeep._core import gc_pause, keys
 from shardkeep._errors import StateError, log, some
 from shardkeep._formats.native.writer import WriteItem
@@ -44,7 +45,7 @@ class _Phase:
     def __init__(self, tensors: list[HeldTensor]) -> None:
         self.tensors = tensors
         self.copied = False  # all of them, before the plan was known
-        self.free = threading.Event()
+        self.free = Flag()
 
 
 class StagedPayload(StatePayload):
@@ -65,7 +66,6 @@ class StagedPayload(StatePayload):
     ) -> None:
         super().__init__(local_plan)
         self._encoded = local_plan.encode(world_size == 1)
-        options.files.freeze()
         with gc_pause.paused():
             if options.earlier:
                 self.guesses = guess_unchanged(local_plan)  # now, since the state's objects are soon dropped
@@ -112,10 +112,14 @@ class StagedPayload(StatePayload):
 
     def _hold(self, phase: _Phase) -> None:
         if not phase.free.wait(self._grace):
-            with self._lock:
-                if not (self._planned or phase.copied):
-                    self._copy_all(phase, self._room(), self._arena_for_all())
+            self._copy_for_late_ranks(phase)
         phase.free.wait()
+
+    @guarded
+    def _copy_for_late_ranks(self, phase: _Phase) -> None:
+        with self._lock:
+            if not (self._planned or phase.copied):
+                self._copy_all(phase, self._room(), self._arena_for_all())
 
     def _arena_for_all(self) -> Arena:
         """Return the arena for a copy of all tensors. Replicas copied for a late rank are neither pinned nor kept."""

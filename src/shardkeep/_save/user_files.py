@@ -76,7 +76,6 @@ class UserFiles:
                 raise CheckpointError(f"files[{name!r}] is {path}, which is not a regular file. Copy it to one.")
             digest, size = xxhash.xxh3_64(), 0
             for piece in self._pieces(name):
-                progress.tick()
                 digest.update(piece)
                 size += len(piece)
             self._claims[name] = UserFile(size, digest.hexdigest())
@@ -88,6 +87,7 @@ class UserFiles:
             return
         with reporting("read", self._paths[name]), open(self._paths[name], "rb") as file:
             while piece := file.read(REQUEST):
+                progress.tick()
                 yield piece
 
     def copy(

@@ -17,6 +17,7 @@ import msgspec
 
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import Collective, distinct
+from shardkeep._comm.interrupts import Flag
 from shardkeep._comm.messages import Identity
 from shardkeep._comm.store_client import StoreLost
 from shardkeep._comm.store_collective import StoreCollective
@@ -42,12 +43,13 @@ class Agreement:
         self._signalled = signalled
         self._stop_agreed = False
         self._saved_at = time.monotonic()
-        self._changed = threading.Condition()
-        self._passed = 0
-        self._deciding = False
+        self._lock = threading.Lock()
+        #: What all ranks did at the last step.
+        self.last = SaveRequest()
+        self._decided = Flag(True)
         self._agreed: list[SaveRequest] = []
         self._error: CheckpointError | None = None
-        self._closing = threading.Event()
+        self._closing = Flag()
         self._call: Collective | None = None
         self._thread = threading.Thread(target=self._watch, name="shardkeep-agreement", daemon=True)
         if channel:
@@ -56,26 +58,32 @@ class Agreement:
     def note_save(self) -> None:
         self._saved_at = time.monotonic()
 
-    def at_step(self) -> SaveRequest:
-        """Count a step, and return what all ranks do at it."""
-        with self._changed:
-            if self._channel is None:
-                self._adopt(self._request())
-            self._changed.wait_for(lambda: not self._deciding)
-            if self._error:
-                raise self._error
-            self._passed += 1
-            due = [request for request in self._agreed if self._passed > request.passed]
-            self._agreed = [request for request in self._agreed if request not in due]
-            if due:
-                self.note_save()
-        return SaveRequest(self._passed, bool(due), any(request.stop for request in due))
+    def at_step(self, passed: int, *, wait: bool = True) -> SaveRequest:
+        """Count step number `passed`, unless that has been done, and return what all ranks do at it."""
+        while self.last.passed < passed:
+            if wait:
+                self._decided.wait()
+                if self._error:
+                    raise self._error
+            with self._lock:
+                if self._decided.is_set() or not wait:
+                    self._count(passed)
+        return self.last
+
+    def _count(self, passed: int) -> None:
+        if self._channel is None:
+            self._adopt(self._request())
+        due = [request for request in self._agreed if passed > request.passed]
+        later = [request for request in self._agreed if request not in due]
+        if due:
+            self.note_save()
+        self.last, self._agreed = SaveRequest(passed, bool(due), any(request.stop for request in due)), later
 
     def _request(self) -> SaveRequest:
         keeps_time = self._every is not None and not self._agreed and (not self._channel or self._channel.rank == 0)
         overdue = keeps_time and time.monotonic() - self._saved_at >= (self._every or 0)
         stop = self._signalled() and not self._stop_agreed
-        return SaveRequest(self._passed, overdue or stop, stop, self._closing.is_set())
+        return SaveRequest(self.last.passed, overdue or stop, stop, self._closing.is_set())
 
     def _adopt(self, request: SaveRequest) -> None:
         if request.save and not request.closing:
@@ -93,9 +101,7 @@ class Agreement:
             text = f"The ranks can no longer agree on a step to save at: {error}"
             self._error = CheckpointError(text, ranks=getattr(error, "ranks", ()))
         finally:
-            with self._changed:
-                self._deciding = False
-                self._changed.notify_all()
+            self._decided.set()
 
     def _agree_when_asked(self, channel: Channel) -> bool:
         """Wait until any rank asks, and agree. Returns whether a rank is closing, which ends all agreement."""
@@ -106,16 +112,15 @@ class Agreement:
                 channel.client.run(lambda store: store.set(request_key, "1"), self._timeout)
             else:
                 self._closing.wait(max(0.05, channel.world_size / 4096))
-        with self._changed:
-            self._deciding = True
+        with self._lock:
+            self._decided.clear()
             request = self._request()
         agreed = self._agree("choice of a step", request)
         if channel.rank == 0:
             channel.garbage.append(request_key)
-        with self._changed:
+        with self._lock:
             self._adopt(agreed)
-            self._deciding = False
-            self._changed.notify_all()
+            self._decided.set()
         return agreed.closing
 
     def _agree(self, operation: str, request: SaveRequest) -> SaveRequest:

@@ -14,8 +14,17 @@ import torch.distributed as dist
 
 from shardkeep._api.load import check_share_reads, load_from
 from shardkeep._api.save import check_staging_bytes, warm_staging
-from shardkeep._comm.collective import Collective, run_alone
-from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group, side_channel
+from shardkeep._comm.collective import Collective, run_alone_or_here
+from shardkeep._comm.interrupts import guarded
+from shardkeep._comm.process_groups import (
+    as_one_call,
+    check_timeout,
+    expect_collective,
+    is_timeout,
+    open_collective,
+    resolve_group,
+    side_channel,
+)
 from shardkeep._errors import CheckpointError, check_count, log, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._load.pipeline import LoadReport
@@ -114,7 +123,7 @@ class Checkpointer:
                 tier(root, retention), None if local_dir is None else tier(local_dir, Retention(local_keep_last))
             )
 
-        self._tiers = run_alone("Checkpointer", open_tiers, "examining the root and local_dir", timeout)
+        self._tiers = run_alone_or_here("Checkpointer", open_tiers, "examining the root and local_dir", timeout)
         self._location = self._tiers.root.root.location
         SaveOptions(self._tiers.root.root, True, UserFiles(files), replicas)  # checks them
         if save_every_seconds is not None and not is_timeout(save_every_seconds):
@@ -130,6 +139,7 @@ class Checkpointer:
         self.last_load: LoadReport | None = None
         self._pending: PendingSave | None = None
         self._pending_step: int | None = None
+        self._uploads_key, self._agreement_key = object(), object()
         self._closed = self._must_stop = self._stopped = False
         self._every_seconds, self._agrees_alone = save_every_seconds, self._group is None
         self._signals = Signals() if preemption else None
@@ -144,18 +154,24 @@ class Checkpointer:
 
     def _new_agreement(self) -> Agreement:
         signals = self._signals
-        channel = side_channel(self._group)
+        channel = side_channel(self._group, self._agreement_key)
         return Agreement(channel, self._timeout, self._every_seconds, lambda: bool(signals and signals.received))
 
+    @guarded
     def save(self, step: int, state: Any, *, metric: float | None = None) -> PendingSave:
         """Start to save a step, after waiting for the save before and raising its error, if any.
 
         A step that exists is replaced. `metric` ranks the step for `keep_best`; rank 0's counts.
         """
         since = time.monotonic()
-        self._check_open()
-        self._finish_pending(raising=not self._continue_on_failure)
+        expect_collective(lambda: self._open_save(step))
+        self._wait_for_turn()
         return self._start_save(step, state, metric, since)
+
+    def _open_save(self, step: int) -> Collective:
+        number = as_step(step)
+        folder = self._tiers.first.folder(number or 0)
+        return open_collective("save", folder.location, self._timeout, self._group, number)
 
     def _start_save(self, step: int, state: Any, metric: float | None, since: float) -> PendingSave:
         number = as_step(step)
@@ -163,7 +179,7 @@ class Checkpointer:
         folder = self._tiers.first.folder(number or 0)
         hooks = StepHooks(series, number or 0, since)
         if len(self._tiers.all) > 1 and series.uploads is None:
-            channel, link = side_channel(self._group), series.saved_files is not None
+            channel, link = side_channel(self._group, self._uploads_key), series.saved_files is not None
             series.uploads = Uploads(self._tiers, self._upload_every, channel, self._timeout, link)
 
         def options() -> SaveOptions:
@@ -174,8 +190,9 @@ class Checkpointer:
             chosen.is_step = True
             return chosen
 
-        call = open_collective("save", folder.location, self._timeout, self._group, number)
-        self._pending, self._pending_step = PendingSave(call, folder.location, hooks), number
+        if self._pending:
+            self._pending._dismiss()  # this save takes the place of one that failed
+        self._pending, self._pending_step = PendingSave(self._open_save(step), folder.location, hooks), number
         if self._agreement:
             self._agreement.note_save()
         pending = start_async(self._pending, state, options, self._overlap, self._staging_bytes, since)
@@ -183,6 +200,7 @@ class Checkpointer:
             series.uploads.wait()  # Python no longer waits for threads once it runs `atexit` functions
         return pending
 
+    @guarded
     def after_step(self, step: int, state: Any) -> bool:
         """Call this on every rank after every step, for `preemption` and `save_every_seconds`. It rarely waits.
 
@@ -195,21 +213,29 @@ class Checkpointer:
         if self._agrees_alone and self._group is not None:  # this was made before the process group
             self._agreement.close()
             self._agreement, self._agrees_alone = self._new_agreement(), False
-        request = self._agreement.at_step()
-        self._must_stop |= request.stop  # if this save fails and the loop goes on, the next step tries again
+        agreement, passed = self._agreement, self._agreement.last.passed + 1
+
+        def is_due(wait: bool) -> bool:
+            request = agreement.at_step(passed, wait=wait)
+            self._must_stop |= request.stop  # if this save fails and the loop goes on, the next step tries again
+            return (request.save or self._must_stop) and self._pending_step != step
+
+        expect_collective(lambda: self._open_save(step) if is_due(wait=False) else None)
+        saves = is_due(wait=True)
         if self._must_stop:
             since = time.monotonic()
             # An earlier failure must not cost the last chance to save.
             if not self._finish_pending(raising=False) or self._pending_step != step:
                 self._start_save(step, state, None, since).wait()
-            if self._series.uploads:  # the local disks may go with the job
-                self._series.uploads.add_last()
-                self._series.uploads.wait()
+            if uploads := self._series.uploads:  # the local disks may go with the job
+                uploads.add_last()
+                uploads.wait()
             self._stopped = True
-        elif request.save and self._pending_step != step:
+        elif saves:
             self.save(step, state)
         return self._stopped
 
+    @guarded
     def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
         """Load the step that was committed last, or `step`, and return its number.
 
@@ -217,14 +243,19 @@ class Checkpointer:
         Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if the root holds
         nothing that looks like a checkpoint; with `required` that is an error.
         """
-        self._check_open()
-        self._finish_pending(raising=not self._continue_on_failure)
-        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-        self.last_load, number = None, as_step(step)
 
         def open_call() -> Collective:
-            return open_collective("restore", self._location, self._timeout, self._group, number)
+            return open_collective("restore", self._location, self._timeout, self._group, as_step(step))
 
+        expect_collective(open_call)
+        self._wait_for_turn()
+        return as_one_call(self._group, open_call, lambda: self._restore(open_call, state, step, required, options))
+
+    def _restore(
+        self, open_call: Callable[[], Collective], state: Any, step: int | None, required: bool, options: dict[str, Any]
+    ) -> int | None:
+        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+        self.last_load, number = None, as_step(step)
         with open_call() as call:
             if step is not None:
                 checked_step(step)
@@ -271,7 +302,7 @@ class Checkpointer:
             found = (step for catalog in self._tiers.catalogs_here() for step in catalog.here().steps)
             return sorted({step.step for step in found if step.state != "unknown"})
 
-        return run_alone("steps", list_steps, f"listing {self._location}", self._timeout)
+        return run_alone_or_here("steps", list_steps, f"listing {self._location}", self._timeout)
 
     def path(self, step: int) -> str:
         """A step's directory, for `load`, `read` and the rest: under the root, unless only `local_dir` has it."""
@@ -282,7 +313,7 @@ class Checkpointer:
             only_local = local and manifests.generations(local[0].names()) and not manifests.generations(root.names())
             return (local[0] if only_local else root).location
 
-        return run_alone("path", find, f"listing {self._location}", self._timeout)
+        return run_alone_or_here("path", find, f"listing {self._location}", self._timeout)
 
     def wait(self) -> None:
         """Wait until the last save is durable, or raise its error. Uploads from `local_dir` go on."""
@@ -292,16 +323,17 @@ class Checkpointer:
         """Finish the last save and its upload, or with `abort` stop them on all ranks. Raises any unseen error."""
         self._close(abort, upload_last=True)
 
+    @guarded
     def _close(self, abort: bool, upload_last: bool) -> None:
         self._closed = True
         try:
             if abort and self._pending and not self._pending.done():
                 self._pending.abort()
+            wait_for_pending()
             try:
                 self._finish_pending(raising=True)
             finally:
-                uploads, self._series.uploads = self._series.uploads, None
-                if uploads:
+                if uploads := self._series.uploads:
                     uploads.close(abort, upload_last)
         finally:
             atexit.unregister(self._stop_watching)
@@ -328,6 +360,14 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise CheckpointError("This Checkpointer is closed.")
+
+    def _wait_for_turn(self) -> None:
+        """Wait for the last save, and raise its error unless it was an interrupt, which the program has had."""
+        self._check_open()
+        wait_for_pending()
+        self._check_open()  # a signal handler may have closed it meanwhile
+        was_interrupted = self._pending is not None and self._pending._call.reason == "interrupt"
+        self._finish_pending(raising=not (self._continue_on_failure or was_interrupted))
 
     def _finish_pending(self, *, raising: bool) -> bool:
         """Wait for the last save, and return whether it succeeded. True if there was none."""

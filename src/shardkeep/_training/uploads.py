@@ -14,10 +14,12 @@ from typing import NamedTuple
 from shardkeep import _progress as progress
 from shardkeep._comm.channel import Channel
 from shardkeep._comm.collective import Collective
+from shardkeep._comm.interrupts import Flag, idle
 from shardkeep._comm.process_groups import collective_on
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 from shardkeep._load.opening import open_manifest
 from shardkeep._runs.steps import Step, merge
+from shardkeep._save import exit_status
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import Uploaded, UploadPayload
 from shardkeep._save.pipeline import Save
@@ -36,22 +38,27 @@ class Uploads:
     def __init__(self, tiers: Tiers, every: int, channel: Channel | None, timeout: float, link: bool) -> None:
         self._local, self._root, self._every = tiers.first, tiers.root, every
         self._channel, self._timeout, self._link = channel, timeout, link
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._queue: list[Step] = []  # in commit order
         self._best: list[Step] = []
         self._proposed: Step | None = None
         self._not_due: Step | None = None  # the last step, if it is not in the queue
         self._first: Step | None = None  # of this job
-        self._busy = self._aborted = False
+        self._ended = Flag(True)  # of the thread that uploads
+        self._aborted = False
         self._call: Collective | None = None
         self._uploaded: Uploaded = {}
         self._failure: CheckpointError | None = None
         self._missed: dict[Step, CheckpointError] = {}
 
+    @property
+    def _busy(self) -> bool:
+        return not self._ended.is_set()
+
     def committed(self, call: Collective, earlier: Sequence[Step], new: Step) -> set[int]:
         """Queue the uploads due now that `new` has committed, in one round. Return the steps not to prune."""
         self._not_due = new
-        with self._changed:
+        with self._lock:
             own = _UploadStatus(self._busy, self._channel.calls if self._channel else 0, sorted(self.pinned()))
         standing = call.gather(own, _pool, (_UploadStatus, _UploadStatus))
         if self._channel and not standing.busy:
@@ -60,7 +67,7 @@ class Uploads:
         if self._first is None:  # the job before may have been killed ahead of its uploads
             self._first = new
             inherited = [step for step in earlier if step.save_id not in self._local.unusable]
-        with self._changed:
+        with self._lock:
             for step in (*inherited, new):
                 if step.metric is not None:
                     rivals = [each for each in self._best if each.step != step.step]
@@ -75,20 +82,21 @@ class Uploads:
 
     def add_last(self) -> None:
         """Upload the last step even if it was not due."""
-        with self._changed:
-            last, self._not_due = self._not_due, None
-            self._add([last] if last else [])
+        with self._lock:
+            self._queue, self._not_due = [*self._queue, *filter(None, [self._not_due])], None
+            self._add([])
 
     def _add(self, steps: Sequence[Step]) -> None:
         self._queue += steps
         if self._queue and not self._busy:
+            ended = Flag()
             # Not a daemon, so that a script that ends finishes its uploads.
-            threading.Thread(target=self._work, name="shardkeep-upload", daemon=False).start()
-            self._busy = True
+            threading.Thread(target=self._work, args=(ended,), name="shardkeep-upload", daemon=False).start()
+            self._ended = ended
 
     def pinned(self) -> set[int]:
         """Return the steps that this rank may still upload. The ranks always choose a step that one has proposed."""
-        with self._changed:
+        with self._lock:
             due = [*self._queue[-1:], *filter(self._is_kept, self._queue), *filter(None, [self._proposed])]
             return {each.step for each in due}
 
@@ -96,36 +104,43 @@ class Uploads:
         self._uploaded = {}
 
     def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._busy)
+        while self._busy:
+            idle(self._ended)
 
     def wait_for_step(self, step: int) -> None:
         """Wait until `step` is not pinned. An upload has its own timeout, so this wait counts as progress."""
-        with self._changed:
-            while self._busy and step in self.pinned():
-                self._changed.wait(0.05)
-                progress.tick()
+        while self._busy and step in self.pinned():
+            self._ended.wait(0.05)
+            progress.tick()
 
     def close(self, abort: bool, upload_last: bool) -> None:
         """Finish or abort the uploads. Raises if the root lacks the last step due, or a step of this job to keep."""
         if abort:
-            with self._changed:
+            with self._lock:
                 self._aborted = True
                 if call := self._call:
-                    call.interrupt(CheckpointError(f"Rank {call.rank} aborted this upload.", ranks=[call.rank]))
+                    call.interrupt(
+                        CheckpointError(f"Rank {call.rank} aborted this upload.", ranks=[call.rank]), "abort"
+                    )
         elif upload_last:
             self.add_last()
         self.wait()
-        missed = (error for step, error in self._missed.items() if self._is_kept(step))
-        if not abort and (error := self._failure or next(missed, None)):
+        error, self._failure, self._missed = self._error(), None, {}
+        exit_status.unseen.pop(self, None)
+        if error and not abort:
             raise error
 
-    def _work(self) -> None:
+    def _error(self) -> CheckpointError | None:
+        return self._failure or next((error for step, error in self._missed.items() if self._is_kept(step)), None)
+
+    def _work(self, ended: Flag) -> None:
         while True:
-            with self._changed:
+            with self._lock:
+                if ended is not self._ended:  # an interrupt came between this thread's start and its record
+                    return
                 if not self._queue or self._aborted:
-                    self._busy, self._proposed, self._call = False, None, None
-                    self._changed.notify_all()
+                    self._proposed, self._call = None, None
+                    ended.set()
                     return
                 proposed = self._proposed = next(filter(self._is_kept, self._queue), self._queue[-1])
                 call = self._call = collective_on(self._channel, "upload", self._timeout)
@@ -140,12 +155,16 @@ class Uploads:
         except BaseException as cause:  # whoever waits for this thread must not wait for ever
             error = as_checkpoint_error(cause)
             self._root.failed.add(saving.save_id)
-        with self._changed:
+        with self._lock:
             # If even the first round failed, each further try would only wait out another timeout.
             tried = [due] if due else [*filter(self._is_kept, self._queue[:-1]), self._queue[-1]]
             self._queue = [each for each in self._queue if each.position > tried[-1].position]
             for step in tried:
                 self._note(step, error)
+            if self._error() and call.reason != "abort":
+                exit_status.unseen[self] = f"an upload to {self._root.root.location}"
+            else:
+                exit_status.unseen.pop(self, None)
 
     def _note(self, step: Step, error: CheckpointError | None) -> None:
         self._failure = None

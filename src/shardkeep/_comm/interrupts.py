@@ -1,0 +1,122 @@
+"""What a signal does to a call. Its handler runs on the calling thread, between any two instructions.
+
+A handler that raises may cut short even a `finally` block. So a call says beforehand, with `on_error`, how to end what
+it has begun, and `guarded` does that from outside the call. A handler that calls shardkeep would wait for the call that
+it has suspended, or meet a state that is half loaded. So it is refused, unless that call is `idle`.
+
+Both look at the thread's stack, which no interrupt can leave out of date.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+from shardkeep._errors import CheckpointError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+CleanUp = Callable[[BaseException], object]
+
+
+class Flag:
+    """A `threading.Event` with no lock, which an interrupt could leave held, or a handler could find held."""
+
+    def __init__(self, is_set: bool = False) -> None:
+        self._is_set = is_set
+        self._waiters: set[queue.SimpleQueue[None]] = set()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters.copy():
+            waiter.put(None)
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiters.add(waiter)
+        if not self._is_set:
+            with contextlib.suppress(queue.Empty):
+                waiter.get(timeout=None if timeout is None else max(timeout, 0))
+        self._waiters.discard(waiter)
+        return self._is_set
+
+
+class NestedCall(CheckpointError):
+    """Refuses a handler's call. If the handler lets it out, it interrupts the suspended call."""
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether `error` came from outside a call, so that it must come out as itself, and on this rank only."""
+    return not isinstance(error, Exception) or isinstance(error, NestedCall)
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T]:
+    """Make `function` a call that refuses to be nested and that cleans up. Called by shardkeep, it joins that call."""
+
+    @functools.wraps(function)
+    def guard(*args: P.args, **options: P.kwargs) -> T:
+        if _joins_a_call(function.__name__):
+            return function(*args, **options)
+        clean_ups: dict[str, CleanUp] = {}
+        try:
+            return function(*args, **options)
+        except BaseException as error:
+            for clean_up in list(clean_ups.values()):
+                clean_up(error)
+            raise
+        finally:
+            clean_ups.clear()  # a traceback keeps this frame
+
+    return guard
+
+
+def on_error(subject: str, clean_up: CleanUp) -> None:
+    """Have `clean_up` run if this thread's call raises, in place of the last one for `subject`.
+
+    It must be right at whatever instruction the call stopped. Outside a guarded call, this does nothing.
+    """
+    if frame := _innermost_call()[0]:
+        frame.f_locals["clean_ups"][subject] = clean_up
+
+
+def idle(flag: Flag, timeout: float | None = None) -> bool:
+    """Wait for another thread's work, and meanwhile let handlers make calls. Hold no lock and no open collective."""
+    return flag.wait(timeout)
+
+
+_GUARD = guarded(idle).__code__
+
+
+def _innermost_call() -> tuple[FrameType | None, bool]:
+    """Return the frame of this thread's guarded call unless it is idle, and whether others' code has run since."""
+    frame: FrameType | None = sys._getframe()
+    is_foreign = False
+    while frame and frame.f_code is not idle.__code__:
+        if frame.f_code is _GUARD and "clean_ups" in frame.f_locals:
+            return frame, is_foreign
+        is_foreign |= not str(frame.f_globals.get("__name__")).startswith("shardkeep.")
+        frame = frame.f_back
+    return None, is_foreign
+
+
+def _joins_a_call(name: str) -> bool:
+    frame, is_foreign = _innermost_call()
+    if frame is None or not is_foreign:
+        return frame is not None
+    if name == "load" and frame.f_locals["function"].__name__ in ("load", "restore"):
+        return False  # a `load_state_dict` method may load a checkpoint of its own
+    raise NestedCall(
+        "This thread is in the middle of another call of shardkeep, so a signal handler or a callback cannot save, "
+        "load, wait or close now. Have the handler set a flag that the loop acts on, or use preemption=True."
+    )
