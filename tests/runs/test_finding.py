@@ -73,7 +73,9 @@ def test_logs_data_and_a_save_that_never_finished_are_no_checkpoint(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("text")
     (tmp_path / "checkpoint-0").mkdir()
-    with faults.injecting(tmp_path, 0, faults.halt, among=lambda call: call.name == "fsync", lasting=True):
+    with faults.injecting(
+        tmp_path, 0, faults.halt, among=lambda call: "/rank-" in call.path and call.name == "fsync", lasting=True
+    ):
         refusal(fill, tmp_path, [1])
     assert list(tmp_path.glob("step-00000001/*/rank-*")) and restored(tmp_path) == (None, -1)
 
@@ -117,7 +119,8 @@ def test_the_data_of_a_step_that_has_lost_its_manifest_stays(tmp_path, keep_last
 
 def test_a_bucket_has_no_data_of_a_step_before_its_marker(s3):  # noqa: F811
     s3.proxy.fail("503", method="PUT", path=r"\.writing", times=3)
-    run_ranks(2, lambda rank: sk.Checkpointer(s3.url("run")).save(1, state_of()).wait().bytes)
+    url = s3.url("run")
+    run_ranks(2, lambda rank: sk.Checkpointer(url).save(1, state_of()).wait().bytes)
     paths = [request.path for request in s3.proxy.seen("PUT") if not request.fault]
     assert paths[0].endswith(".writing") and sum("rank-" in path for path in paths) == 2
 

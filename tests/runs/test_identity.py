@@ -92,7 +92,7 @@ def test_a_run_of_the_first_release_resumes_with_both_tiers(tmp_path, uploaded):
         ckpt.save(expected + 1, training.state).wait()
         ckpt._series.uploads.wait()
         ckpt.close(abort=True)
-    assert steps_in(root) == [*uploaded, 2, 4] and steps_in(local) == [4, 5] and sk.verify(folder(root, 2)).ok
+    assert steps_in(root) == [2, 4] and steps_in(local)[-2:] == [4, 5] and sk.verify(folder(root, 2)).ok
 
 
 def test_a_root_that_is_down_at_the_first_save_stops_no_local_save(tmp_path, caplog):

@@ -63,7 +63,7 @@ def test_follow_waits_for_new_steps_and_ends_when_idle(tmp_path, clock):
     def train():
         for step in (1, 2):
             clock.sleep(500)
-            fill(tmp_path / "run", [step], resume=True)
+            sk.save(state_at(step), folder(tmp_path / "run", step))
 
     threading.Thread(target=train).start()
     seen = [(step.number, clock.now()) for step in sk.follow(tmp_path / "run", idle_timeout=600)]

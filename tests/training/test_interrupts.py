@@ -165,7 +165,18 @@ class Run:
             assert {*saved["x"].tolist(), *saved["w"].tolist()} == {saved["step"]}, path
 
 
-SCENARIOS = ["save", "first_save", "wait", "after_step", "close", "restore", "blocking_save", "save_async", "load", "gated_step"]
+SCENARIOS = [
+    "save",
+    "first_save",
+    "wait",
+    "after_step",
+    "close",
+    "restore",
+    "blocking_save",
+    "save_async",
+    "load",
+    "gated_step",
+]
 
 
 def wanted_in(scenario):

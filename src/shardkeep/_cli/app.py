@@ -27,6 +27,8 @@ COMMANDS = {
     "convert": "convert",
     "copy": "copying",
     "gather": "copying",
+    "strip": "strip",
+    "rm": "rm",
     "gc": "gc",
     "doctor": "doctor",
     "demo": "demo.command",

@@ -17,6 +17,7 @@ from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, DamageError
 from shardkeep._io.file_copy import copy_user_file, replacing
 from shardkeep._io.stored_file import StoredFile, UserFile, check_user_file
+from shardkeep._storage import descriptors
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
@@ -47,7 +48,7 @@ def _download(file: StoredFile, record: UserFile) -> str:
         status = os.lstat(top)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
             top = tempfile.mkdtemp(prefix="shardkeep-")  # another user could change what is in that one
-        lock = os.open(top, os.O_RDONLY)
+        lock = descriptors.open(top, os.O_RDONLY)
     folder = xxhash.xxh3_64_hexdigest(record.hash.encode())  # a manifest's text must not choose a path
     directory, name = directory_at(top), f"{folder}/{file.name.rpartition('/')[2]}"
     try:
@@ -58,7 +59,7 @@ def _download(file: StoredFile, record: UserFile) -> str:
             with replacing(directory, name) as scratch:
                 copy_user_file(file, record, directory, scratch)
     finally:
-        os.close(lock)
+        descriptors.close(lock)
     return directory.path(name)
 
 

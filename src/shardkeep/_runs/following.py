@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -59,23 +60,24 @@ def follow(
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         collective: If false, this rank follows by itself, even inside a job.
     """
-    from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group
+    from shardkeep._comm.process_groups import check_timeout, is_timeout, resolve_group
+    from shardkeep._save.async_save import open_after_pending
 
     check_timeout(timeout)
     if idle_timeout not in (None, 0) and not is_timeout(idle_timeout):
         raise CheckpointError(f"idle_timeout must be None or a number of seconds from 0 up, not {idle_timeout!r}.")
+    last = None if after is None else checked_step(after)
     directory = run_alone("follow", lambda: directory_at(root, storage_options, timeout), "reading settings", timeout)
 
     def open_call() -> Collective:
-        return open_collective("follow", directory.location, timeout, resolve_group(group, collective))
+        return open_after_pending("follow", directory.location, timeout, resolve_group(group, collective), last)
 
-    return _steps(
-        Catalog(directory, Naming(name)), open_call, -1 if after is None else checked_step(after), idle_timeout
-    )
+    patience = math.inf if idle_timeout is None else idle_timeout
+    return _steps(Catalog(directory, Naming(name)), open_call, -1 if last is None else last, patience)
 
 
 def _steps(
-    catalog: Catalog, open_call: Callable[[], Collective], after: int, idle_timeout: float | None
+    catalog: Catalog, open_call: Callable[[], Collective], after: int, idle_timeout: float
 ) -> Iterator[FollowedStep]:
     root, warned = catalog.root, set[str]()
     given: dict[int, float] = {}  # when each step was committed, since one may be saved again
@@ -88,7 +90,8 @@ def _steps(
 
     while True:
         with open_call() as call:
-            waited = call.broadcast(clock.now() - since, float) or 0.0
+            own = clock.now() - since, float(idle_timeout)  # rank 0 decides when all have waited long enough
+            waited, patience = call.broadcast(own, tuple[float, float]) or own
             listing = catalog.everywhere(call)
             if call.rank == 0 and not has_looked and not listing.committed:
                 strays = call.run(lambda: find_strays(root, catalog.naming), f"listing {root.location}")
@@ -112,11 +115,10 @@ def _steps(
                     yield FollowedStep(step.step, folder.location)
         if any(given.get(step.step) == step.committed_at for step in new):
             since = clock.now()
-        elif idle_timeout is not None and waited >= idle_timeout:
+        elif waited >= patience:
             return
         else:
-            left = _SLOWEST_POLL if idle_timeout is None else idle_timeout - waited
-            clock.sleep(min(max(0.05, waited / 10), _SLOWEST_POLL, left))
+            clock.sleep(max(0.05, min(waited / 10, _SLOWEST_POLL, patience - waited)))
 
 
 @contextlib.contextmanager

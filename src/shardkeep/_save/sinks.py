@@ -103,7 +103,7 @@ class DirectorySink:
         directory, (_, name, record, earlier) = self.folder.directory, copy
         if isinstance(record, DataFile):
             self.folder.own_files.append(name)
-            self.files.append(record)
+            self.files.append(msgspec.structs.replace(record, name=name))
         elif not self.folder.leads:
             return
         if not self._resume:
