@@ -99,6 +99,16 @@ def test_training():
     assert sk.Checkpointer("run").steps() == [60, 80, 100]
 
 
+def test_runs(capsys):
+    model = torch.nn.Linear(8, 8)
+    with sk.Checkpointer("run") as ckpt:
+        for step in (100, 200):
+            ckpt.save(step, {"model": model, "optimizer": torch.optim.AdamW(model.parameters())})
+    assert run(blocks_of("runs.md"))["report"].dropped == ["optimizer"]
+    assert capsys.readouterr().out == "".join(f"{step} {model.weight.norm().item()}\n" for step in (100, 200))
+    assert list(sk.read(ckpt.path(100))) == ["model"]
+
+
 def test_async():
     names = run(blocks_of("async.md"))
     saved = sk.read(names["report"].path)

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from models import refusal
 from nodes import state_of
 from object_store import s3, seaweed  # noqa: F401
-from ranks import run_ranks
+from ranks import Died, Job, run_ranks
 from runs import age, damage, fill, folder, restored, state_at, steps_in, warnings_in
 from safetensors.torch import save_file
 
@@ -73,10 +73,13 @@ def test_logs_data_and_a_save_that_never_finished_are_no_checkpoint(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("text")
     (tmp_path / "checkpoint-0").mkdir()
-    with faults.injecting(
-        tmp_path, 0, faults.halt, among=lambda call: "/rank-" in call.path and call.name == "fsync", lasting=True
-    ):
-        refusal(fill, tmp_path, [1])
+
+    def die_in_the_save(rank):
+        with faults.injecting(tmp_path, 0, faults.kill, among=lambda call: "/rank-" in call.path and "sync" in call.name):
+            fill(tmp_path, [1])
+
+    with Job(1, die_in_the_save) as job:
+        assert job.results() == [Died(-9)]
     assert list(tmp_path.glob("step-00000001/*/rank-*")) and restored(tmp_path) == (None, -1)
 
 

@@ -101,7 +101,8 @@ def test_shards_ties_and_state_by_rank_survive(tmp_path):
     report = sk.strip(tmp_path, drop=["first*", "own/go", "gone"])
     assert sorted(report.dropped) == ["first", "first_norm", "gone", "own/go"]
     assert run_ranks(2, load) == [True, True] and sk.verify(tmp_path).ok
-    assert list(Reader(tmp_path).read()) == ["w", "norm", "step", "own", "text"]
+    assert list(Reader(tmp_path).manifest["tree"]) == ["", "w", "norm", "step", "own", "text"]
+    assert Reader(tmp_path).leaves()["text"] == "x" * 9000
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ RUN_BY = {
     "docs/node-local.md": "project/test_docs_code.py::test_node_local",
     "docs/object-stores.md": "storage/test_object_store_settings.py::test_the_example_of_the_page_runs",
     "docs/other-formats.md": "project/test_docs_code.py::test_other_formats",
+    "docs/runs.md": "project/test_docs_code.py::test_runs",
     "docs/state.md": "project/test_docs_code.py::test_state",
     "docs/tiers.md": "project/test_docs_code.py::test_tiers",
     "docs/training.md": "project/test_docs_code.py::test_training",

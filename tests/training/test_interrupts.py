@@ -287,5 +287,4 @@ def test_ctrl_c_at_each_line_of_one_rank_leaves_the_ranks_in_step(quick_folder, 
                     return len(lines.seen), unmade
 
     seen, unmade = run_ranks(2, job, quick_folder(), deadline=170)[victim]
-    print(seen, unmade)
     assert unmade < 50 < seen - unmade

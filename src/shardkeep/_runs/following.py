@@ -60,7 +60,7 @@ def follow(
         group: The ranks that take part. By default all, or this process alone if there is no process group.
         collective: If false, this rank follows by itself, even inside a job.
     """
-    from shardkeep._comm.process_groups import check_timeout, is_timeout, resolve_group
+    from shardkeep._comm.process_groups import check_timeout, is_timeout, open_collective, resolve_group
     from shardkeep._save.async_save import open_after_pending
 
     check_timeout(timeout)
@@ -70,7 +70,8 @@ def follow(
     directory = run_alone("follow", lambda: directory_at(root, storage_options, timeout), "reading settings", timeout)
 
     def open_call() -> Collective:
-        return open_after_pending("follow", directory.location, timeout, resolve_group(group, collective), last)
+        ranks = resolve_group(group, collective)  # alone, it shares no channel with this process's saves
+        return (open_after_pending if ranks else open_collective)("follow", directory.location, timeout, ranks, last)
 
     patience = math.inf if idle_timeout is None else idle_timeout
     return _steps(Catalog(directory, Naming(name)), open_call, -1 if last is None else last, patience)
