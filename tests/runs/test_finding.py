@@ -75,7 +75,9 @@ def test_logs_data_and_a_save_that_never_finished_are_no_checkpoint(tmp_path):
     (tmp_path / "checkpoint-0").mkdir()
 
     def die_in_the_save(rank):
-        with faults.injecting(tmp_path, 0, faults.kill, among=lambda call: "/rank-" in call.path and "sync" in call.name):
+        with faults.injecting(
+            tmp_path, 0, faults.kill, among=lambda call: "/rank-" in call.path and "sync" in call.name
+        ):
             fill(tmp_path, [1])
 
     with Job(1, die_in_the_save) as job:
