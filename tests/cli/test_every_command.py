@@ -187,7 +187,8 @@ def test_a_bad_path_is_one_message(run, name):
     os.symlink("loop", "loop")
     os.symlink("nowhere", "dangling")
     Path("text").write_text("no checkpoint")
-    for path in ("missing", "loop", "dangling", "text", "text/below", "x" * 300, ODD_NAME):
+    absent = [] if name == "doctor" else ["missing", ODD_NAME]  # a place to save to need not exist yet
+    for path in (*absent, "loop", "dangling", "text", "text/below", "x" * 300):
         done = run(*line(name, path), "--json")
         assert done.returncode == 2 and is_one_message(done), done
         assert path[:5] in done.stderr and not re.search(r"\wError", done.stderr)
@@ -257,7 +258,8 @@ def test_a_full_disk_for_the_output_is_one_message(home):
 @pytest.mark.parametrize("name", QUICK)
 def test_a_narrow_ascii_terminal_without_colour_loses_nothing(run, name):
     def words(text):
-        return re.sub(r"in[\d.]+s", "", re.sub(r"[+`]-- |[\s|+`│├└]", "", text)).encode("ascii", "backslashreplace")
+        text = re.sub(r"[+`]-- |[\s|+`│├└]", "", text)
+        return re.sub(r"in[\d.]+s|[\d.]+[KMG]?i?B/s", "", text).encode("ascii", "backslashreplace")
 
     status, sent, screen = on_terminal(line(name), 40, NO_COLOR="1", PYTHONIOENCODING="ascii", COLUMNS="200")
     assert status == 0 and sent.isascii() and "\x1b" not in REDRAW.sub("", sent)

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 
@@ -15,7 +16,7 @@ from async_saves import held, hurry
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._comm import collective, process_groups
+from shardkeep._comm import collective, process_groups, store_host
 from shardkeep._save import async_save
 from shardkeep._save.pipeline import Save
 
@@ -148,13 +149,13 @@ class Run:
             self.optimizer.step()
         elif scenario == "save_async":
             async_save._before_step()
+        elif scenario == "after_step":  # at the same step, since another rank may have been told to stop at it
+            assert self.ckpt.after_step(self.step, self.state) and self.step in self.ckpt.steps()
         step = self.advance()
         if scenario == "close":
             self.ckpt.close()
             assert sk.read(self.ckpt.path(step - 1))["step"] == step - 1 and "local" not in self.ckpt.path(step - 1)
             self.open()
-        if scenario == "after_step":
-            assert self.ckpt.after_step(step, self.state)
         self.ckpt.save(step := self.advance(), self.state).wait()
         assert not async_save.exit_status.unseen
         if scenario == "first_save":
@@ -288,3 +289,14 @@ def test_ctrl_c_at_each_line_of_one_rank_leaves_the_ranks_in_step(quick_folder, 
 
     seen, unmade = run_ranks(2, job, quick_folder(), deadline=170)[victim]
     assert unmade < 50 < seen - unmade
+
+
+def test_ctrl_c_in_the_search_for_the_store_closes_no_socket_of_the_program():
+    lines = Lines(ctrl_c, lambda name: name == "_comm/store_host.py")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        while not lines.seen or lines.hit:
+            with contextlib.suppress(KeyboardInterrupt), lines:
+                assert store_host._listening_port(server.fileno()) == port
+            gc.collect()
+            assert server.getsockname()[1] == port

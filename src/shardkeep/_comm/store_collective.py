@@ -58,6 +58,7 @@ class StoreCollective(Collective):
         self._latency = 0.0
         self._moved = False
         self._digests: set[bytes] = set()
+        self._earlier_keys = len(channel.garbage)  # an interrupt may abort the next call while this one is under way
         self._is_counted = False
         on_error("collective", self.abandon)
         self._count()
@@ -133,8 +134,8 @@ class StoreCollective(Collective):
                 self._after_abort_record(aborted)
         self._met = channel.confirmed = True
         channel.learn_store_rank(verdict.store_rank)
-        channel.unread += channel.garbage  # all are here, so none reads an earlier call's keys
-        channel.garbage = []
+        channel.unread += channel.garbage[: self._earlier_keys]  # all are here, so none reads an earlier call's keys
+        del channel.garbage[: self._earlier_keys]
         return verdict
 
     def _enter(self, store: Store) -> None:

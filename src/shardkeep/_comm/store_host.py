@@ -46,10 +46,8 @@ def _listens_on(port: int) -> bool:
 def _listening_port(descriptor: int) -> int | None:
     # With a default timeout set, wrapping a socket would switch it to non-blocking under its owner.
     flags = getattr(socket, "SOCK_NONBLOCK", 0)
-    borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM | flags, fileno=descriptor)
-    try:
-        address = borrowed.getsockname()
-        listening = isinstance(address, tuple) and borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    # A duplicate, since a wrapper that an interrupt leaves behind closes its descriptor when it is freed.
+    with socket.socket(socket.AF_INET, socket.SOCK_STREAM | flags, fileno=os.dup(descriptor)) as own:
+        address = own.getsockname()
+        listening = isinstance(address, tuple) and own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         return int(address[1]) if listening else None
-    finally:
-        borrowed.detach()
