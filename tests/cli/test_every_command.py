@@ -259,7 +259,7 @@ def test_a_full_disk_for_the_output_is_one_message(home):
 def test_a_narrow_ascii_terminal_without_colour_loses_nothing(run, name):
     def words(text):
         text = re.sub(r"[+`]-- |[\s|+`│├└]", "", text)
-        return re.sub(r"in[\d.]+s|[\d.]+[KMG]?i?B/s", "", text).encode("ascii", "backslashreplace")
+        return re.sub(r"in[\d.]+s|[\d.,]+([KMG]?i?B/s|MiBwere)", "", text).encode("ascii", "backslashreplace")
 
     status, sent, screen = on_terminal(line(name), 40, NO_COLOR="1", PYTHONIOENCODING="ascii", COLUMNS="200")
     assert status == 0 and sent.isascii() and "\x1b" not in REDRAW.sub("", sent)
