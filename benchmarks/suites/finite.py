@@ -14,7 +14,7 @@ import shardkeep
 
 SIZE = 1 << 30
 COUNT = 20_000
-REPEATS = 15
+REPEATS = 41
 
 _BOTH = ("shardkeep", "unchecked")
 # The dtype, the standard deviation and the shapes. Blocks with numbers of 2 or more take the check two passes, not one.
