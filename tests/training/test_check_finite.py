@@ -94,7 +94,8 @@ def test_a_refused_save_leaves_the_run_as_it_was(tmp_path, options, monkeypatch)
     model, optimizer = trained()
     state, good = {"model": model, "optimizer": optimizer}, model.weight.detach().clone()
     save("run", state, **options)
-    before = sorted(tmp_path.rglob("*"))
+    # Each job with a local tier puts its number in the name of the root's record.
+    before = sorted(path.with_name(path.name.replace("run-000001", "run-000002")) for path in tmp_path.rglob("*"))
     with sk.Checkpointer("run", keep_last=1, local_keep_last=1, check_finite=True, **options) as ckpt:
         model.weight.data[1, 2] = math.nan
         optimizer.state[model.bias]["exp_avg_sq"][0] = math.inf
