@@ -259,7 +259,6 @@ def test_the_call_that_may_upload_is_on_record_while_it_runs(tmp_path, name):
     assert outer.stall_cause == "Is the storage stalled?"
 
 
-@pytest.mark.xfail(strict=True, reason="Collective.run does not quote Progress.stall_cause yet")
 @pytest.mark.clocked
 def test_the_error_names_an_fsync_that_outlasts_the_timeout(tmp_path):
     failed = threading.Event()
