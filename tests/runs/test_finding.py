@@ -52,6 +52,10 @@ def save_torch(step, path):
         ("step-00000500/state.pt", save_torch, "state.pt"),
         ("checkpoint/step-500", save_dcp, "has checkpoint"),
         ("final", save_native, "has final"),
+        ("last.pt", save_torch, "last.pt"),
+        ("checkpoint.pth.tar", save_torch, "checkpoint.pth.tar"),
+        ("checkpoints/best.pt", save_torch, "has checkpoints"),
+        ("ckpt/step-00000500", save_native, "has ckpt"),
         ("ckpt_500.pt", save_torch, "ckpt_500.pt"),
         ("epoch=3-step=500.ckpt", save_torch, "step=500.ckpt"),
         (".", save_dcp, "PyTorch DCP"),
@@ -195,3 +199,15 @@ def test_ls_marks_abandoned_steps_and_those_that_it_cannot_open(tmp_path, in_pro
     assert [step for step in "1234" if "abandoned" in rows[step]] == ["2", "3"] and "latest" in rows["4"]
     assert "global_step5" in rows["5"] and steps_in(tmp_path) == [1, 2, 3, 4]
     assert json.loads(in_process("ls", tmp_path, "--name", "ema-{step}", "--json").stdout)["latest"] == 1
+
+
+def test_a_step_that_is_a_link_to_unmounted_storage_is_not_passed_over(tmp_path):
+    fill(tmp_path, [5])
+    folder(tmp_path, 500).symlink_to(tmp_path / "mnt/step")
+    assert "which is not there" in refusal(restored, tmp_path)
+
+
+def test_exists_does_not_say_that_a_run_with_steps_is_not_there(tmp_path):
+    assert not sk.exists(tmp_path)
+    fill(tmp_path, [5])
+    assert "root of a run" in refusal(sk.exists, tmp_path)

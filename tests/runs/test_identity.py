@@ -14,7 +14,7 @@ from models import refusal
 from nodes import SMALL, state_of, whole
 from object_store import s3, seaweed  # noqa: F401
 from ranks import run_ranks
-from runs import fill, folder, restored, state_at, steps_in, warnings_in
+from runs import damage, fill, folder, restored, state_at, steps_in, warnings_in
 
 import shardkeep as sk
 
@@ -138,3 +138,86 @@ def test_a_step_to_keep_is_uploaded_by_a_job_of_another_size(tmp_path, nodes, pr
     copies = list(tmp_path.glob("root-*/step-00000100"))
     saved = sk.read(copies)
     assert torch.equal(saved["w"], whole(SMALL, 1)) and saved["own"] == [0, 1, 2] and sk.verify(copies).ok
+
+
+@pytest.mark.parametrize("node", ["local", "another"])
+def test_a_copy_of_a_root_takes_no_later_step_of_an_original_that_is_gone(tmp_path, node):
+    a, b, local = tmp_path / "a", tmp_path / "b", {"local_dir": tmp_path / "local"}
+    fill(a, [100], **local)
+    shutil.copytree(a, b)
+    fill(b, [120], resume=True, local_dir=tmp_path / node)
+    fill(a, [200], resume=True, **local)
+    killed(a, [300], **local)
+    shutil.rmtree(a)
+    assert restored(b, **local) == (120, 120)
+
+
+def test_a_copy_of_a_root_that_was_once_moved_has_its_own_local_steps(tmp_path):
+    a, b, local = tmp_path / "a", tmp_path / "b", {"local_dir": tmp_path / "local"}
+    fill(tmp_path / "first", [100], **local)
+    (tmp_path / "first").rename(a)
+    fill(a, [110], resume=True, **local)
+    shutil.copytree(a, b)
+    killed(b, [120, 130], **local)
+    assert restored(a, **local) == (110, 110) and restored(b, **local) == (130, 130)
+
+
+def test_an_upgraded_run_takes_no_other_steps_that_have_no_record(tmp_path):
+    root, own = tmp_path / "root", shutil.copytree(TESTS / "golden/v1-run", tmp_path / "own")
+    with sk.Checkpointer(root, local_dir=own) as ckpt:
+        ckpt.save(ckpt.restore(Training().state) + 1, state_at(4))
+    sk.save(state_at(1000), folder(tmp_path / "other", 1000))
+    fill(root, [5, 6, 1001], resume=True, keep_every=1000, local_dir=tmp_path / "other")
+    assert 1000 not in steps_in(root) and steps_in(tmp_path / "other") == [1000]
+    same = shutil.copytree(TESTS / "golden/v1-run", tmp_path / "same")
+    assert sk.Checkpointer(root, local_dir=same).steps() == sorted({*steps_in(root), *steps_in(same)})
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_root_that_is_given_as_local_dir_loses_nothing(tmp_path, is_swapped):
+    old, new = tmp_path / "old", tmp_path / "new"
+    fill(old, [1, 2, 3, 4], local_dir=new if is_swapped else None)
+    assert "is the root of a run" in refusal(restored, new, local_dir=old)
+    fill(new, [5, 6, 7], local_dir=old)
+    assert steps_in(old) == [1, 2, 3, 4]
+
+
+def test_a_damaged_record_stops_only_a_run_that_it_may_belong_to(tmp_path):
+    a, b, local = tmp_path / "a", tmp_path / "b", {"local_dir": tmp_path / "local"}
+    fill(a, [10], **local)
+    killed(b, [9000], **local)
+    (tmp_path / "local/shardkeep-run.json").write_text("")
+    assert restored(b, **local) == (9000, 9000) and "choose another local_dir" in refusal(restored, a, **local)
+
+
+def test_a_root_that_has_lost_its_record_does_not_pass_over_newer_local_steps(tmp_path):
+    root, local = tmp_path / "root", {"local_dir": tmp_path / "local"}
+    fill(root, [100], **local)
+    killed(root, [200], **local)
+    next(root.glob("*.json")).unlink()
+    shutil.copy(*re.search(r"copy (\S+) to (\S+)\. ", refusal(restored, root, **local)).groups())
+    assert restored(root, **local) == (200, 200)
+
+
+def test_uploading_abandoned_steps_does_not_prune_the_step_of_the_rollback(tmp_path):
+    root, options = tmp_path / "root", {"local_dir": tmp_path / "local", "keep_last": 2}
+    fill(root, [650, 750], **options)
+    killed(root, [800, 900], **options)
+    fill(root, [760], resume=750, keep_every=100, **options)
+    assert steps_in(root) == [750, 760, 800, 900]
+
+
+def test_a_step_that_is_asked_for_never_falls_back_to_the_save_that_it_replaced(tmp_path):
+    root, local = tmp_path / "root", {"local_dir": tmp_path / "local"}
+    fill(root, [800], plus=1, **local)
+    killed(root, [800], **local)
+    damage(tmp_path / "local", 800)
+    with pytest.raises(sk.DamageError):
+        sk.Checkpointer(root, **local).restore(state_at(0), step=800)
+
+
+def test_a_step_that_is_converted_to_another_number_is_the_latest(tmp_path):
+    fill(tmp_path, [100])
+    fill(tmp_path, [200], resume=True)
+    sk.convert(folder(tmp_path, 100), folder(tmp_path, 300), to="shardkeep")
+    assert restored(tmp_path) == (300, 100)

@@ -206,3 +206,13 @@ def test_a_restore_that_was_overtaken_holds_the_next_step(tmp_path):
     with faults.injecting(tmp_path, 0, train_on, **opens):
         assert sk.Checkpointer(tmp_path).restore(state_at(0)) == 2
     assert not list(tmp_path.glob("*/.hold-*")) and not list(tmp_path.glob(f"*/{holds.PRUNING}"))
+
+
+@pytest.mark.parametrize("then", [[], [61]])
+def test_steps_that_are_saved_again_in_a_long_run_come_in_their_turn(quick_folder, then):
+    root = quick_folder()
+    fill(root, range(1, 61))
+    steps = sk.follow(root, idle_timeout=0)
+    assert [next(steps).number for _ in range(60)] == list(range(1, 61))
+    fill(root, [31, 32, 33, *then], resume=30)
+    assert [step.number for step in steps] == [31, 32, 33, *then]

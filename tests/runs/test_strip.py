@@ -13,6 +13,7 @@ from object_store import s3, seaweed  # noqa: F401
 from ranks import run_ranks
 from reference_reader import Reader
 from runs import damage, fill, folder, restored, state_at, steps_in
+from safetensors.torch import save_file
 
 import shardkeep as sk
 
@@ -219,3 +220,32 @@ def test_verify_checks_every_step_of_a_run(tmp_path, in_process):
     found = {each["step"]: each["ok"] for each in json.loads(done.stdout)["steps"]}
     assert done.returncode == 1 and found == {1: False, 2: True, 3: False, 4: True}
     assert "FAILED: 2 of 4 steps: 1, 3." in in_process("verify", tmp_path).stdout
+
+
+def test_rm_on_several_runs_keeps_the_latest_of_each_and_names_all_that_it_removes(tmp_path, in_process):
+    a, b = tmp_path / "a", tmp_path / "b"
+    fill(a, [100, 200])
+    fill(b, [100, 1000, 2000])
+    planned = json.loads(in_process("rm", a, b, "--before", 5000, "--dry-run", "--json").stdout)["removed"]
+    expected = [folder(a, 100), folder(b, 100), folder(b, 1000)]
+    assert [each["paths"] for each in planned] == [[str(path)] for path in expected]
+    assert in_process("rm", a, b, "--before", 5000).returncode == 0
+    assert steps_in(a) == [200] and steps_in(b) == [2000]
+
+
+def test_the_end_of_a_long_run_is_neither_stripped_nor_removed_in_passing(tmp_path, in_process):
+    fill(tmp_path, [100, 200], name="checkpoint-{step}")
+    fill(tmp_path, [100_000])
+    fill(tmp_path, [1, 2])  # it forgot to restore
+    stripped = json.loads(in_process("strip", tmp_path, "--drop", "w", "--json").stdout)["stripped"]
+    assert [os.path.basename(each["path"]) for each in stripped] == ["step-00000001", "checkpoint-100"]
+    assert in_process("rm", tmp_path, "--before", 10**6).returncode == 0
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-200", "step-00000002", "step-00100000"]
+
+
+def test_a_root_with_an_exported_model_is_still_a_run(tmp_path, in_process):
+    fill(tmp_path, [1, 2])
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    damage(tmp_path, 2)
+    assert in_process("verify", tmp_path).returncode == 1
+    assert in_process("verify", tmp_path / "model.safetensors").returncode == 0

@@ -141,7 +141,7 @@ class History:
         choices = [saved for saved in visible[-1].line() if saved in visible] if visible else []
         if how == "roll back" and visible:
             step = self.chance.choice(visible).step
-            choices = [saved for saved in reversed(visible) if saved.step == step]
+            choices = [saved for saved in reversed(visible) if saved.step == step][:1]
         expected = next((saved for saved in choices if not saved.is_damaged), None)
         self.events[how if not choices or expected is choices[0] else "fallbacks" if expected else "refusals"] += 1
         if ckpt:

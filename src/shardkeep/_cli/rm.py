@@ -22,7 +22,7 @@ Steps = Annotated[
 
 
 def rm(
-    paths: Annotated[list[str], argument("PATH", "Checkpoints, or a run's root on one node or several.")],
+    paths: Annotated[list[str], argument("PATH", "Checkpoints, or the roots of runs or of a run's nodes.")],
     steps: Steps = None,
     before: Before = None,
     name: Name = None,
@@ -47,11 +47,12 @@ def rm(
     from shardkeep._runs.removal import remove_alone
     from shardkeep._runs.survey import checkpoints_at
 
-    def remove(entry: Entry) -> tuple[str, int]:
+    def remove(entry: Entry) -> tuple[list[str], int]:
+        freed = 0 if all(folder.link_target() for folder in entry.folders) else entry.step.bytes
         remove_alone(entry.folders, entry.step, dry_run)
-        return entry.folders[0].location, entry.step.bytes
+        return [folder.location for folder in entry.folders], freed
 
-    if run := run_at(paths, name):
+    if run := run_at(paths, name, by_save=True):
         chosen = _choose(run, paths[0], steps or [], before)
     elif steps or before is not None:
         raise CheckpointError(f"--step and --before choose among the steps of a run, and {paths[0]} has none.")
@@ -60,11 +61,11 @@ def rm(
     removed, errors = for_each(chosen, remove, "Removing")
     total = sum(count for _, count in removed)
     if as_json:
-        records = [{"path": path, "bytes": count} for path, count in removed]
+        records = [{"paths": folders, "bytes": count} for folders, count in removed]
         output.print_json({"removed": records}, dry_run=dry_run, bytes=total, errors=errors, ok=not errors)
     else:
         if removed:
-            table([[size(count), path] for path, count in removed], right=[0], indent=2)
+            table([[size(count), " ".join(folders)] for folders, count in removed], right=[0], indent=2)
         say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(removed), 'checkpoint')}, {size(total)}.")
     return Status.CANNOT_RUN if errors else Status.FINE
 

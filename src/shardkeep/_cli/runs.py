@@ -19,19 +19,19 @@ T = TypeVar("T")
 
 Before = Annotated[
     int | None,
-    typer.Option("--before", metavar="STEP", min=0, help="In a run, the steps below this one, but never the latest."),
+    typer.Option("--before", metavar="STEP", min=0, help="In a run, the steps below this one and below the latest."),
 ]
 
 
-def run_at(paths: list[str], name: str | None) -> Survey | None:
+def run_at(paths: list[str], name: str | None, *, by_save: bool = False) -> Survey | None:
     """Return the run whose roots `paths` are, or None if they have a checkpoint or no steps."""
     from shardkeep._comm.collective import run_alone
     from shardkeep._formats.registry import directories_of
-    from shardkeep._runs.survey import is_run, survey
+    from shardkeep._runs.survey import is_run, saves_in, survey
 
     def look() -> Survey | None:
         roots = directories_of(paths)
-        run = survey(roots, name) if is_run(roots, name) else None
+        run = (saves_in if by_save else survey)(roots, name) if is_run(roots, name) else None
         return run if run and run.entries else None
 
     return run_alone("ls", look, f"listing {paths[0]}")

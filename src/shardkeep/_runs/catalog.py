@@ -115,6 +115,10 @@ class Catalog:
     def _examine(self, number: int) -> _Folder:
         folder = self.folder(number)
         names = folder.names()
+        if not names and (target := folder.link_target()) and folder.kind() == "absent":
+            raise CheckpointError(
+                f"{folder.location} is a link to {target}, which is not there. Mount it, or remove the link."
+            )
         generations, is_marked = manifests.generations(names), holds.PRUNING in names
         saves = [name for name in names if manifests.SAVE_ID.match(name)]
         if len(saves) > 1 or not generations:
@@ -161,8 +165,10 @@ def _is_unreadable(folder: _Folder) -> bool:
 
 def _committed(number: int, manifest: Manifest, written: float) -> Step:
     filled = [key for key, node in manifest.tree.items() if isinstance(node, Tensor | RankLocal)]
+    # A step that was copied to another number has left its place in the run.
+    notes = manifest.notes if manifest.notes.get("step") == number else {"metric": manifest.notes.get("metric")}
     return replace(
-        noted_step(number, manifest.committed_at, manifest.save_id, manifest.notes),
+        noted_step(number, manifest.committed_at, manifest.save_id, notes),
         written=written,
         bytes=sum(manifest.sizes().values()),
         world_size=manifest.world_size,

@@ -12,7 +12,7 @@ from shardkeep._comm import clock
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective, run_alone
 from shardkeep._errors import CheckpointError, log, some
 from shardkeep._formats.native import manifest as manifests
-from shardkeep._runs.catalog import Catalog, is_first_here
+from shardkeep._runs.catalog import Catalog, Listing, is_first_here
 from shardkeep._runs.holds import Hold
 from shardkeep._runs.naming import DEFAULT_NAME, Naming, checked_step
 from shardkeep._runs.strays import find_strays
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 _SLOWEST_POLL = 5.0
+_EXPECTED = 8
 _RELEASE_WAIT = 5.0  # a hold that stays only delays the pruning of one step
 
 
@@ -82,7 +83,7 @@ def _steps(
 ) -> Iterator[FollowedStep]:
     root, warned = catalog.root, set[str]()
     given: dict[int, float] = {}  # when each step was committed, since one may be saved again
-    since, has_looked = clock.now(), False
+    since, has_looked, listing = clock.now(), False, Listing([], [])
 
     def warn_once(message: str, subject: str) -> None:
         if subject not in warned:
@@ -93,7 +94,14 @@ def _steps(
         with open_call() as call:
             own = clock.now() - since, float(idle_timeout)  # rank 0 decides when all have waited long enough
             waited, patience = call.broadcast(own, tuple[float, float]) or own
-            listing = catalog.everywhere(call)
+            # A listing examines only a few old folders again. After a rollback, those above the latest are saved again.
+            latest = listing.committed[-1:]
+            if above := sorted(step.step for last in latest for step in listing.steps if step.step > last.step):
+                catalog.forget(*above[:_EXPECTED])
+            lines, listing = _lines_in(listing), catalog.everywhere(call)
+            if has_looked and (waited >= patience or _lines_in(listing) - lines):
+                catalog.forget()
+                listing = catalog.everywhere(call)
             if call.rank == 0 and not has_looked and not listing.committed:
                 strays = call.run(lambda: find_strays(root, catalog.naming), f"listing {root.location}")
                 if strays := strays + [catalog.naming.of(step.step) for step in listing.steps]:
@@ -120,6 +128,11 @@ def _steps(
             return
         else:
             clock.sleep(max(0.05, min(waited / 10, _SLOWEST_POLL, patience - waited)))
+
+
+def _lines_in(listing: Listing) -> set[object]:
+    """Return a set that gains an element at each restart and each rollback."""
+    return {(step.job, step.gaps[-1:]) for step in listing.committed}
 
 
 @contextlib.contextmanager

@@ -10,7 +10,9 @@ from shardkeep._formats.registry import FORMATS, TRACKER, detect
 from shardkeep._runs.naming import Naming, usual_step
 from shardkeep._storage.directory import Directory
 
-_FILE = re.compile(r".*\.(ckpt|distcp)\Z|.*(step|checkpoint|ckpt|iter|epoch|model).*\.(pt|pth|bin)\Z", re.IGNORECASE)
+# Only by the usual words, since `data.pt` or `tokens.bin` beside a new run is no checkpoint.
+_WORDS = "step|checkpoint|ckpt|iter|epoch|model|weights|snapshot|last|latest|best|final"
+_FILE = re.compile(rf".*\.(ckpt|distcp)\Z|.*({_WORDS}).*\.(pt|pth|bin|safetensors)(\.tar)?\Z", re.IGNORECASE)
 _ABOVE_STEPS = ("checkpoint", "checkpoints")
 _MOST = 8
 
@@ -38,6 +40,8 @@ def _is_stray(root: Directory, name: str) -> bool:
             return bool(names)
         if name in _ABOVE_STEPS and any(usual_step(each) is not None or _FILE.match(each) for each in names):
             return True
-        return bool(names) and detect(root.child(name)) is not None
+        below = sorted((each for each in names if usual_step(each) is not None), key=lambda each: usual_step(each) or 0)
+        folders = [root.child(name), *map(root.child(name).child, below[-2:])]  # the last may be unfinished
+        return bool(names) and any(detect(folder) for folder in folders)
     except CheckpointError:  # such as lost+found
         return usual_step(name) is not None

@@ -33,21 +33,31 @@ class Entry:
 
 @dataclass(frozen=True)
 class Survey:
-    """The steps in the order of their commits, the one that a resume takes, and the folders that have no step."""
+    """The steps in the order of their commits, the one that a resume takes, and the folders that have no step.
+
+    `last` has the names of the latest step of each spelling, and of the steps with higher numbers.
+    """
 
     entries: list[Entry]
     latest: Entry | None
     unfinished: list[int]
+    last: set[str]
 
     def before(self, step: int | None) -> list[Entry]:
-        """Return shardkeep's steps below `step`, or all of them, but never the latest."""
-        own = (each for each in self.entries if each.step.format == "shardkeep" and each is not self.latest)
+        """Return shardkeep's steps below `step`, or all of them, but none of `last`."""
+        own = (each for each in self.entries if each.step.format == "shardkeep" and each.name not in self.last)
         return [each for each in own if step is None or each.step.step < step]
 
 
 def is_run(paths: Sequence[Directory], name: str | None) -> bool:
     """Whether `paths` are the roots of a run, and not the directories of a checkpoint."""
-    return not any(map(detect, paths)) and bool(_namings_in(paths, name))
+    formats = {found.format for found in map(detect, paths) if found}
+    if not formats:
+        return bool(_namings_in(paths, name))
+    # A trainer leaves its final model beside the steps. Megatron's root stands for the step that its tracker names.
+    roots = [path for path in paths if "shardkeep" not in formats and path.kind() == "folder"]
+    roots = [root for root in roots if root.size(TRACKER) is None]
+    return any(Catalog(root, naming).here().committed for root in roots for naming in _namings_in(roots, name))
 
 
 def _namings_in(roots: Sequence[Directory], name: str | None) -> list[Naming]:
@@ -60,19 +70,36 @@ def survey(roots: Sequence[Directory], name: str | None) -> Survey:
         if root.kind() == "absent" and not root.link_target():
             raise NotFoundError(f"{root.location} does not exist.")
     entries: list[Entry] = []
-    unfinished, latest = [], None
+    unfinished, latest, last = [], None, set[str]()
     for naming in _namings_in(roots, name) or [Naming()]:
         listing = joined([Catalog(root, naming).here() for root in roots])
         line = line_of([step for step in listing.steps if step.state != "unknown"])
         on_line = set(line)
         found = {step: _entry(step, naming, roots, step.is_committed and step not in on_line) for step in listing.steps}
         entries += found.values()
-        latest = latest or next((found[step] for step in line if found[step].is_whole), None)
+        whole = next((found[step] for step in line if found[step].is_whole), None)
+        lowest = whole.step.step if whole else line[0].step if line else 0
+        latest, last = latest or whole, last | {each.name for each in found.values() if each.step.step >= lowest}
         unfinished += sorted(set(listing.untidy) - {step.step for step in listing.steps})
     tracked = (roots[0].read(TRACKER, 4096) or b"").strip()  # Megatron's loop resumes from the step named there
     if tracked.isdigit():
         latest = next((each for each in entries if each.step.step == int(tracked) and each.is_whole), latest)
-    return Survey(entries, latest, unfinished)
+    return Survey(entries, latest, unfinished, last | ({latest.name} if latest else set()))
+
+
+def saves_in(roots: Sequence[Directory], name: str | None) -> Survey:
+    """As `survey`, for roots that may be of different runs: each keeps its own last steps, and each save its folders."""
+    together = survey(roots, name)
+    if len(roots) == 1:
+        return together
+    saves: dict[tuple[str, str], Entry] = {}
+    last = set(together.last)
+    for alone in (survey([root], name) for root in roots):
+        last |= alone.last
+        for entry in alone.entries:
+            if (first := saves.setdefault((entry.name, entry.step.save_id), entry)) is not entry:
+                first.folders.extend(entry.folders)
+    return Survey(list(saves.values()), None, together.unfinished, last)
 
 
 def checkpoints_at(directories: Sequence[Directory]) -> list[Entry]:

@@ -77,7 +77,7 @@ def convert(
         dtype: The type that floating-point tensors are cast to, such as "bfloat16".
         max_shard_size: For "hf", the most bytes of tensors in a file: a count, or such as "2GiB". By default "5GB".
         overwrite: Replace a checkpoint at `dst`, once the new one is whole. It is an error if `dst` holds the source
-            or any other file, or is a step of a run.
+            or any other file, or is a step of a Checkpointer's or Megatron's run.
         dry_run: Check `dst`, and report the files that would be replaced. Nothing is written or removed.
         storage_options: Settings for an object store, beyond those in the environment.
     """

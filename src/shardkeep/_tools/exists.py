@@ -6,7 +6,8 @@ import contextlib
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, run_alone
 from shardkeep._errors import CheckpointError, DamageError, NotFoundError, log
-from shardkeep._formats.registry import Paths, open_source
+from shardkeep._formats.registry import Paths, detect, directories_of, open_source
+from shardkeep._runs.naming import usual_step
 from shardkeep._storage.paths import StorageOptions
 
 
@@ -22,7 +23,7 @@ def exists(path: Paths, *, storage_options: StorageOptions = None, timeout: floa
         timeout: Seconds without progress after which this raises.
 
     Raises:
-        CheckpointError: If the path cannot be read, or holds only some nodes' part of a checkpoint.
+        CheckpointError: If the path cannot be read, is the root of a run with steps, or holds only some nodes' part of a checkpoint.
     """
 
     def work() -> bool:
@@ -38,6 +39,7 @@ def exists(path: Paths, *, storage_options: StorageOptions = None, timeout: floa
                     )
                 source.check_whole()
         except NotFoundError:
+            _check_is_no_run(path, storage_options)
             return False
         except DamageError as error:
             log.warning("%s", error)
@@ -45,3 +47,14 @@ def exists(path: Paths, *, storage_options: StorageOptions = None, timeout: floa
         return True
 
     return run_alone("exists", work, f"looking in {path}", timeout)
+
+
+def _check_is_no_run(path: Paths, storage_options: StorageOptions) -> None:
+    """False would send `if exists(root): restore` back to step 0."""
+    for root in directories_of(path, storage_options):
+        steps = (name for name in (root.names() if root.kind() == "folder" else ()) if usual_step(name) is not None)
+        if name := next((name for name in steps if detect(root.child(name))), None):
+            raise CheckpointError(
+                f"{root.location} is the root of a run, with steps such as {name}. Ask about one step, or call a "
+                "Checkpointer's restore, which gives None if there is nothing to resume from."
+            )

@@ -95,6 +95,9 @@ class Restore:
         steps = [step for step in steps if not any(step.save_id in tier.failed and step.damage for tier in listings)]
         if self._requested is not None:
             chosen = [step for step in reversed(steps) if step.step == self._requested]
+            # An earlier save under that number was replaced, and may have diverged.
+            last = next((step.save_id for step in chosen if step.is_committed), "")
+            chosen = [step for step in chosen if not step.is_committed or step.save_id == last]
         else:
             # A folder in an unknown format that is higher than all steps is a save that another library began.
             chosen = line_of([step for step in steps if step.state != "unknown"])

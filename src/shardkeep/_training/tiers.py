@@ -28,6 +28,7 @@ class Tiers:
         self._last_job = 0
         self._run: Run | None = None  # until the root has been asked
         self._is_claimed = self._has_warned = False
+        self._other_runs: set[str] = set()
         if local and local.root.resolved() == root.root.resolved():
             raise CheckpointError("local_dir and root are the same directory. Give each tier its own.")
         self._local = LocalDirectory(local.root, root.root, root.catalog.naming) if local else None
@@ -43,7 +44,10 @@ class Tiers:
         """List all tiers, and write nothing."""
         if self._local and not self._is_claimed:
             self._read_run(call)
+            if not (self._run and self._run.ids):
+                call.run(self._local.check_not_orphaned, f"examining {self.first.root.location}")
             self._move(call, self._local.find)
+            self._warn_of_other_runs(call, self._local)
         for tier in self.all:
             tier.catalog.forget()
         return {tier: tier.listing(call) for tier in self.all}
@@ -63,13 +67,18 @@ class Tiers:
         self._move(call, local.find)
         job = _next_job(self._last_job, listings | {self.first: self.first.listing(call)})
         if is_up:
-            self._record(call, local, job)
-        self._move(call, local.claim)
+            self._record(call, job)
+        self._move(call, lambda run: local.claim(run, job))
         self._is_claimed = True
+        self._warn_of_other_runs(call, local)
+        return job, {self.first: self.first.listing(call)} | listings
+
+    def _warn_of_other_runs(self, call: Collective, local: LocalDirectory) -> None:
         if call.rank == 0:
             for other in call.run(lambda: local.others(self.first.root), f"listing {self.first.root.location}"):
-                log.warning("%s. They are left alone, and this run's go to %s.", other, self.first.root.location)
-        return job, {self.first: self.first.listing(call)} | listings
+                if other not in self._other_runs:
+                    self._other_runs.add(other)
+                    log.warning("%s. This run neither resumes from them nor removes them.", other)
 
     def _read_run(self, call: Collective) -> None:
         root = self.root.root
@@ -80,11 +89,10 @@ class Tiers:
     def _move(self, call: Collective, choose: Callable[[Run | None], Directory]) -> None:
         self.first.move_to(call.run(lambda: choose(self._run), f"examining {self.first.root.location}"))
 
-    def _record(self, call: Collective, local: LocalDirectory, job: int) -> None:
+    def _record(self, call: Collective, job: int) -> None:
         """Write the run's record to the root of every node. Rank 0 is first, so that a shared root is written once."""
-        root, known = self.root.root, self._run if self._run and self._run.id else None
-        adopts = not known and call.run(local.has_unrecorded_steps, f"examining {self.first.root.location}")
-        run = call.gather(adopts, lambda each: known or identity.new_run(any(each)), (bool, Run))
+        root = self.root.root
+        run = call.gather(None, lambda _: identity.next_record(self._run, self.first.steps), (None, Run))
 
         def record() -> bool:
             return self._try_root(call, lambda: identity.record_job(root, job, run))
@@ -111,7 +119,7 @@ class Tiers:
 
     def check_empty(self, call: Collective, steps: Sequence[Step]) -> None:
         """With no step to restore: raise if there is anything that a job must not start from zero beside."""
-        root, naming, local = self.root.root, self.root.catalog.naming, self._local
+        root, naming = self.root.root, self.root.catalog.naming
 
         def check() -> None:
             if steps:
@@ -126,8 +134,6 @@ class Tiers:
                     f"{root.location} has no step named like {naming.of(100)}, but has {some(strays, 4)}. To resume "
                     f"from that, {resume}. To start over, choose another root."
                 )
-            if local and not (self._run and self._run.id):
-                local.check_not_orphaned()
 
         is_first = is_first_here(call, root)
         call.run(check, f"listing {root.location}")
@@ -162,4 +168,4 @@ def _next_job(last: int, listings: Listings) -> int:
 
 
 def _latest_record(records: list[tuple[int, Run]]) -> tuple[int, Run]:
-    return max(records, key=lambda record: (bool(record[1].id), record[0]))
+    return max(records, key=lambda record: (bool(record[1].ids), record[0]))

@@ -18,7 +18,7 @@ from shardkeep._comm.interrupts import Flag, idle
 from shardkeep._comm.process_groups import collective_on
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log
 from shardkeep._load.opening import open_manifest
-from shardkeep._runs.steps import Step, merge
+from shardkeep._runs.steps import Step, line_of, merge
 from shardkeep._save import exit_status
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import Uploaded, UploadPayload
@@ -198,7 +198,9 @@ class Uploads:
         payload = UploadPayload(source, known)
         saving.run(payload, SaveOptions(target, overwrite=True, is_step=True))
         self._uploaded = payload.uploaded if self._link and known is self._uploaded else {}
-        root.prune(call, saving.folder.leads, listing, due)
+        # A step from before a rollback is about to be overtaken, and must not push out the step that the run went back to.
+        is_abandoned = self._first is not None and self._is_inherited(due) and due not in line_of([due, self._first])
+        root.prune(call, saving.folder.leads, listing, due, [step.step for step in listing.steps if is_abandoned])
         if call.rank == 0:
             log.info("Copied step %d to %s in %.2f s.", due.step, target.location, time.monotonic() - started)
 
