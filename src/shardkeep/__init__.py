@@ -10,13 +10,13 @@ from shardkeep._errors import CheckpointError, DamageError, ExistsError, NotFoun
 if TYPE_CHECKING:
     from shardkeep._api.load import load, read
     from shardkeep._api.save import save, save_async, warm_staging
+    from shardkeep._runs.exists import exists
     from shardkeep._runs.following import follow
     from shardkeep._runs.strip import strip
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
     from shardkeep._tools.convert import convert
     from shardkeep._tools.diff import diff
-    from shardkeep._tools.exists import exists
     from shardkeep._tools.inspect import inspect
     from shardkeep._tools.verify import verify
     from shardkeep._training.checkpointer import Checkpointer
@@ -55,7 +55,7 @@ __all__ = [
 # Names load on first use, so that the command starts without importing torch.
 _HOMES = {
     "_tools.diff": ["diff"],
-    "_tools.exists": ["exists"],
+    "_runs.exists": ["exists"],
     "_runs.following": ["follow"],
     "_runs.strip": ["strip"],
     "_tools.inspect": ["inspect"],

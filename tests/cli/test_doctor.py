@@ -265,3 +265,12 @@ def test_s3fs_works_with_notes(s3, tmp_path):
 def test_rclone_fails_with_what_to_use(s3, tmp_path):
     with mounted("rclone-writes", s3, tmp_path) as point:
         assert "bucket's URL" in failed(examine(point / "a/b"))["storage"] and not os.listdir(point)
+
+
+def test_a_rank_may_start_long_after_the_others(tmp_path):
+    def job(rank):
+        examination.TIMEOUT = 4
+        time.sleep(6 * rank)
+        return examine(tmp_path).ok
+
+    assert run_ranks(2, job) == [True, True]

@@ -88,7 +88,7 @@ def test_s3fs_fails_a_save_whose_upload_is_refused_and_keeps_the_old_one(s3, s3f
     assert read_version([s3.url("ckpt")], 30_001) == 1
 
 
-def test_rclone_loads_and_refuses_every_write_before_it_begins(s3, rclone):
+def test_rclone_loads_and_refuses_every_write_before_it_begins(s3, rclone, tmp_path):
     def run():
         with sk.Checkpointer(rclone / "run", keep_last=1) as ckpt:
             ckpt.save(1, version(2))
@@ -102,6 +102,7 @@ def test_rclone_loads_and_refuses_every_write_before_it_begins(s3, rclone):
         lambda: sk.convert(rclone / "old", rclone / "new", to="dcp"),
         lambda: sk.convert(rclone / "old", rclone / "new", to="shardkeep"),
         run,
+        lambda: sk.Checkpointer(rclone / "run", local_dir=tmp_path / "local").save(1, version(2)).wait(),
     ):
         with pytest.raises(sk.CheckpointError, match="rclone mount.*bucket's URL"):
             write()

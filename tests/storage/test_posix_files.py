@@ -272,3 +272,14 @@ def test_the_error_names_an_fsync_that_outlasts_the_timeout(tmp_path):
         error = error_of(sk.save, {"w": torch.ones(3)}, tmp_path / "ckpt", timeout=1)
         failed.set()
     assert all(part in error for part in ("No progress in 1 s", "fsync of", "gcsfuse", "longer timeout", "URL")), error
+
+
+def test_a_forked_worker_does_not_wait_for_storage_to_let_go_of_a_file(tmp_path):
+    def job(rank):
+        posix_files.descriptors.open(str(tmp_path / "f"), posix_files.descriptors.CREATE)
+        with mock.patch("os.dup2", lambda *_, **__: threading.Event().wait()):  # as FUSE's flush on a frozen mount
+            if not (child := os.fork()):
+                os._exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert run_ranks(1, job, init=False) == [7]

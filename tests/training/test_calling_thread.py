@@ -1,6 +1,7 @@
 """What a save leaves alone in the calling process: its thread's deadline, its collector and its exit status."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from runs import fill, folder, state_at
 
 import shardkeep as sk
 from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.staging import StagedPayload
 
 
 def use_everything(place):
@@ -130,3 +132,93 @@ def test_a_failure_that_the_script_never_saw_sets_its_exit_status(tmp_path, endi
     done = subprocess.run(line, capture_output=True, text=True, timeout=90)
     assert (done.returncode, "never waited for" in done.stderr) == (status, bool(status)), done.stderr
     assert done.stdout == "at exit\n" and (tmp_path / "log").read_text() == "kept"
+
+
+def test_ctrl_c_while_python_waits_for_a_save_sets_the_exit_status(tmp_path):
+    ending = """
+import signal, threading, time
+from shardkeep._save.folder import SaveFolder
+
+def stall(*_):
+    while threading.main_thread().is_alive():
+        time.sleep(0.01)
+    time.sleep(0.5)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(60)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+SaveFolder.publish = stall
+sk.save_async({'a': 1}, 'a')"""
+    done = subprocess.run([sys.executable, "-c", SCRIPT.format(ending), tmp_path], capture_output=True, timeout=50)
+    assert done.returncode == 1 and b"never waited for" in done.stderr, done.stderr
+
+
+@pytest.mark.clocked
+def test_a_users_file_on_storage_that_freezes_fails_the_save_on_time(tmp_path):
+    def freeze(call, proceed):
+        if call.name in ("pwrite", "close") and call.path.endswith("/notes") and "ckpt" in call.path:
+            assert threading.current_thread() is not threading.main_thread()
+            thawed.wait(30)
+        return proceed()
+
+    thawed = threading.Event()
+    (tmp_path / "notes").write_text("text")
+    with faults.intercepting(tmp_path, freeze, also=("close",)):
+        error = refusal(sk.save, {"a": 1}, tmp_path / "ckpt", files={"notes": tmp_path / "notes"}, timeout=1)
+        thawed.set()
+    assert "No progress in 1 s while writing" in error
+
+
+class Calling:
+    def __init__(self, call):
+        self.call = call
+
+    def state_dict(self):
+        self.call()
+        return {"a": 1}
+
+    def load_state_dict(self, state):
+        self.call()
+
+
+@pytest.fixture
+def on_signal():
+    before = signal.getsignal(signal.SIGUSR2)
+    yield lambda handler: signal.signal(signal.SIGUSR2, handler)
+    signal.signal(signal.SIGUSR2, before)
+
+
+def test_the_states_own_methods_may_save_and_restore_and_a_handler_in_them_may_not(tmp_path, on_signal):
+    def use_another_run():
+        fill(tmp_path / "side", [len(calls) + 1], resume=True)
+        calls.append(sk.Checkpointer(tmp_path / "side").restore(state_at(0)))
+
+    calls, state = [], {"own": Calling(use_another_run)}
+    sk.save(state, tmp_path / "a")
+    with sk.Checkpointer(tmp_path / "run") as ckpt:
+        ckpt.save(1, state)
+        ckpt.restore(state)
+    assert calls[:3] == [1, 2, 3]
+    on_signal(lambda *_: sk.save({"a": 1}, tmp_path / "b"))
+    state = {"own": Calling(lambda: signal.raise_signal(signal.SIGUSR2))}
+    assert "middle of another call" in refusal(sk.save, state, tmp_path / "c")
+
+
+@pytest.mark.parametrize("where", ["state_dict", "the copy"])
+def test_a_handlers_own_exception_comes_out_of_a_save_as_itself(tmp_path, on_signal, monkeypatch, where):
+    class Preempted(Exception):
+        pass
+
+    def handler(number, frame):
+        raise Preempted
+
+    def send(*_):
+        signal.raise_signal(signal.SIGUSR2)
+
+    on_signal(handler)
+    with sk.Checkpointer(tmp_path, continue_on_failure=True) as ckpt:
+        with monkeypatch.context() as patch, pytest.raises(Preempted):
+            patch.setattr(StagedPayload, "hold_caller", send)
+            ckpt.save(1, state_at(1) | ({"own": Calling(send)} if where == "state_dict" else {}))
+        ckpt.save(2, state_at(2))
+    assert ckpt.steps()[-1] == 2

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardkeep as sk
 from shardkeep._io import block_writes
-from shardkeep._io.float_bits import BITS, count_bits, is_finite
+from shardkeep._io.float_bits import BITS, count_bits, is_finite, passes
 
 MIB = 1 << 20
 BAD = [math.nan, math.inf, -math.inf]
@@ -94,15 +94,18 @@ def test_a_refused_save_leaves_the_run_as_it_was(tmp_path, options, monkeypatch)
     model, optimizer = trained()
     state, good = {"model": model, "optimizer": optimizer}, model.weight.detach().clone()
     save("run", state, **options)
-    # Each job with a local tier puts its number in the name of the root's record.
-    before = sorted(path.with_name(path.name.replace("run-000001", "run-000002")) for path in tmp_path.rglob("*"))
+
+    def files():  # but for the records that each job with a local tier writes
+        return sorted(path for path in tmp_path.rglob("*") if not path.name.startswith("shardkeep-run-"))
+
+    before = files()
     with sk.Checkpointer("run", keep_last=1, local_keep_last=1, check_finite=True, **options) as ckpt:
         model.weight.data[1, 2] = math.nan
         optimizer.state[model.bias]["exp_avg_sq"][0] = math.inf
         for step in (1, 2, 3, 4):
             with pytest.raises(sk.StateError, match="in 'model/weight', 'optimizer/state/model.bias/exp_avg_sq', so"):
                 ckpt.save(step, state).wait()
-        assert sorted(tmp_path.rglob("*")) == before
+        assert files() == before
         assert ckpt.restore(state) == 1 and torch.equal(model.weight, good)
         ckpt.save(5, state).wait()
 
@@ -194,7 +197,7 @@ def test_a_file_is_linked_only_if_it_has_passed_the_same_check(tmp_path):
 
 def test_the_caller_does_not_wait_for_the_check_which_sees_the_snapshot(tmp_path, monkeypatch):
     returned, waits = threading.Event(), []
-    monkeypatch.setattr(block_writes, "is_finite", lambda *args: waits.append(returned.wait(20)) or is_finite(*args))
+    monkeypatch.setattr(block_writes, "passes", lambda *args: waits.append(returned.wait(20)) or passes(*args))
     weight = torch.ones(5 * MIB)
     with sk.Checkpointer(tmp_path, check_finite=True) as ckpt:
         pending = ckpt.save(1, {"w": weight})
@@ -226,3 +229,13 @@ def test_all_ranks_get_one_error_with_the_keys_of_all(tmp_path, replicas):
         assert (kind, ranks) == ("StateError", [1, 2]) and "in 'model/weight', 'own', so" in message
         assert replicated[0] == "StateError" and "in 'shared', so" in replicated[1]
     assert {file.relative_to(tmp_path).parts[1] for file in tmp_path.glob("*/step-*/**/*.*")} == {"step-00000001"}
+
+
+def test_nan_in_a_buffer_is_refused_though_the_weights_are_sound(tmp_path):
+    model = nn.BatchNorm1d(2)
+    model(torch.tensor([[math.inf, 1.0], [-math.inf, 2.0]]))  # a batch that overflowed, whose step a scaler skips
+    assert refused_keys(tmp_path, {"model": model}) == ["model/running_mean", "model/running_var"]
+
+
+def test_a_key_that_only_resembles_extra_state_is_checked(tmp_path):
+    assert refused_keys(tmp_path, {"ema_extra_state": {"w": spoiled(value=math.inf)}}) == ["ema_extra_state/w"]

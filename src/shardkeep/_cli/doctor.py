@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import TYPE_CHECKING, Annotated
 
 from shardkeep._cli import output, progress, torchrun
@@ -34,10 +35,14 @@ def doctor(
 
     Exit status: 0 no check failed, 1 a check failed, 2 bad usage or cannot run.
     """
-    from shardkeep._tools.doctor.examination import TIMEOUT, examine
+    from shardkeep._tools.doctor.examination import ARRIVAL, examine
 
-    with torchrun.joined(TIMEOUT) as rank, progress.showing("Checking", shown=rank == 0):
-        report = examine(path)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clears up as after Ctrl-C
+    try:
+        with torchrun.joined(ARRIVAL) as rank, progress.showing("Checking", shown=rank == 0):
+            report = examine(path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if rank:  # torchrun would answer another status by killing rank 0, perhaps before it has printed
         return Status.FINE
     if as_json:

@@ -17,7 +17,7 @@ import msgspec
 
 from shardkeep import _progress as progress
 from shardkeep._comm import clock
-from shardkeep._comm.interrupts import Flag
+from shardkeep._comm.interrupts import Flag, is_interrupt
 from shardkeep._core import gc_pause
 from shardkeep._errors import CheckpointError, as_checkpoint_error
 
@@ -230,7 +230,7 @@ class Collective:
         self._wake.set()
 
     def _leave(self, error: BaseException | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, CheckpointError):
+        if isinstance(error, Exception) and not (isinstance(error, CheckpointError) or is_interrupt(error)):
             raise as_checkpoint_error(error) from error
 
     def _fetch_part(self, name: str) -> bytes:

@@ -11,9 +11,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import queue
 import sys
+import traceback
 from collections.abc import Callable
+from itertools import takewhile
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
@@ -22,6 +25,8 @@ from shardkeep._errors import CheckpointError
 P = ParamSpec("P")
 T = TypeVar("T")
 CleanUp = Callable[[BaseException], object]
+
+_STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", "set_extra_state")
 
 
 class Flag:
@@ -58,7 +63,24 @@ class NestedCall(CheckpointError):
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether `error` came from outside a call, so that it must come out as itself, and on this rank only."""
-    return not isinstance(error, Exception) or isinstance(error, NestedCall)
+    if not isinstance(error, Exception) or isinstance(error, NestedCall):
+        return True
+    return any(_is_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _is_foreign(frame: FrameType) -> bool:
+    return not str(frame.f_globals.get("__name__")).startswith("shardkeep.")
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A signal's handler is given the frame that it has suspended. Which handler is set may have changed since."""
+    if not _is_foreign(frame):
+        return False
+    code, values = frame.f_code, frame.f_locals
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+    arguments = (values.get(name) for name in code.co_varnames[:count])
+    given = (each for value in arguments for each in (value if type(value) is tuple else [value]))
+    return any(type(each) is FrameType for each in given)
 
 
 def guarded(function: Callable[P, T]) -> Callable[P, T]:
@@ -105,7 +127,7 @@ def _innermost_call() -> tuple[FrameType | None, bool]:
     while frame and frame.f_code is not idle.__code__:
         if frame.f_code is _GUARD and "clean_ups" in frame.f_locals:
             return frame, is_foreign
-        is_foreign |= not str(frame.f_globals.get("__name__")).startswith("shardkeep.")
+        is_foreign |= _is_foreign(frame)
         frame = frame.f_back
     return None, is_foreign
 
@@ -115,7 +137,11 @@ def _joins_a_call(name: str) -> bool:
     if frame is None or not is_foreign:
         return frame is not None
     if name == "load" and frame.f_locals["function"].__name__ in ("load", "restore"):
-        return False  # a `load_state_dict` method may load a checkpoint of its own
+        return False  # a hook of a module may load a checkpoint of its own
+    stack = list(takewhile(lambda each: each is not frame, (each for each, _ in traceback.walk_stack(sys._getframe()))))
+    is_of_state = any(each.f_code.co_name in _STATE_METHODS for each in stack)
+    if is_of_state and not any(map(_is_handler, stack)):
+        return False  # so may the state's own methods, and they may save one
     raise NestedCall(
         "This thread is in the middle of another call of shardkeep, so a signal handler or a callback cannot save, "
         "load, wait or close now. Have the handler set a flag that the loop acts on, or use preemption=True."

@@ -20,7 +20,7 @@ from shardkeep import _progress as progress
 from shardkeep._core import gc_pause
 from shardkeep._io.buffer_pool import REQUEST, THREADS, WRITE_ALIGN, Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, is_flat
-from shardkeep._io.float_bits import is_finite
+from shardkeep._io.float_bits import passes
 from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
     size: int
     data: Data
-    #: The tensor's dtype, if `write_parts` is to look for NaN and Inf in it.
+    #: The check for `float_bits.passes`, if `write_parts` is to look for NaN and Inf in it.
     finite_as: str = ""
 
     @classmethod
@@ -264,9 +264,9 @@ def _check_finite(job: _Job, view: memoryview) -> None:
     for dtype, group in groupby(job.ranges, lambda each: each[0].finite_as):
         ranges = list(group)
         edges = list(accumulate([stop - start for _, start, stop in ranges], initial=at))
-        if dtype and not is_finite(dtype, view[at : edges[-1]]):
+        if dtype and not passes(dtype, view[at : edges[-1]]):
             spans = zip(ranges, pairwise(edges), strict=True)
-            job.not_finite += [part for (part, _, _), span in spans if not is_finite(dtype, view[slice(*span)])]
+            job.not_finite += [part for (part, _, _), span in spans if not passes(dtype, view[slice(*span)])]
         at = edges[-1]
 
 

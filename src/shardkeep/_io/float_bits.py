@@ -11,6 +11,8 @@ from shardkeep._core.dtypes import ITEMSIZE
 
 _STEP = 1 << 18  # bytes judged at a time, so that NumPy's temporaries stay in the cache
 _SAMPLE = 256
+#: After a dtype's name, tells `passes` to refuse only NaN.
+INF_PASSES = "+inf"
 
 
 class _Bits(NamedTuple):
@@ -60,6 +62,12 @@ def count_bits(dtype: str, data: bytes | memoryview) -> tuple[int, int]:
             if bits.inf is not None:
                 infs += int(np.count_nonzero((numbers == bits.inf).reshape(-1, bits.parts).any(axis=1) & ~is_nan))
     return nans, infs
+
+
+def passes(check: str, data: bytes | memoryview) -> bool:
+    """Whether the elements pass a check, which is the name of their dtype with or without `INF_PASSES`."""
+    dtype = check.removesuffix(INF_PASSES)
+    return is_finite(dtype, data) if dtype == check else not count_bits(dtype, data)[0]
 
 
 def is_finite(dtype: str, data: bytes | memoryview) -> bool:

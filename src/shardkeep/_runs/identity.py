@@ -108,8 +108,10 @@ class LocalDirectory:
         records = self._records()
         if own := [directory for directory, record in records.items() if self._is_of(run, record)]:
             return max(own, key=lambda each: (records[each].root == self._location, each.modified(_record_name(each))))
-        if _record_of_tier(self._base) is None and self._may_take(run):
-            return self._base
+        if self._base not in records:
+            _record_of_tier(self._base)  # raises if it is damaged
+            if self._may_take(run):
+                return self._base
         return self._base.child(f"run-{xxhash.xxh3_64_hexdigest(f'{run and run.ids[-1:]} {self._location}'.encode())}")
 
     def claim(self, run: Run | None, job: int) -> Directory:

@@ -88,7 +88,7 @@ def survey(roots: Sequence[Directory], name: str | None) -> Survey:
 
 
 def saves_in(roots: Sequence[Directory], name: str | None) -> Survey:
-    """As `survey`, for roots that may be of different runs: each keeps its own last steps, and each save its folders."""
+    """As `survey`, for roots that may be of different runs. Each has its own last steps, and each save an entry."""
     together = survey(roots, name)
     if len(roots) == 1:
         return together

@@ -175,6 +175,7 @@ class PendingSave:
         staging = self._staging
         self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
         _under_way.append(self)
+        exit_status.unseen[self] = f"the save to {self._path}"  # Ctrl-C can end Python's wait for the thread
         try:
             self._thread.start()
         except RuntimeError as error:
@@ -235,6 +236,8 @@ class PendingSave:
             self._seen = self._interrupted and self._call.reason == "interrupt"
             if self._error and not self._seen and not (self._call.reason == "abort" and self._saving.abandoned):
                 exit_status.unseen[self] = f"the save to {self._path}"
+            else:
+                exit_status.unseen.pop(self, None)
             self._hooks.after_async(self._saving, self._report)
         finally:
             self._ended.set()

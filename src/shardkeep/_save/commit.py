@@ -124,8 +124,9 @@ def _check_finite(votes: list[Vote]) -> None:
         found = sorted({key for vote in votes for key in vote.not_finite})
         named = ", ".join(map(repr, found[:_KEYS_NAMED])) + " and more" * (len(found) > _KEYS_NAMED)
         raise StateError(
-            f"There is NaN or Inf in {named}, so check_finite refuses this save. A mask that holds them on purpose "
-            "passes as a buffer of a module, if the state has that module and not its state_dict().",
+            f"There is NaN or Inf in {named}, so check_finite refuses the save to {votes[0].path}. Inf that is meant "
+            "passes in a buffer of a module, if the state has that module and not its state_dict(). A NumPy array is "
+            "not checked.",
             ranks=ranks,
         )
 

@@ -13,7 +13,7 @@ import os
 
 from shardkeep._errors import log, some
 
-#: What has failed and has not been raised to the program, by the object that knows of it.
+#: What has failed and has not been raised to the program, or has not ended, by the object that knows of it.
 unseen: dict[object, str] = {}
 
 os.register_at_fork(after_in_child=unseen.clear)

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from shardkeep import _progress as progress
-from shardkeep._comm.collective import Collective
+from shardkeep._comm.collective import Collective, run_alone_or_here
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, name_ranks
 from shardkeep._formats.native.manifest import is_safe_name
@@ -25,6 +25,7 @@ from shardkeep._storage.object_files import restarting
 from shardkeep._storage.paths import directory_at
 from shardkeep._storage.posix import reporting
 
+_CLOSE_WAIT = 2.0
 _MOST_FROZEN = 32 << 20
 
 #: For each name that a rank passes: the file's record, or its path if the rank has no such file.
@@ -116,7 +117,7 @@ class UserFiles:
             if source or call.rank in lacking:
                 call.run(lambda: directory.make(keys.parent(to)), f"creating {to}")
                 writer = call.run(lambda: directory.create(to, record.size), f"creating {to}")
-                stack.callback(writer.close)
+                stack.callback(_close, writer, call.timeout)
             for offset in range(0, record.size, REQUEST):
                 piece = call.run(lambda: next(source, b""), f"reading {name}") if source else b""
                 if lacking:  # these are small files, so the Store will do
@@ -128,6 +129,12 @@ class UserFiles:
                 if digest.hexdigest() != record.hash:
                     raise CheckpointError(f"files[{name!r}] changed while it was being saved.")
                 call.run(lambda: _finish(writer, directory, to), f"writing {to}")
+
+
+def _close(writer: Writer, timeout: float) -> None:
+    """After `finish` there is nothing left to fail. Before it, the save has failed, and the storage may be frozen."""
+    with contextlib.suppress(CheckpointError):
+        run_alone_or_here("save", writer.close, "closing a file", min(timeout, _CLOSE_WAIT))
 
 
 def _finish(writer: Writer, directory: Directory, name: str) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 
 #: The flags that create a new file for writing.
@@ -64,12 +65,22 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global _changed, _delays
     _changed, _delays = threading.Condition(), []
-    if _open:
-        # The numbers stay taken, so that an inherited object cannot write to, or close, a file of the child's own.
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        while _open:
-            os.dup2(nothing, _open.pop(), inheritable=False)
-        os.close(nothing)
+    # On NFS and FUSE, letting go of a file waits until the parent's writes to it are stored. So threads do it.
+    threads = [threading.Thread(target=_let_go, args=(each,), name="shardkeep-fork", daemon=True) for each in _open]
+    _open.clear()
+    deadline = time.monotonic() + _LONGEST_DELAY
+    with contextlib.suppress(RuntimeError):  # at a limit on threads, the child keeps the files
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _let_go(descriptor: int) -> None:
+    """The number stays taken, so that an inherited object cannot write to, or close, a file of the child's own."""
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, descriptor, inheritable=False)
+    os.close(nothing)
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=lambda: _changed.release(), after_in_child=_in_child)

@@ -22,6 +22,10 @@ _FUSE_UNSUPPORTED = (*UNSUPPORTED, errno.EINVAL, errno.ESPIPE, errno.EBADF, errn
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "9p")
 
 
+class UnfitMount(CheckpointError):
+    """A refusal that waiting will not end."""
+
+
 class Mount(NamedTuple):
     """A mount's type, such as "ext4" or "fuse.s3fs", and its line in the kernel's table. Both are empty if unknown."""
 
@@ -59,7 +63,7 @@ def check_writable(folder: str, commit: Callable[[str, str], object]) -> None:
     if not mount.is_fuse or mount in _passed:
         return
     if mount.type == "fuse.rclone":  # no trial can show that an upload comes late
-        raise CheckpointError(
+        raise UnfitMount(
             f"Cannot write to {folder}: it is on an rclone mount. Without its cache, rclone takes only sequential "
             "writes. With it, rclone uploads a file some time after fsync, so the old checkpoint would be deleted "
             f"before the new one is stored. {USE_URL}"
@@ -88,4 +92,5 @@ def needing(operation: str, folder: str, codes: Collection[int] = _FUSE_UNSUPPOR
         if error.errno not in codes:
             raise
         cause = f"{error.strerror} ({errno.errorcode[error.errno or 0]})"
-        raise CheckpointError(f"Cannot {operation} in {folder}, which a save must do: {cause}. {USE_URL}") from error
+        kind = CheckpointError if error.errno == errno.EIO else UnfitMount  # an outage gives EIO too
+        raise kind(f"Cannot {operation} in {folder}, which a save must do: {cause}. {USE_URL}") from error

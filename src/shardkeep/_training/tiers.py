@@ -14,6 +14,7 @@ from shardkeep._runs.steps import Step, in_order
 from shardkeep._runs.strays import find_strays
 from shardkeep._runs.tier import Tier
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.mounts import UnfitMount
 
 Listings = dict[Tier, Listing]
 
@@ -109,6 +110,8 @@ class Tiers:
             try:
                 with call.progress.waiting():
                     run_alone("save", work, doing, call.timeout)
+            except UnfitMount:
+                raise
             except CheckpointError as error:
                 log.warning("The root cannot be used now. Steps still go to local_dir. %s", error)
                 return False

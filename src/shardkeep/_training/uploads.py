@@ -198,7 +198,7 @@ class Uploads:
         payload = UploadPayload(source, known)
         saving.run(payload, SaveOptions(target, overwrite=True, is_step=True))
         self._uploaded = payload.uploaded if self._link and known is self._uploaded else {}
-        # A step from before a rollback is about to be overtaken, and must not push out the step that the run went back to.
+        # A step from before a rollback must not push out the step that the run went back to.
         is_abandoned = self._first is not None and self._is_inherited(due) and due not in line_of([due, self._first])
         root.prune(call, saving.folder.leads, listing, due, [step.step for step in listing.steps if is_abandoned])
         if call.rank == 0:

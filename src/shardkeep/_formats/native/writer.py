@@ -32,7 +32,7 @@ class WriteItem(NamedTuple):
     dtype: str
     size: int
     data: Data
-    finite_as: str = ""  # the dtype, if NaN or Inf in it fails the save
+    finite_as: str = ""  # the check for NaN and Inf that it must pass, if any
 
     @classmethod
     def of_box(cls, key: str, box: Box, dtype: str, size: int, data: Data) -> WriteItem:

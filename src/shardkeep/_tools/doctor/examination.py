@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from shardkeep._comm.collective import Collective, run_alone
 from shardkeep._comm.process_groups import open_collective, resolve_group
+from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, log
 from shardkeep._storage.paths import Path, directory_at
 from shardkeep._tools.doctor import cluster, round_trip, storage
@@ -20,6 +21,8 @@ from shardkeep._tools.doctor.round_trip import RoundTrip
 
 #: Seconds without progress after which a check fails.
 TIMEOUT = 10.0
+#: Seconds that a rank may start after the others, as when it imports torch from a slow filesystem.
+ARRIVAL = 300.0
 _DEADLINE = 30.0  # seconds for all checks, which leaves time to start and to clear up
 
 _ADVICE = {
@@ -42,6 +45,8 @@ class DoctorReport:
 
 def examine(path: Path) -> DoctorReport:
     """Check a path and the job's ranks, which all call this. Raises if no directory can be made at the path."""
+    with open_collective("doctor", "", ARRIVAL, resolve_group(None, True)) as call:
+        call.barrier()
     with contextlib.closing(_Examination()) as examination:
         return examination.run(path)
 
@@ -68,7 +73,7 @@ class _Examination:
                 call.run(scratch.make, f"making a directory in {directory.location}")
                 call.barrier()
             if self._check("storage", lambda call: storage.abilities(call, scratch)):
-                self._measure(scratch)
+                self._measure(scratch, path)
             self._check("network", cluster.network)
             self._check("pinning", cluster.pinning)
         except BaseException as error:
@@ -114,9 +119,11 @@ class _Examination:
             return True
         return False
 
-    def _measure(self, scratch: storage.Scratch) -> None:
+    def _measure(self, scratch: storage.Scratch, path: Path) -> None:
         with self._reporting("round trip", _ADVICE["storage"]):
-            self._trip = trip = round_trip.measure(self._open, scratch.directory)
+            # An object store's requests get a share of the timeout, and large ones on a slow link need a save's own.
+            directory = directory_at(path).child(keys.last(scratch.directory.location))
+            self._trip = trip = round_trip.measure(self._open, directory)
             size = trip.bytes / (1 << 20)
             speeds = f"saved at {size / trip.save_seconds:,.1f} MiB/s, loaded at {size / trip.load_seconds:,.1f} MiB/s"
             self._findings.append(Finding("round trip", "ok", f"{size:,.0f} MiB were {speeds}, and compared equal."))

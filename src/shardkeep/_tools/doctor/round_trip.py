@@ -22,7 +22,7 @@ from shardkeep._storage.directory import Directory
 
 #: The bytes of each rank. The next size is tried if a round trip took less than `_QUICK` seconds.
 _SIZES = (2 << 20, 16 << 20, 128 << 20)
-_QUICK = 2.0
+_QUICK = 1.0
 
 Opener = Callable[[], Collective]
 

@@ -23,7 +23,8 @@ def exists(path: Paths, *, storage_options: StorageOptions = None, timeout: floa
         timeout: Seconds without progress after which this raises.
 
     Raises:
-        CheckpointError: If the path cannot be read, is the root of a run with steps, or holds only some nodes' part of a checkpoint.
+        CheckpointError: If the path cannot be read, is the root of a run with steps, or holds only some nodes'
+            part of a checkpoint.
     """
 
     def work() -> bool:
