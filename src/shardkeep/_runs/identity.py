@@ -20,6 +20,7 @@ from shardkeep._runs.catalog import Catalog
 from shardkeep._runs.naming import Naming
 from shardkeep._runs.steps import Step
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.mounts import UnfitMount
 from shardkeep._storage.paths import directory_at
 
 # Neither is hidden, so that `rm -r root/*` ends the run.
@@ -77,7 +78,11 @@ def record_job(directory: Directory, job: int, run: Run) -> None:
     jobs = _jobs(directory)
     if job not in jobs:
         directory.make()
-        directory.publish(_name_of(job), msgspec.json.encode(run))
+        try:
+            directory.publish(_name_of(job), msgspec.json.encode(run))
+        except UnfitMount:
+            directory.remove_if_empty()
+            raise
         directory.sync()
         directory.sync_parents()
     for earlier in jobs:

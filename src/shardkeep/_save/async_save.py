@@ -171,6 +171,8 @@ class PendingSave:
         except Exception as error:
             if is_interrupt(error):
                 raise
+            if error.__cause__ and is_interrupt(error.__cause__):  # it came within a `state_dict`
+                raise error.__cause__ from None
             self._work = _raiser(as_checkpoint_error(error))
         staging = self._staging
         self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
