@@ -12,8 +12,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import queue
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from itertools import takewhile
@@ -30,11 +30,15 @@ _STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", "set_extra
 
 
 class Flag:
-    """A `threading.Event` with no lock, which an interrupt could leave held, or a handler could find held."""
+    """A `threading.Event` with no shared lock, which an interrupt could leave held, or a handler could find held.
+
+    Each wait blocks on a lock of its own. A `SimpleQueue` will not do: in Python 3.11, its `get` never returns if the
+    timeout has passed before it blocks.
+    """
 
     def __init__(self, is_set: bool = False) -> None:
         self._is_set = is_set
-        self._waiters: set[queue.SimpleQueue[None]] = set()
+        self._waiters: set[threading.Lock] = set()
 
     def is_set(self) -> bool:
         return self._is_set
@@ -42,17 +46,18 @@ class Flag:
     def set(self) -> None:
         self._is_set = True
         for waiter in self._waiters.copy():
-            waiter.put(None)
+            with contextlib.suppress(RuntimeError):  # set twice
+                waiter.release()
 
     def clear(self) -> None:
         self._is_set = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
+        waiter = threading.Lock()
+        waiter.acquire()
         self._waiters.add(waiter)
         if not self._is_set:
-            with contextlib.suppress(queue.Empty):
-                waiter.get(timeout=None if timeout is None else max(timeout, 0))
+            waiter.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
         self._waiters.discard(waiter)
         return self._is_set
 
