@@ -59,6 +59,7 @@ gpu:
 	exit $$status
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg
 
 soak: $(READY)

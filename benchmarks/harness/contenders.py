@@ -44,6 +44,28 @@ class Dcp:
         dcp.load({"model": state.tensors}, checkpoint_id=path)
 
 
+class TorchCheckpointing:
+    """Meta's torch-checkpointing, in its fastest form: no resharder. It does not sync, so that is added here."""
+
+    buffered = keeps_data = True
+
+    def __init__(self):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        config = CheckpointManager.Config.with_sync_save()
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)  # its direct writes fail on ext4
+        self._manager = config.build()
+
+    def save(self, state, path):
+        self._manager.save(str(path), {"model": state.tensors})
+        dist.barrier()  # one rank renames the directory
+        _sync(*sorted(path.iterdir())[dist.get_rank() :: dist.get_world_size()], path)
+
+    def load(self, state, path):
+        self._manager.load(path, into={"model": state.tensors})
+
+
 class FilePerRank:
     """Each rank's local tensors in a file of its own: no plan, no commit and no resharding."""
 
@@ -124,6 +146,7 @@ CONTENDERS = {
     "shardkeep": Shardkeep,
     "dcp:1-thread": lambda: Dcp(1),
     "dcp:4-threads": lambda: Dcp(4),
+    "torch-checkpointing": TorchCheckpointing,
     "safetensors": lambda: FilePerRank(safetensors.torch.save_file, safetensors.torch.load_file),
     "torch.save": lambda: FilePerRank(torch.save, lambda file: torch.load(file, mmap=True)),
     "raw": Raw,

@@ -33,13 +33,20 @@ def small_shapes(count):
 
 
 class State:
-    """This rank's part of some bfloat16 tensors, cut along `axis`: 0 for rows, -1 for columns. It starts as zeros."""
+    """This rank's part of some bfloat16 tensors, cut by rows (`axis` 0), by columns (-1) or not at all (None).
+
+    It starts as zeros.
+    """
 
     def __init__(self, shapes, axis=0):
         rank, world_size = dist.get_rank(), dist.get_world_size()
         mesh = init_device_mesh("cpu", (world_size,))
         self.tensors, self.local, self._offsets = {}, {}, {}
         for key, shape in shapes.items():
+            if axis is None:
+                self.tensors[key] = self.local[key] = torch.zeros(shape, dtype=torch.bfloat16)
+                self._offsets[key] = [0] * len(shape)
+                continue
             dim = axis % len(shape)
             step = -(-shape[dim] // world_size)
             start, stop = (min(shape[dim], step * number) for number in (rank, rank + 1))

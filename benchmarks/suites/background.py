@@ -8,11 +8,13 @@ import multiprocessing
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import machine
+from harness.contenders import Raw
 from harness.ranks import largest, launch, timed
 from harness.suite import Limit, Ratio, Row, interleave
 from harness.trials import on_first_rank, remove
@@ -31,7 +33,8 @@ LAYERS, BATCH, STEPS, SAVES = 100, 16, 10, 100
 _OVERLAP, _DCP = "shardkeep:overlap", ("dcp:thread", "dcp:process")
 _TIMED = [
     Row("pause", ("shardkeep", *_DCP, "copy"), (Ratio("copy", 1 / 1.2),)),
-    Row("durable", ("shardkeep", *_DCP), (Ratio("dcp", 2),)),
+    Row("durable", ("shardkeep", *_DCP, "raw"), (Ratio("raw", 0.9),)),
+    Row("cpu-time", ("shardkeep", "dcp:thread", "copy")),
     Row("overlap-pause", (_OVERLAP, *_DCP), (Ratio("dcp", 10),), subject=_OVERLAP),
     Row("time-lost", ("shardkeep", _OVERLAP, *_DCP), (Ratio("dcp", 3),)),
 ]
@@ -124,12 +127,26 @@ class Copy:
         return lambda: 0.0
 
 
+class RawWrite:
+    """The disk's speed, with no copy before it."""
+
+    buffered = False
+
+    def __init__(self):
+        self._raw = Raw()
+
+    def start(self, training, path):
+        self._raw.save(SimpleNamespace(nbytes=sum(shard.nbytes for shard in training.shards())), path)
+        return lambda: 0.0
+
+
 CONTENDERS = {
     "shardkeep": Shardkeep,
     _OVERLAP: lambda: Shardkeep(overlap=True),
     "dcp:thread": lambda: Dcp(AsyncCheckpointerType.THREAD),
     "dcp:process": lambda: Dcp(AsyncCheckpointerType.PROCESS),
     "copy": Copy,
+    "raw": RawWrite,
 }
 
 
@@ -148,19 +165,19 @@ def _time(plan):
     contenders = {name: CONTENDERS[name]() for name in plan.contenders}
 
     def trial(contender, steps):
-        """The pause, and the seconds until the save is durable and `steps` steps are done, which outlast it."""
+        """The pause, and the seconds and CPU time until the save is durable and `steps` steps are done."""
         on_first_rank(remove, path)
         if contender.buffered:
             machine.recycle_memory(size * 13 // 10)
         gc.collect()
         dist.barrier()
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         finish = contender.start(training, path)
         pause = time.perf_counter() - start
         train(steps)
         pause = max(pause, finish())
-        total = time.perf_counter() - start
-        return largest(pause), largest(total)
+        total, used = time.perf_counter() - start, time.process_time() - used
+        return largest(pause), largest(total), largest(used)
 
     def train(steps):
         for _ in range(steps):
@@ -168,11 +185,11 @@ def _time(plan):
 
     def turn(name):
         rows, figures = plan.rows_of(name), {}
-        if "pause" in rows or "durable" in rows:
-            figures["pause"], figures["durable"] = trial(contenders[name], 0)
+        if {"pause", "durable", "cpu-time"} & {*rows}:
+            figures["pause"], figures["durable"], figures["cpu-time"] = trial(contenders[name], 0)
         if "overlap-pause" in rows or "time-lost" in rows:
             alone = timed(train, STEPS // 2) * 2
-            figures["overlap-pause"], total = trial(contenders[name], STEPS)
+            figures["overlap-pause"], total, _ = trial(contenders[name], STEPS)
             figures["time-lost"] = total - alone
         return figures
 

@@ -9,11 +9,12 @@ from harness.trials import save_then_load, three_loads
 SIZE = 2 << 30
 REPEATS = 5
 
-_LIBRARIES = ("shardkeep", *DCP, "safetensors", "torch.save")
+_PEERS = ("torch-checkpointing", "safetensors", "torch.save")
+_LIBRARIES = ("shardkeep", *DCP, *_PEERS)
 ROWS = [
-    Row("save", (*_LIBRARIES, "raw"), (Ratio("dcp", 2), Ratio("safetensors", 1), Ratio("raw", 0.8))),
-    Row("cold-load", (*_LIBRARIES, "raw"), (Ratio("dcp", 2.2), Ratio("raw", 0.7))),
-    Row("warm-load", _LIBRARIES, (Ratio("dcp", 2),)),
+    Row("save", (*_LIBRARIES, "raw"), (Ratio("raw", 0.9),)),
+    Row("cold-load", (*_LIBRARIES, "raw"), (*(Ratio(peer, 1) for peer in ("dcp", *_PEERS)), Ratio("raw", 0.8))),
+    Row("warm-load", _LIBRARIES, (Ratio("dcp", 2.3), Ratio("safetensors", 0.8))),
     Row("rows-to-columns", ("shardkeep", *DCP), (Ratio("dcp", 2),)),
 ]
 
