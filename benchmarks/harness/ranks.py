@@ -50,7 +50,8 @@ def launch(world_size, function, *args, backend="gloo"):
 
 def _main(rank, world_size, port, backend, pipe, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)  # as under torchrun
+    os.environ["LOCAL_WORLD_SIZE"] = str(world_size)  # these two as under torchrun
+    torch.set_num_threads(1)
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)

@@ -61,9 +61,9 @@ def watch_reads(before=lambda size: None):
     """Gives a list that grows by the size of each read from storage in this process."""
     sizes, real = [], os.preadv
 
-    def preadv(descriptor, buffers, offset):
+    def preadv(descriptor, buffers, offset, *flags):
         before(len(buffers[0]))
-        sizes.append(count := real(descriptor, buffers, offset))
+        sizes.append(count := real(descriptor, buffers, offset, *flags))
         return count
 
     os.preadv = preadv

@@ -29,13 +29,14 @@ from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
-from shardkeep._io.buffer_pool import REQUEST, THREADS, Buffer
+from shardkeep._io.buffer_pool import REQUEST, Buffer
 from shardkeep._load.opening import open_manifest
 from shardkeep._save.local_plan import LocalPlan, LocalWrites
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import StatePayload
 from shardkeep._save.pipeline import Hooks, Save
 from shardkeep._state.markers import Shard
+from shardkeep._storage import concurrency
 from shardkeep._storage.directory import Directory
 
 T = TypeVar("T")
@@ -123,7 +124,8 @@ class Transfers:
         with Save(call, timer := _Timer()) as save, call:
             payload = _Generated(LocalPlan(self._state), data)
             save.run(payload, SaveOptions(directory))
-        threads = max(1, min(THREADS, -(-payload.size // REQUEST)))
+        writers = concurrency.for_memory() if directory.is_object_store else concurrency.for_storage(directory.latency)
+        threads = max(1, min(writers, -(-payload.size // REQUEST)))
         seconds = time.monotonic() - started
         return Measured(payload.size, seconds, timer.written - started, data.seconds, threads, os.cpu_count() or 1)
 
@@ -137,7 +139,7 @@ class Transfers:
         with self._call("load", number) as call:
             source, _ = open_manifest(call, directory)
             doing = f"reading {directory.location}"
-            call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count), doing)
+            call.run(lambda: run_reads(merge(self._ranges(source), call.rank), count, source.latency), doing)
             done = time.monotonic()
             call.barrier()
         return Measured(sum(sizes), time.monotonic() - started, done - started)

@@ -129,6 +129,7 @@ class Transport:
                     pair = connection.pair = connection.pair or self._connect(peer)
                 except RuntimeError as error:
                     raise self._lose(peer, "Cannot connect to", gloo.ADVICE, error) from error
+            self._check()  # `close` may have missed this pair, and no answer must reach `buffer` after it
             answer = pair.receive(buffer, lane.answer)
             for work in [*(pair.send(message, tag) for tag, message in zip(lane, messages, strict=False)), answer]:
                 gloo.wait(work, timeout)

@@ -7,7 +7,6 @@ import pickle
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ from shardkeep._formats.torch_save.archive_reader import CRC, NO_CRC, Archive
 from shardkeep._formats.torch_save.archive_writer import ALIGNMENT, tensor_archive
 from shardkeep._formats.torch_save.pickler import ValuePickler
 from shardkeep._io.block_writes import Part, write_parts
-from shardkeep._io.buffer_pool import THREADS, run_jobs
+from shardkeep._io.buffer_pool import run_each
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._io.torch_dtypes import DTYPES
@@ -37,12 +36,12 @@ from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.streaming import TensorReader
 from shardkeep._state.records import Classes
 from shardkeep._state.values import Encoder
+from shardkeep._storage import concurrency
 from shardkeep._storage.directory import Directory
 from shardkeep._torch_internals import dcp_location
 
 METADATA = ".metadata"
 _WRITER = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp\Z")
-_LOOKERS = 16  # requests in flight for shards' headers, where each crosses a network
 
 
 _CHUNK_BYTES = 64 << 20  # DCP loads a whole chunk for any part of it
@@ -212,14 +211,10 @@ class DcpSource(ForeignSource):
             if part not in self._found
         }
         ordered = sorted(jobs.values(), key=lambda job: job[2].stored)  # a shard's end shares a page with the next
-        if len(ordered) > 1 and self.file_set.directories[0].is_remote:
-            step = -(-len(ordered) // _LOOKERS)
+        if ordered:
+            step = -(-len(ordered) // concurrency.for_headers(self.is_remote))
             runs = [ordered[at : at + step] for at in range(0, len(ordered), step)]
-            with ThreadPoolExecutor(len(runs), "shardkeep-io") as pool:
-                list(pool.map(progress.inherited(lambda run: [self._chunk(*job) for job in run]), runs))
-        else:
-            for job in ordered:
-                self._chunk(*job)
+            run_each(runs, lambda run: [self._chunk(*job) for job in run], len(runs))
 
     def _chunk(self, key: str, node: Tensor, part: _Shard) -> Chunk:
         if part not in self._found:
@@ -311,7 +306,7 @@ def write_entries(
 
     reader.expect([value for value in entries.values() if isinstance(value, MappedTensor)])
     # A zip member's checksum is taken front to back, so each thread has a file of its own.
-    names = [f"__0_{number}.distcp" for number in range(THREADS)]
+    names = [f"__0_{number}.distcp" for number in range(concurrency.for_storage())]
     files: dict[str, list[Part]] = {name: [] for name in names}
     sizes = dict.fromkeys(names, 0)
     described: dict[str, Any] = {}
@@ -335,10 +330,8 @@ def write_entries(
             store(dcp.MetadataIndex(key, box.offset), tensor_archive(chunk, reader))
         properties = dcp.TensorProperties(DTYPES[value.dtype])
         described[key] = dcp.TensorStorageMetadata(properties, torch.Size(value.shape), chunks)
-    run_jobs(
-        [name for name in names if sizes[name]],
-        lambda name, buffer: write_parts(directory, name, files[name], in_order=True),
-    )
+    used = [name for name in names if sizes[name]]
+    run_each(used, lambda name: write_parts(directory, name, files[name], in_order=True), len(used))
     metadata = dcp.Metadata(described, None, stored, dcp.StorageMeta(save_id=str(uuid.uuid4())))
     vars(metadata).update(extras, version="1.0.0")  # the same file from every torch: 2.8 has no such field
     write_parts(directory, ".metadata", [Part.of_bytes(pickle.dumps(metadata, protocol=4))])

@@ -26,7 +26,7 @@ from shardkeep._storage.directory import Directory
 BLOCK = ALIGN
 MAX_METADATA = 2 << 30
 _LONGEST_KEY = 4096
-_KEPT_READS = 64
+_KEPT_READS = 512  # a few pages for each thread that reads headers
 _MOST_OPEN = 32
 _STEP = 4 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)

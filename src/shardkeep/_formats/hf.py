@@ -18,6 +18,7 @@ from shardkeep._formats.native.datafile import Entry, frame_header
 from shardkeep._formats.native.manifest import MAX_HEADER_BYTES, MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save.allow_list import extent
 from shardkeep._io.block_writes import Part, write_parts
+from shardkeep._io.buffer_pool import run_each
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping import gpt
@@ -25,6 +26,7 @@ from shardkeep._mapping.families import EMBEDDING, HEAD
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.model_config import is_plain_json, parse_json, read_config
 from shardkeep._mapping.streaming import TensorReader
+from shardkeep._storage import concurrency
 from shardkeep._storage.directory import Directory
 
 _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
@@ -49,7 +51,7 @@ class HfSource(ForeignSource):
         if listing.endswith(".json"):
             self._add_indexed(listing)
         else:
-            self._add_file(listing, None)
+            self._add_file(listing, self._read_header(listing), None)
         if location == files.path("") or listing.endswith(".json"):
             self.find_companions()
 
@@ -62,16 +64,23 @@ class HfSource(ForeignSource):
         by_file: dict[str, set[str]] = {}
         for tensor, name in file_of.items():
             by_file.setdefault(name.removeprefix("./"), set()).add(tensor)
-        held = {name: self._add_file(name, by_file[name]) for name in sorted(by_file)}
+        held: dict[str, set[str]] = {}
+        names, threads = sorted(by_file), concurrency.for_headers(self.is_remote)
+        for batch in (names[at : at + threads] for at in range(0, len(names), threads)):
+            held |= {name: self._add_file(name, text, by_file[name]) for name, text in self._read_headers(batch)}
         for name, tensors in held.items():
             if absent := sorted(by_file[name] - tensors):
                 raise DamageError(f"{self.path(name)} lacks {some(map(repr, absent))}, which {index} puts there.")
             if unlisted := sorted(tensors - file_of.keys()):
                 raise DamageError(f"{self.path(name)} has {some(map(repr, unlisted))}, which {index} does not list.")
 
-    def _add_file(self, name: str, chosen: set[str] | None) -> set[str]:
+    def _read_headers(self, names: list[str]) -> list[tuple[str, bytes]]:
+        headers: dict[str, bytes] = {}
+        run_each(names, lambda name: headers.setdefault(name, self._read_header(name)), len(names))
+        return sorted(headers.items())
+
+    def _read_header(self, name: str) -> bytes:
         file = self.file(name)
-        self.data_files[name] = file.size
         with self.parsing(name):
             head = self.read(file, 0, min(file.size, 32))
             if head.startswith(b"version https://git-lfs"):
@@ -79,7 +88,12 @@ class HfSource(ForeignSource):
             start = 8 + int.from_bytes(head[:8], "little")
             if start > min(file.size, 8 + MAX_HEADER_BYTES):
                 raise ValueError("its header is longer than the file, so it is cut short or is not safetensors")
-            text = self.read(file, 8, start - 8)
+            return self.read(file, 8, start - 8)
+
+    def _add_file(self, name: str, text: bytes, chosen: set[str] | None) -> set[str]:
+        file, start = self.file(name), 8 + len(text)
+        self.data_files[name] = file.size
+        with self.parsing(name):
             self.digest.update(text)
             header = parse_json(text)
             if "DCP_SHARDING_INFO" in (header.pop("__metadata__", None) or {}):

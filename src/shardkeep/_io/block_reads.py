@@ -1,8 +1,13 @@
-"""Read blocks of a checkpoint's files: merged into large aligned requests, and verified before anything uses them."""
+"""Read blocks of a checkpoint's files: merged into large aligned requests, and verified.
+
+A request goes to a buffer and is verified before anything uses it. If all its ranges belong in host memory as they are,
+and its reader can, it is read straight to there and verified in place.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,19 +18,25 @@ from shardkeep._errors import DamageError
 from shardkeep._io.buffer_pool import REQUEST, Buffer, run_jobs
 from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile
+from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import Reader, align_down, align_up
 
 _LARGEST_GAP = 64 << 10  # reading through a gap this small is quicker than a second request
+_IN_PLACE_FROM = 128 << 10  # smaller ranges are quicker to read together and copy
 
 
 class BlockRange(NamedTuple):
-    """Whole blocks of a chunk, `REQUEST` bytes at most. `use` is the caller's note of what they are for."""
+    """Whole blocks of a chunk, `REQUEST` bytes at most. `use` is the caller's note of what they are for.
+
+    If they belong in host memory as they are, `address` is where the chunk starts there.
+    """
 
     key: str
     chunk: Chunk
     start: int
     stop: int
     use: Any = None
+    address: int = 0
 
 
 @dataclass(slots=True)
@@ -36,6 +47,11 @@ class ReadRequest:
     base: int
     stop: int
     ranges: list[BlockRange]
+
+    @property
+    def fits_in_place(self) -> bool:
+        is_large = self.stop - self.base >= _IN_PLACE_FROM * len(self.ranges)
+        return is_large and all(block_range.address for block_range in self.ranges)
 
 
 def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest]:
@@ -59,23 +75,38 @@ def merge(ranges: Iterable[BlockRange], first_file: int = 0) -> list[ReadRequest
     return requests
 
 
-def run_reads(requests: Sequence[ReadRequest], use: Callable[[ReadRequest, Buffer], None]) -> None:
-    """Call `use` for each request once it is in a buffer and verified. A file is closed after its last request."""
+def run_reads(
+    requests: Sequence[ReadRequest],
+    use: Callable[[ReadRequest, Buffer], None],
+    latency: float = 0.0,
+    touch: Callable[[], None] | None = None,
+) -> None:
+    """Call `use` for each request once it is in a buffer and verified. A file is closed after its last request.
+
+    With `touch`, a request that fits in place goes to its addresses instead. `touch` is called before they are written.
+    """
     left: dict[StoredFile, list[None]] = {}
     for request in requests:
         left.setdefault(request.file, []).append(None)
 
-    def read(request: ReadRequest, buffer: Buffer) -> None:
-        progress.tick()
-        fetch(request, buffer)
+    def finish(request: ReadRequest) -> None:
         left[request.file].pop()
         if not left[request.file]:
             request.file.release()
+
+    def read(request: ReadRequest, buffer: Buffer) -> None:
+        progress.tick()
+        if touch and request.fits_in_place:
+            request.file.attempt(lambda reader, where: _place(request, buffer, reader, where, touch))
+            finish(request)
+            return
+        fetch(request, buffer)
+        finish(request)
         progress.tick()  # a read that comes back after its call has failed must not touch the target
         use(request, buffer)
 
     try:
-        run_jobs(requests, read)
+        run_jobs(requests, read, concurrency.for_storage(latency))
     finally:
         for file in left:
             file.release()
@@ -87,18 +118,76 @@ def fetch(request: ReadRequest, buffer: Buffer) -> None:
 
 
 def _fetch(request: ReadRequest, buffer: Buffer, reader: Reader, where: str) -> None:
-    view, size = buffer.view, request.stop - request.base
-    if reader.read_into(request.base, view[: align_up(size)]) < size:
+    view = _read(request, buffer, reader, where)
+    for key, chunk, start, stop, _, _ in request.ranges:
+        if chunk.hashes:
+            shift = chunk.offset - request.base
+            for at in range(start, stop, chunk.block_size):
+                if not _matches(chunk, at, view[shift + at : shift + min(stop, at + chunk.block_size)]):
+                    raise _damage(where, key, chunk, at)
+
+
+def _place(request: ReadRequest, buffer: Buffer, reader: Reader, where: str, touch: Callable[[], None]) -> None:
+    """Put a request's ranges at their addresses, verified.
+
+    Only a block in our own buffer is ever called damaged: in place, someone else may have written over it.
+    """
+    if _read_in_place(request, reader, touch):
+        return
+    view = _read(request, buffer, reader, where)
+    for (key, chunk, *_, address), at, size in _blocks(request):  # each is copied while it is in the CPU's cache
+        position = chunk.offset + at - request.base
+        if not _matches(chunk, at, view[position : position + size]):
+            raise _damage(where, key, chunk, at)
+        progress.tick()
+        touch()
+        ctypes.memmove(address + at, buffer.address + position, size)
+
+
+def _read_in_place(request: ReadRequest, reader: Reader, touch: Callable[[], None]) -> bool:
+    """Return whether every block has arrived at its address and matches its hash."""
+    spans = [
+        (chunk.offset + start, buffers.view_of(address + start, stop - start))
+        for _, chunk, start, stop, _, address in request.ranges
+    ]
+    counts, arrived, needed = reader.read_in_place(spans), 0, 0
+    for block_range, at, size in _blocks(request):
+        needed += size
+        while arrived < needed:
+            arrived = next(counts, -1)
+            if arrived < 0:
+                return False
+            progress.tick()
+            touch()
+        if not _matches(block_range.chunk, at, buffers.view_of(block_range.address + at, size)):
+            return False
+    progress.tick(request.stop - request.base)
+    return True
+
+
+def _read(request: ReadRequest, buffer: Buffer, reader: Reader, where: str) -> memoryview:
+    size = request.stop - request.base
+    if reader.read_into(request.base, buffer.view[: align_up(size)]) < size:
         raise DamageError(f"{where} is cut short.")
     progress.tick(size)
-    for key, chunk, start, stop, _ in request.ranges:
-        hashes, block_size = chunk.hashes, chunk.block_size
-        if not hashes:
-            continue
-        shift = chunk.offset - request.base
-        for at in range(start, stop, block_size):
-            block = view[shift + at : shift + min(stop, at + block_size)]
-            if xxhash.xxh3_64_intdigest(block) != hashes[chunk.first_block + at // block_size]:
-                raise DamageError(
-                    f"{where} is damaged: a block of {key!r}, at byte {chunk.offset + at:,}, does not match its hash."
-                )
+    return buffer.view
+
+
+def _blocks(request: ReadRequest) -> Iterator[tuple[BlockRange, int, int]]:
+    """Yield each block's range, its position in its chunk, and its size. A range without hashes is one block."""
+    for block_range in request.ranges:
+        _, chunk, start, stop, _, _ = block_range
+        step = chunk.block_size if chunk.hashes else REQUEST
+        for at in range(start, stop, step):
+            yield block_range, at, min(step, stop - at)
+
+
+def _matches(chunk: Chunk, at: int, block: memoryview) -> bool:
+    hashes = chunk.hashes
+    return not hashes or xxhash.xxh3_64_intdigest(block) == hashes[chunk.first_block + at // chunk.block_size]
+
+
+def _damage(where: str, key: str, chunk: Chunk, at: int) -> DamageError:
+    return DamageError(
+        f"{where} is damaged: a block of {key!r}, at byte {chunk.offset + at:,}, does not match its hash."
+    )

@@ -2,6 +2,9 @@
 
 A file is cut into jobs of whole blocks. A job copies its blocks to a buffer, hashes them there, and writes as far as
 the last aligned offset. The bytes after that are carried over to the next job.
+
+Staged tensors that lie in memory as they will in the file need no copy. A user's own tensors always get one: if another
+thread changed them between the hash and the write, the checkpoint would be damaged.
 """
 
 from __future__ import annotations
@@ -18,11 +21,11 @@ import xxhash
 
 from shardkeep import _progress as progress
 from shardkeep._core import gc_pause
-from shardkeep._io.buffer_pool import REQUEST, THREADS, WRITE_ALIGN, Buffer, run_jobs
+from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN, Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, is_flat
 from shardkeep._io.float_bits import passes
 from shardkeep._io.source import BLOCK_SIZE
-from shardkeep._storage import buffers
+from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
 from shardkeep._storage.object_files import restarting
 
@@ -68,6 +71,7 @@ class _Job:
     offset: int
     first_block: int
     size: int = 0
+    address: int = 0  # of its bytes, if they are written from where they lie
     ranges: list[tuple[HasData, int, int]] = field(default_factory=list)
     not_finite: list[HasData] = field(default_factory=list)
 
@@ -93,6 +97,15 @@ class _Carry:
         return data
 
 
+def order_in_file(size: int, is_tensor: bool = True) -> tuple[int, bool]:
+    """A sort key that aligns every element, and whole pages, when parts are laid end to end.
+
+    Staging uses it too. A rank stages small replicas that it does not write, so those come after the large tensors.
+    """
+    alignment = size & -size if is_tensor else 0
+    return -(ALIGN if alignment >= ALIGN else min(alignment, 16)), size < BLOCK_SIZE // 4
+
+
 def write_parts(
     directory: Creator,
     name: str,
@@ -102,22 +115,40 @@ def write_parts(
     header: bytes = b"",
     hashed: bool = False,
     in_order: bool = False,
+    staged: bool = False,
+    latency: float = 0.0,
 ) -> WrittenParts:
     """Write and sync one file: a `header` of whole pages, and then the parts. The caller syncs the directory.
 
     With `hashed`, the file ends with the hashes of the parts' blocks, and parts that have `finite_as` are checked.
     With `in_order`, one thread fills the parts from front to back. An upload that breaks fills them again.
+    `staged` says that nothing changes the tensors meanwhile. `latency` is that of a storage that the parts come from.
     """
-    return restarting(lambda: _write_file(directory, name, parts, fence or Fence(), header, hashed, in_order))
+    fills = any(not isinstance(part.data, torch.Tensor | bytes) for part in parts)
+    least = concurrency.for_storage(latency) if fills else 1
+
+    def threads(writer: Writer) -> int:
+        return 1 if in_order else max(least, writer.threads)
+
+    return restarting(lambda: _write_file(directory, name, parts, fence or Fence(), header, hashed, staged, threads))
 
 
 def _write_file(
-    directory: Creator, name: str, parts: Sequence[HasData], fence: Fence, header: bytes, hashed: bool, in_order: bool
+    directory: Creator,
+    name: str,
+    parts: Sequence[HasData],
+    fence: Fence,
+    header: bytes,
+    hashed: bool,
+    staged: bool,
+    threads: Callable[[Writer], int],
 ) -> WrittenParts:
     with gc_pause.paused():
         jobs, hashes = _plan(parts, len(header))
     hashes = hashes if hashed else hashes[:0]
     end = len(header) + sum(job.size for job in jobs)
+    for job in jobs if staged else ():
+        job.address = _address(job)
     carries = _carries(jobs, len(header), end)
 
     def write_job(number: int, buffer: Buffer) -> None:
@@ -128,7 +159,7 @@ def _write_file(
     writer = directory.create(name, end + 8 * len(hashes))
     try:
         write_bytes(writer, 0, header)
-        run_jobs(range(len(jobs)), write_job, 1 if in_order else THREADS)
+        run_jobs(range(len(jobs)), write_job, threads(writer))
         write_bytes(writer, carries[-1].offset, carries[-1].receive() + hashes.tobytes())
         progress.tick()
         writer.finish()
@@ -195,19 +226,28 @@ def _plan(parts: Sequence[HasData], offset: int) -> tuple[list[_Job], array[int]
 
 
 def _carries(jobs: Sequence[_Job], start: int, end: int) -> list[_Carry]:
-    """Return a carry before each job, and one after the last."""
+    """Return a carry before each job, and one after the last. A job that needs a copy after all loses its address."""
     carries = [_Carry(start)]
     carries[0].carried.put(b"")
-    for job in jobs[1:]:
-        offset = job.offset if _in_place(job) else job.offset - job.offset % WRITE_ALIGN
-        carries.append(_Carry(max(offset, carries[-1].offset)))
+    addresses = [job.address for job in jobs]
+    for previous, address, job in zip(jobs, addresses, jobs[1:], strict=False):
+        offset = max(job.offset - job.offset % WRITE_ALIGN, carries[-1].offset)
+        follows = address and address + previous.size == job.address and offset >= previous.offset
+        if job.address and not follows:  # the bytes before it in memory are not those before it in the file
+            offset, job.address = (offset, 0) if job.offset % ALIGN else (job.offset, job.address)
+        carries.append(_Carry(offset))
     return [*carries, _Carry(align_down(end))] if jobs else carries
 
 
-def _in_place(job: _Job) -> memoryview | None:
-    """The job's bytes, if they can be written from where they lie."""
-    view = _own_memory(*job.ranges[0]) if len(job.ranges) == 1 and not job.offset % ALIGN else None
-    return None if view is None or buffers.address_of(view) % ALIGN else view
+def _address(job: _Job) -> int:
+    """Return where a job's bytes lie, if that is in one piece and aligned as in the file, or else 0."""
+    first = at = 0
+    for part, start, stop in job.ranges:
+        data = part.data
+        if not (isinstance(data, torch.Tensor) and is_flat(data)) or (first and data.data_ptr() + start != at):
+            return 0
+        first, at = first or data.data_ptr() + start, data.data_ptr() + stop
+    return 0 if (first - job.offset) % ALIGN else first
 
 
 def _write_job(
@@ -222,12 +262,15 @@ def _write_job(
     lead, size = job.offset - before.offset, after.offset - before.offset
     try:
         progress.tick()
-        view = None if lead else _in_place(job)
-        if view is None:
+        if job.address:
+            view = buffers.view_of(job.address - lead, lead + job.size)
+        else:
             view = buffer.view
             _fill(job, buffer, lead, fence)
         if lead:
-            view[:lead] = before.receive()
+            carried = before.receive()  # also in place, or every carry would stay in memory
+            if not job.address:
+                view[:lead] = carried
         after.carried.put(bytes(view[size : lead + job.size]))
     except BaseException as error:
         after.carried.put(error)

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardkeep import _progress as progress
-from shardkeep._storage import buffers
+from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import ALIGN
 
 J = TypeVar("J")
+B = TypeVar("B")
 
 #: Bytes in one request to storage. At 256 KiB a disk reaches half its speed.
 REQUEST = 4 << 20
 #: Writes start at multiples of this where they can. At odd pages, a virtual disk takes them at 60% of its speed.
 WRITE_ALIGN = 64 << 10
-THREADS = max(4, min(8, (os.cpu_count() or 1) // 8))
+_MOST_IDLE = 16
 
 
 class Buffer:
@@ -35,15 +36,29 @@ _idle: list[Buffer] = []
 os.register_at_fork(after_in_child=_idle.clear)  # a driver may leave pinned memory out of the child
 
 
-def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], object], threads: int = THREADS) -> None:
+def run_jobs(jobs: Sequence[J], do: Callable[[J, Buffer], object], threads: int | None = None) -> None:
     """Run jobs in order, each with a buffer to itself. After an error no more start, and the first error is raised."""
+    _run(jobs, do, threads or concurrency.for_storage(), borrowed_buffer)
+
+
+def run_each(jobs: Sequence[J], do: Callable[[J], object], threads: int) -> None:
+    """As `run_jobs`, for jobs that need no buffer."""
+    _run(jobs, lambda job, _: do(job), threads, contextlib.nullcontext)
+
+
+def _run(
+    jobs: Sequence[J],
+    do: Callable[[J, B], object],
+    threads: int,
+    borrow: Callable[[], contextlib.AbstractContextManager[B]],
+) -> None:
     pending = iter(jobs)
     lock = threading.Lock()
     errors: list[BaseException] = []
 
     def work() -> None:
         try:
-            with borrowed_buffer() as buffer:
+            with borrow() as buffer:
                 while not errors:
                     with lock:
                         job = next(pending, None)
@@ -80,4 +95,5 @@ def borrowed_buffer() -> Iterator[Buffer]:
     try:
         yield buffer
     finally:
-        _idle.append(buffer)
+        if buffer.streams or len(_idle) < _MOST_IDLE:  # pinned memory must stay mapped
+            _idle.append(buffer)

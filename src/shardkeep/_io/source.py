@@ -160,6 +160,15 @@ class Source(ABC):
     def file(self, name: str) -> StoredFile:
         """Return a data file or a user file, by its name within the checkpoint."""
 
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(directory.is_remote for directory in self.file_set.directories)
+
+    @cached_property
+    def latency(self) -> float:
+        """As `Directory.latency`. Ask once some of the checkpoint has been read."""
+        return max(directory.latency for directory in self.file_set.directories)
+
     def copies(self, name: str) -> dict[Directory, int]:
         """Return the directories whose copy of a file is worth reading, each with the size of that copy."""
         return self.file_set.copies(name)

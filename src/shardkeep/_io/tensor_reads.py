@@ -47,11 +47,11 @@ class Reads:
                 if chunk.strides is not None:
                     ranges += _strided_ranges(chunk, item, intersect(box, chunk.box))
                 elif chunk.box == box and target.dtype is dtype and is_dense(target):
-                    start = 0
+                    start, address = 0, target.data_ptr() if target.is_cpu else 0
                     while chunk.size - start > REQUEST:
-                        ranges.append(BlockRange(key, chunk, start, start + REQUEST, target))
+                        ranges.append(BlockRange(key, chunk, start, start + REQUEST, target, address))
                         start += REQUEST
-                    ranges.append(BlockRange(key, chunk, start, chunk.size, target))
+                    ranges.append(BlockRange(key, chunk, start, chunk.size, target, address))
                 else:
                     overlaps.setdefault((chunk.file, chunk.offset), (chunk, []))[1].append(item)
         for chunk, items in overlaps.values():
@@ -59,12 +59,20 @@ class Reads:
         self.requests = merge(ranges, rank)
         self.bytes = sum(block_range.stop - block_range.start for block_range in ranges)
         self.touched = False
+        self._source = source
+
+    def check(self) -> None:
+        """Read and verify everything, and touch no tensor."""
+        run_reads(self.requests, lambda request, buffer: None, self._source.latency)
 
     def run(self, fence: Fence) -> None:
-        def scatter(request: ReadRequest, buffer: Buffer) -> None:
+        def touch() -> None:
             self.touched = True
+
+        def scatter(request: ReadRequest, buffer: Buffer) -> None:
+            touch()
             with Copier(buffer, fence) as copier:
-                for _, chunk, start, stop, use in request.ranges:
+                for _, chunk, start, stop, use, _ in request.ranges:
                     shift = chunk.offset - request.base
                     if isinstance(use, torch.Tensor):
                         copier.to_tensor(shift + start, use, start, stop)
@@ -79,7 +87,7 @@ class Reads:
                     for at, sub_box, part, item in use:
                         copier.to_box(shift + at, DTYPES[item.node.dtype], sub_box, part, item.target, item.box)
 
-        run_reads(self.requests, scatter)
+        run_reads(self.requests, scatter, self._source.latency, touch)
 
 
 def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
-from shardkeep._core.tree import in_ranges
+from shardkeep._core.tree import Ranges, in_ranges
 from shardkeep._errors import DamageError
 from shardkeep._io.block_reads import ReadRequest
-from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
+from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file
 from shardkeep._load import shared_reads
 from shardkeep._load.locate import Holders, Located
 from shardkeep._load.shared_reads import STRIPE, Shared, Stripes
 from shardkeep._load.user_files import fetch_user_file
-from shardkeep._storage.base import Files, Reader
+from shardkeep._storage.base import ALIGN, Files, Reader, Span, align_down, align_up
+from shardkeep._storage.directory import Directory
 
 _MOST_COPIES = 4  # that are tried for one read
 _MOST_OPEN = 32  # files kept open for peers
+_SERVING_BUFFERS = 4
 
 
 class PeerFiles(FileSet):
@@ -36,10 +38,11 @@ class PeerFiles(FileSet):
         self._locations: dict[str, list[Files]] = {}
         self._open: dict[int, StoredFile] = {}
         self._lock = threading.Lock()
-        self._buffers = threading.Semaphore(THREADS)
+        self._buffers = threading.Semaphore(_SERVING_BUFFERS)
         self._stripes = Stripes(self._read_here, lambda: call.progress.stopped)
         self._own = next((each for each in located.listings or () if in_ranges(each.ranks, call.rank)), None)
         self._holders = Holders(located.listings or ())
+        self._cached: Ranges = ()  # the files that are read through the page cache
         self.peer_bytes = 0
         self._transport: Transport | None = None
         if len(located.listings or ()) > 1:
@@ -84,7 +87,7 @@ class PeerFiles(FileSet):
     def locations(self, name: str) -> list[Files]:
         if name not in self._locations:
             located, rank = self._located, self._call.rank
-            locations: list[Files] = [located.directory] * self._sees(name)
+            locations: list[Files] = [self._directory_for(name)] * self._sees(name)
             if name in located.sizes and (located.shares or not locations):
                 number = self._numbers[name]
                 others = [listing for listing in self._holders.of(number) if listing is not self._own]
@@ -115,26 +118,45 @@ class PeerFiles(FileSet):
         ranges = [(self._numbers[request.file.name], request.base, request.stop) for request in requests]
         here = {self._numbers[request.file.name] for request in requests if self._sees(request.file.name)}
         sizes = {self._numbers[request.file.name]: request.file.size for request in requests}
-        remote, forced = self._located.directory.is_remote, forced if self._located.shares else False
-        needs = shared_reads.needs(ranges, sizes, here, remote, forced)
-        if call.gather(needs, shared_reads.form_teams, (shared_reads.Needs, bool)):
+        needs = shared_reads.needs(ranges, sizes, here, self._located.directory.is_remote, forced, self._located.shares)
+        reader, types = shared_reads.Reader(needs, call.host), (shared_reads.Reader, shared_reads.Sharing)
+        sharing = call.gather(reader, shared_reads.form_teams, types, split=True)
+        self._use_page_cache(sharing.cached)
+        routes: shared_reads.Routes = {}
+        if sharing.has_teams:
             plan = call.part(call.rank, Shared)
-            self._share(requests, plan, shared_reads.routes(ranges, plan))
+            self._share(plan, routes := shared_reads.routes(ranges, plan))
 
-    def _share(self, requests: list[ReadRequest], plan: Shared, routes: shared_reads.Routes) -> None:
-        """Route reads through the owners of their stripes. All ranks make shared requests first, in one order."""
+        def order(request: ReadRequest) -> tuple[int, int, int]:
+            """All ranks make shared requests first, in one order. Those of teams lead, since others wait for them."""
+            number = self._numbers[request.file.name]
+            if any((number, at // STRIPE) in routes for at in (request.base, request.stop - 1)):
+                return 0, number, request.base
+            return (1, number, request.base) if in_ranges(sharing.cached, number) else (2, 0, 0)
+
+        if routes or sharing.cached:
+            requests.sort(key=order)
+
+    def _use_page_cache(self, files: Ranges) -> None:
+        self._cached = files
+        for name, file in self.opened.items():
+            if in_ranges(files, self._numbers.get(name, -1)):
+                self._locations.pop(name, None)
+                file.release()
+        for file in list(self._open.values()):  # they were opened for peers that read their headers
+            file.release()
+
+    def _directory_for(self, name: str) -> Directory:
+        directory = self._located.directory
+        return directory.through_page_cache() if in_ranges(self._cached, self._numbers.get(name, -1)) else directory
+
+    def _share(self, plan: Shared, routes: shared_reads.Routes) -> None:
+        """Route reads through the owners of their stripes."""
         self._stripes.expect(plan, self._call.rank)
         self._start_transport()
         for number in {number for number, _ in routes}:
             name = self._names[number]
             self._locations[name] = [_SharedFile(self, number, routes, self.locations(name)[0]), *self.locations(name)]
-
-        def order(request: ReadRequest) -> tuple[int, int]:
-            number = self._numbers[request.file.name]
-            shared = any((number, at // STRIPE) in routes for at in (request.base, request.stop - 1))
-            return (number, request.base) if shared else (len(self._names), 0)
-
-        requests.sort(key=order)
 
     def read_stripe(self, owner: int, request: Request, buffer: memoryview) -> int:
         if owner != self._call.rank:
@@ -151,13 +173,15 @@ class PeerFiles(FileSet):
                 yield stripe[offset % STRIPE :][:size]
         else:
             with self._buffers, borrowed_buffer() as buffer:
-                yield buffer.view[: self._read_here(number, offset, buffer.view[:size])]
+                start = align_down(offset)
+                count = self._read_here(number, start, buffer.view[: align_up(offset + size) - start])
+                yield buffer.view[:count][offset - start :][:size]
 
     def _read_here(self, number: int, offset: int, buffer: memoryview) -> int:
         name = self._names[number]
         size = self.size(name) or 0
         with self._lock:
-            file = self._open.pop(number, None) or StoredFile(name, size, lambda: [self._located.directory])
+            file = self._open.pop(number, None) or StoredFile(name, size, lambda: [self._directory_for(name)])
             self._open[number] = file
             if len(self._open) > _MOST_OPEN:
                 self._open.pop(next(iter(self._open))).release()
@@ -187,6 +211,13 @@ class _PeerFile:
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         return self._peer_files.ask(self._peer, (self._number, offset, len(buffer), 0), buffer)
+
+    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
+        """A failed load cuts its connections before it returns, so no late answer reaches the spans."""
+        if all(len(target) >= ALIGN for _, target in spans):  # the room for an error
+            yield (done := 0)
+            for offset, target in spans:
+                yield (done := done + self.read_into(offset, target))
 
     def close(self) -> None:
         pass
@@ -219,6 +250,9 @@ class _SharedFile:
             if count < len(part):
                 break
         return done
+
+    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
+        return iter(())  # an owner counts the requests for each stripe
 
     def close(self) -> None:
         if self._reader:

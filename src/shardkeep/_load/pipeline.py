@@ -12,7 +12,6 @@ import torch
 
 from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, log, some
-from shardkeep._io.block_reads import run_reads
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal
@@ -87,7 +86,7 @@ class Load:
 
         skipped, reads, files = call.run(prepare, doing)
         if self._verify_first:  # the next round makes all ranks wait for this
-            call.run(lambda: run_reads(reads.requests, lambda request, buffer: None), doing)
+            call.run(reads.check, doing)
         targets = [item.target for item in match.read_items]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.

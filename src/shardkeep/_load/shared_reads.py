@@ -2,6 +2,8 @@
 
 Files are cut into stripes. The ranks that need a stripe form a team, and one of them, its owner, reads it and keeps
 it until the others have had it. This only saves reads: a rank that lags too far is served by reading again.
+
+A few ranks on one local disk need no team. They read through the page cache, which does the same work for less.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,6 +27,7 @@ STRIPE = REQUEST
 _TEAM = 16  # more would need as many connections, and neighbouring ranks are usually on one node
 _MANY_READERS = 8  # of a local disk; a network filesystem gains from two
 _WORTH_CONNECTING = 8 << 20
+_SLIVER = 32  # four readers of this fraction of a file add a tenth to its reads
 _KEPT = 4  # stripes that an owner keeps for slower ranks
 _LAG_TIMEOUT = 2.0
 
@@ -36,8 +40,20 @@ Routes = dict[Stripe, tuple[int, int]]
 class Needs(msgspec.Struct, array_like=True):
     stripes: dict[int, Ranges]
     here: list[int]
-    least: int  # readers that make sharing pay
+    least: int | None  # readers that make a team pay; None if there may be no teams
     forced: bool
+
+
+class Reader(NamedTuple):
+    needs: Needs
+    host: str
+
+
+class Sharing(NamedTuple):
+    """Whether each rank has a part with its teams, and the files to read through the page cache."""
+
+    has_teams: bool
+    cached: Ranges
 
 
 class Team(msgspec.Struct, array_like=True):
@@ -65,9 +81,17 @@ def _touched(requests: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Stripe,
 
 
 def needs(
-    requests: list[tuple[int, int, int]], sizes: Mapping[int, int], here: set[int], remote: bool, forced: bool | None
+    requests: list[tuple[int, int, int]],
+    sizes: Mapping[int, int],
+    here: set[int],
+    remote: bool,
+    forced: bool | None,
+    may_trade: bool = True,
 ) -> Needs:
-    """Return the stripes that `requests` of (file, start, stop) cover by half or more; if `forced`, all they touch."""
+    """Return the stripes that `requests` of (file, start, stop) cover by half or more; if `forced`, all they touch.
+
+    `may_trade` says whether one rank's bytes may stand for another's.
+    """
     needed: Counter[Stripe] = Counter()
     for stripe, size in _touched(requests if forced is not False else ()):
         needed[stripe] += size
@@ -77,17 +101,17 @@ def needs(
             files.setdefault(file, []).append(number)
     stripes = {file: as_ranges(numbers) for file, numbers in files.items()}
     least = 2 if remote or forced else _MANY_READERS
-    return Needs(stripes, sorted(here & files.keys()), least, bool(forced))
+    return Needs(stripes, sorted(here & files.keys()), least if may_trade else None, bool(forced))
 
 
-def form_teams(all_needs: list[Needs]) -> Reply[bool]:
-    """Decide whether any reads are shared. If so, each rank has a part with its teams."""
-    asked = ranks_by_value(all_needs)
+def form_teams(readers: list[Reader]) -> Reply[Sharing]:
+    """Decide which reads are shared, and how."""
+    asked = ranks_by_value(reader.needs for reader in readers)
     edges: dict[int, list[tuple[int, int]]] = {}
     for rank_group, (need, _) in enumerate(asked):
         for file, ranges in need.stripes.items():
             edges.setdefault(file, []).extend((edge, rank_group) for span in ranges for edge in span)
-    least = min(need.least for need, _ in asked)
+    least = min(need.least or len(readers) + 1 for need, _ in asked)
     here = [set(need.here) for need, _ in asked]
     # Replicas read the same thousands of files, so teams are formed once for each set of readers.
     runs: dict[frozenset[tuple[int, bool]], list[tuple[int, int, int]]] = {}
@@ -98,20 +122,34 @@ def form_teams(all_needs: list[Needs]) -> Reply[bool]:
             reader = rank_group, file in here[rank_group]
             inside ^= {reader}
             count += len(asked[rank_group][1]) * (1 if reader in inside else -1)
-            if start < stop and count >= least:
+            if start < stop and count > 1:
                 runs.setdefault(frozenset(inside), []).append((file, start, stop))
-    plans: list[list[msgspec.Raw]] = [[] for _ in all_needs]
+    plans: list[list[msgspec.Raw]] = [[] for _ in readers]
     spared = 0
+    crowded: list[tuple[bool, list[tuple[int, int, int]]]] = []  # runs that one host reads repeatedly, and if by teams
     for members, shared in runs.items():
         size = STRIPE * sum(stop - start for _, start, stop in shared)
-        for team in _teams(sorted((rank, sees) for each, sees in members for rank in asked[each][1]), shared):
+        ranks = sorted((rank, sees) for each, sees in members for rank in asked[each][1])
+        teams = list(_teams(ranks, shared)) if len(ranks) >= least else []
+        for team in teams:
             spared += size * (len(team.ranks) - 1)
             encoded = msgspec.Raw(msgspec.msgpack.encode(team))
             for rank in team.ranks:
                 plans[rank].append(encoded)
-    if not spared or (spared < _WORTH_CONNECTING * len(all_needs) and not any(need.forced for need, _ in asked)):
-        return Reply(False, {})
-    return Reply(True, dict(enumerate(plans)))
+        # A rank that cannot see a file is served by a host that can.
+        if len({readers[rank].host for rank, sees in ranks if sees}) < len(ranks):
+            crowded.append((bool(teams), shared))
+    has_teams = spared >= _WORTH_CONNECTING * len(readers) or (spared > 0 and any(need.forced for need, _ in asked))
+    cached = _worth_caching([run for teamed, each in crowded if not (teamed and has_teams) for run in each], edges)
+    return Reply(Sharing(has_teams, cached), dict(enumerate(plans)) if has_teams else {})
+
+
+def _worth_caching(runs: list[tuple[int, int, int]], edges: dict[int, list[tuple[int, int]]]) -> Ranges:
+    """Return the files of which `runs` are more than a sliver. Direct reads are faster for bytes with one reader."""
+    stripes: Counter[int] = Counter()
+    for file, start, stop in runs:
+        stripes[file] += stop - start
+    return as_ranges([file for file, count in stripes.items() if _SLIVER * count > max(edges[file])[0]])
 
 
 def _teams(readers: list[tuple[int, bool]], runs: list[tuple[int, int, int]]) -> Iterator[Team]:

@@ -10,6 +10,7 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._core.boxes import split_box, whole
+from shardkeep._io.block_writes import order_in_file
 from shardkeep._io.buffer_pool import Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, copy_memory, is_dense, is_flat, pin
 from shardkeep._storage.base import ALIGN, align_up
@@ -20,7 +21,7 @@ _STRIDED_PIECE = 16 << 20  # a GPU makes each contiguous before it sends it
 
 
 def footprint(tensor: torch.Tensor) -> int:
-    """Return a tensor's bytes in the arena. Whole pages keep their alignment, and go to storage with no second copy."""
+    """Return the most bytes that a tensor takes in the arena."""
     return tensor.nbytes + -tensor.nbytes % 16
 
 
@@ -80,14 +81,17 @@ class Arena:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
 
     def copy(self, tensors: Sequence[torch.Tensor], fence: Fence) -> list[torch.Tensor]:
-        """Copy non-empty tensors into the arena, and return the contiguous copies."""
+        """Copy non-empty tensors into the arena, and return the contiguous copies.
+
+        They lie end to end as they will in their file, so that they go to storage with no second copy.
+        """
         self.reserve(tensors)
         copies: dict[int, torch.Tensor] = {}
-        for number in sorted(range(len(tensors)), key=lambda number: tensors[number].nbytes % ALIGN > 0):
+        for number in sorted(range(len(tensors)), key=lambda number: order_in_file(tensors[number].nbytes)):
             tensor = tensors[number]
             flat = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=self.used)
             copies[number] = flat.view(tensor.shape)
-            self.used += footprint(tensor)
+            self.used += tensor.nbytes
         self.used = align_up(self.used)
 
         def copy_batch(batch: list[tuple[torch.Tensor, torch.Tensor]], buffer: Buffer) -> None:

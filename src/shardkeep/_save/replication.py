@@ -13,10 +13,11 @@ from shardkeep._comm.collective import Collective, Reply
 from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._comm.transport import Receive, Request, Transport
 from shardkeep._errors import CheckpointError
-from shardkeep._io.buffer_pool import THREADS, borrowed_buffer
+from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._progress import Stopped
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.sinks import DirectorySink
+from shardkeep._storage import concurrency
 from shardkeep._storage.base import ALIGN, Writer
 from shardkeep._storage.directory import Directory
 
@@ -89,7 +90,7 @@ class ReplicatedSink(DirectorySink):
         self._partners = call.part(call.rank, list[int])
         self._lock = threading.Lock()
         self._incoming: dict[str, Writer] = {}
-        self._buffers = threading.Semaphore(THREADS)
+        self._buffers = threading.Semaphore(concurrency.for_storage())
         self._transport = Transport(call, self._serve)
 
     def create(self, name: str, size: int) -> Writer:
@@ -154,6 +155,10 @@ class ReplicatedSink(DirectorySink):
 class _Tee:
     def __init__(self, sink: ReplicatedSink, own: Writer, name: str, size: int) -> None:
         self._sink, self._own, self._name, self._size = sink, own, name, size
+
+    @property
+    def threads(self) -> int:
+        return max(self._own.threads, concurrency.for_storage())
 
     def write(self, offset: int, data: memoryview) -> None:
         self._sink.tell("write", self._name, self._size, offset, xxhash.xxh3_64_intdigest(data), data=data)

@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     fence: Fence | None = None
     copies: Sequence[FileCopy] = ()
     rank: int | None = None  # whose data files these are, if not this rank's
+    staged: bool = False  # whether the tensors are our own copies, which nothing changes
 
 
 class Sink(Protocol):
@@ -65,7 +66,7 @@ class DirectorySink:
                 self._copy(copy)
         rank, written = self.folder.rank if batch.rank is None else batch.rank, []
         for items in writer.split_into_files(batch.items):
-            written.append(writer.write_file(self, self._next_name(rank), rank, items, batch.fence))
+            written.append(writer.write_file(self, self._next_name(rank), rank, items, batch.fence, batch.staged))
             self.files.append(written[-1].file)
             self.not_finite.update(written[-1].not_finite)
         return written

@@ -183,7 +183,7 @@ class StagedPayload(StatePayload):
             )
         share = staged = streamed = item = None  # type: ignore[assignment]
         self._drop_sources()
-        yield Batch(ready, fence)
+        yield Batch(ready, fence, staged=True)
 
     def _stage(self, call: Collective, items: list[WriteItem], to_reserve: list[torch.Tensor]) -> list[WriteItem]:
         self._copying += 1

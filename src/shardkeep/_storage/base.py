@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 #: Direct I/O needs offsets, sizes and addresses that are multiples of this.
@@ -16,17 +17,33 @@ def align_up(n: int) -> int:
     return n + -n % ALIGN
 
 
+#: An offset in a file, and the memory that the bytes from there on belong in.
+Span = tuple[int, memoryview]
+
+
 class Reader(Protocol):
     """An open file. Several threads may read at once."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill an aligned `buffer` from an aligned `offset`. Return the count, short only at the end of the file."""
 
+    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
+        """Fill a user's memory, at any alignment, as far as that is quick and safe. The spans are in the file's order.
+
+        Yield 0 before the first byte is written, and then the count so far as it grows. Stop short, or yield nothing,
+        to leave the spans to `read_into`. Never block in a call that writes to the spans and cannot be cancelled: it
+        might come back after the load has failed, and spoil what the user has loaded since.
+        """
+
     def close(self) -> None: ...
 
 
 class Writer(Protocol):
     """A new file of known size. Several threads may write at once, at rising offsets."""
+
+    @property
+    def threads(self) -> int:
+        """The threads that keep it busy, if they have their data in memory."""
 
     def write(self, offset: int, data: memoryview) -> None:
         """Write aligned `data` at an aligned `offset`. What passes the file's size is padding, and is dropped."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import time
@@ -35,7 +36,8 @@ class Bucket:
         self.scheme, self.name, self.timeout = scheme, name, min(timeout, 1e6)
         #: Whether the store refuses to create a name twice. It is None until a write has tested that.
         self.creates_once: bool | None = None
-        self._has_answered = False
+        #: The seconds that the quickest answer took. Slower ones tell of their size or of a queue, and not of distance.
+        self.latency: float | None = None
         self._options = options  # This keeps alive the objects whose addresses are in the cache's key.
         self._settings = settings = settings_for(scheme, options)
         self.retry_seconds, self.longest_pause = _RETRY_SHARE * self.timeout, min(15.0, self.timeout / 20)
@@ -88,8 +90,9 @@ class Bucket:
         retries = Retries(self, action, path, share=1 / 8 if optional else 1)
         while True:
             try:
+                started = time.monotonic()
                 result = send(self._store)
-                self._has_answered = True
+                self.latency = min(time.monotonic() - started, self.latency or math.inf)
                 return result
             except CheckpointError:
                 raise
@@ -100,7 +103,7 @@ class Bucket:
             retries.wait(fault)
 
     def diagnose(self, error: Exception) -> Fault:
-        return diagnose(error, self.scheme, self.name, self._settings.secrets, self._has_answered)
+        return diagnose(error, self.scheme, self.name, self._settings.secrets, self.latency is not None)
 
     def probe(self, key: str) -> Fault:
         """Return why an upload is stuck, from one quick request. obstore reports nothing before it tries to abort."""

@@ -45,6 +45,15 @@ class Directory(ABC):
         """The sizes of those of the files that are there."""
         return {name: size for name in names if (size := self.size(name)) is not None}
 
+    @property
+    def latency(self) -> float:
+        """About how many seconds the storage takes to begin an answer."""
+        return 0.0
+
+    def through_page_cache(self) -> Directory:
+        """Return this directory in a form whose reads fill the page cache, where other ranks then find the bytes."""
+        return self
+
     def link_target(self) -> str | None:
         """Where this location leads, if it is a symbolic link."""
         return None

@@ -20,6 +20,7 @@ UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 _FUSE_UNSUPPORTED = (*UNSUPPORTED, errno.EINVAL, errno.ESPIPE, errno.EBADF, errno.EIO)
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "9p")
+_NETWORK_LATENCY = 0.01  # seconds; assumed, since the client's caches answer whatever could measure it cheaply
 
 
 class UnfitMount(CheckpointError):
@@ -39,6 +40,14 @@ class Mount(NamedTuple):
     @property
     def is_remote(self) -> bool:
         return self.is_fuse or self.type.startswith(_NETWORK_FILESYSTEMS)
+
+    @property
+    def is_memory(self) -> bool:
+        return self.type in ("tmpfs", "ramfs")
+
+    @property
+    def latency(self) -> float:
+        return _NETWORK_LATENCY if self.is_remote else 0.0
 
 
 _passed: set[Mount] = set()

@@ -6,10 +6,12 @@ import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardkeep._errors import CheckpointError, DamageError
+from shardkeep._storage import concurrency
+from shardkeep._storage.base import Span
 from shardkeep._storage.bucket import Bucket, Retries, check_process
 from shardkeep._storage.cloud_errors import Fault, retries_in
 
@@ -36,23 +38,33 @@ class ObjectReader:
         self._bucket, self._key, self._path, self._size, self._check = bucket, key, path, size, check
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        stop = min(offset + len(buffer), self._size)
-        if stop <= offset:
-            return 0
+        data = self._get(offset, min(offset + len(buffer), self._size))
+        buffer[: len(data)] = data
+        return len(data)
 
-        def get(store: Any) -> int | None:
-            answer = store.get(self._key, options={"range": (offset, stop)})
-            if answer.meta["size"] != self._size:
-                return None
-            data = memoryview(answer.bytes())
-            buffer[: len(data)] = data
-            return len(data)
+    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
+        """The answer has come in whole before any of it is copied."""
+        start = spans[0][0]
+        data = self._get(start, min(spans[-1][0] + len(spans[-1][1]), self._size))
+        yield (done := 0)
+        for offset, target in spans:
+            piece = data[offset - start :][: len(target)]
+            target[: len(piece)] = piece
+            yield (done := done + len(piece))
 
-        count = self._bucket.request("read", self._path, get, {404: None, 416: None})
-        if count is None:
+    def _get(self, start: int, stop: int) -> memoryview:
+        if stop <= start:
+            return memoryview(b"")
+
+        def get(store: Any) -> memoryview | None:
+            answer = store.get(self._key, options={"range": (start, stop)})
+            return memoryview(answer.bytes()) if answer.meta["size"] == self._size else None
+
+        data = self._bucket.request("read", self._path, get, {404: None, 416: None})
+        if data is None:
             self._check()
             raise DamageError(f"{self._path} changed while it was being read.")
-        return count
+        return data
 
     def close(self) -> None:
         pass
@@ -108,6 +120,10 @@ class ObjectWriter:
         if size > _PART:
             self._thread = threading.Thread(target=self._upload, name="shardkeep-upload", daemon=True)
             self._thread.start()
+
+    @property
+    def threads(self) -> int:
+        return concurrency.for_memory()  # they only hand their bytes over
 
     def write(self, offset: int, data: memoryview) -> None:
         self._wait_until(lambda: offset < self._taken + _WINDOW)

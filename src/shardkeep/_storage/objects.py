@@ -101,6 +101,10 @@ class ObjectDirectory(Directory):
     def is_remote(self) -> bool:
         return True
 
+    @property
+    def latency(self) -> float:
+        return self._bucket.latency or 0.0
+
     def read(self, name: str, limit: int) -> bytes | None:
         def get(store: Any) -> bytes | None:
             answer = store.get(self._key(name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import fcntl
 import os
@@ -45,6 +46,8 @@ def reporting(action: str, path: str) -> Iterator[None]:
 
 
 class PosixDirectory(Directory):
+    _reads_direct = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
         if not isinstance(text, str) or not text or "\0" in text:
@@ -126,6 +129,15 @@ class PosixDirectory(Directory):
     def is_remote(self) -> bool:
         return mounts.mount_of(self.location).is_remote
 
+    @property
+    def latency(self) -> float:
+        return mounts.mount_of(self.location).latency
+
+    def through_page_cache(self) -> Directory:
+        directory = copy.copy(self)
+        directory._reads_direct = False
+        return directory
+
     def read(self, name: str, limit: int) -> bytes | None:
         size = self.size(name)
         if size is None:
@@ -141,7 +153,7 @@ class PosixDirectory(Directory):
 
     def open(self, name: str, size: int) -> PosixReader:
         self.check(name, size)
-        return PosixReader(self.path(name), size, reporting)
+        return PosixReader(self.path(name), size, reporting, self._reads_direct)
 
     def create(self, name: str, size: int) -> PosixWriter:
         with reporting("create", self.path(name)):

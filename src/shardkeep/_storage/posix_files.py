@@ -5,30 +5,28 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import mmap
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError
-from shardkeep._storage import descriptors
-from shardkeep._storage.base import align_down
+from shardkeep._storage import concurrency, descriptors, mounts
+from shardkeep._storage.base import Span, align_down
 from shardkeep._storage.mounts import USE_URL
+from shardkeep._storage.page_cache import PageCache
 
 Reporting = Callable[[str, str], contextlib.AbstractContextManager[None]]
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_FROM = 256 << 10  # below this size, a second descriptor costs more than it saves
 _SYNC_EVERY = 256 << 20  # keeps the last sync of a buffered file short, so that slow storage still shows progress
+_PIECE = 1 << 20  # of a read in place: it is hashed while it is still in the CPU's cache
 
 _libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 if hasattr(_libc, "fallocate"):
     _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def write_all(descriptor: int, offset: int, data: memoryview) -> None:
@@ -48,10 +46,16 @@ class _File:
             self._buffered = descriptors.open(path, mode | create)
         self._descriptors = [self._buffered]
         self._direct: int | None = None
-        if _O_DIRECT and size >= _DIRECT_FROM:
+
+    def _open_direct(self, mode: int) -> None:
+        if _O_DIRECT:
             with contextlib.suppress(OSError):
-                self._direct = descriptors.open(path, mode | _O_DIRECT)
+                self._direct = descriptors.open(self._path, mode | _O_DIRECT)
                 self._descriptors.append(self._direct)
+
+    @cached_property
+    def _mount(self) -> mounts.Mount:
+        return mounts.mount_of(self._path)
 
     @property
     def is_direct(self) -> bool:
@@ -80,10 +84,22 @@ class _File:
 class PosixWriter(_File):
     def __init__(self, path: str, size: int, reporting: Reporting) -> None:
         super().__init__(path, size, reporting, os.O_WRONLY, descriptors.CREATE)
+        self._turn = threading.Lock()
+        # tmpfs takes O_DIRECT and ignores it, and reserving its space would clear every page.
+        if size >= _DIRECT_FROM and not self._mount.is_memory:
+            self._open_direct(os.O_WRONLY)
         if self._direct is not None and hasattr(_libc, "fallocate"):
             # Writes that extend a file are serial; writes into reserved space run side by side. Failure is harmless.
             # `os.posix_fallocate` will not do: where the call is missing, it writes to every block.
             _libc.fallocate(self._buffered, 0, 0, size)
+
+    @property
+    def threads(self) -> int:
+        if self._size < _DIRECT_FROM:
+            return 1
+        if self._mount.is_memory:  # one thread writes while the others copy and hash
+            return concurrency.chosen() or min(3, concurrency.for_memory())
+        return concurrency.for_storage(self._mount.latency)
 
     def write(self, offset: int, data: memoryview) -> None:
         # The last partial page goes through the page cache. Padding would stay on s3fs, which cannot shrink a file.
@@ -91,7 +107,11 @@ class PosixWriter(_File):
         pages = data[: align_down(len(data))]
         with self._reporting("write", self._path):
             done = self._try_direct(lambda descriptor: os.pwrite(descriptor, pages, offset)) if pages else 0
-            write_all(self._buffered, offset + done, data[done:])
+            if done < len(data):
+                # The kernel takes buffered writes to a local file one at a time, and threads that wait there spin.
+                queues = len(data) >= _DIRECT_FROM and not self._mount.is_remote
+                with self._turn if queues else contextlib.nullcontext():
+                    write_all(self._buffered, offset + done, data[done:])
             if not done and offset // _SYNC_EVERY != (offset + len(data)) // _SYNC_EVERY:
                 with self._flushing("fsync"):
                     os.fsync(self._buffered)
@@ -118,14 +138,20 @@ class PosixWriter(_File):
 
 
 class PosixReader(_File):
-    def __init__(self, path: str, size: int, reporting: Reporting) -> None:
+    """Reads what the page cache holds from there. With `direct`, it reads the rest past the page cache."""
+
+    def __init__(self, path: str, size: int, reporting: Reporting, direct: bool = True) -> None:
         super().__init__(path, size, reporting, os.O_RDONLY)
+        if direct and size >= _DIRECT_FROM:
+            self._open_direct(os.O_RDONLY)
+        self._cache = PageCache(self._buffered, size)
+        self._was_cached = False
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         needed = min(len(buffer), self._size - offset)
         done = 0
         with self._reporting("read", self._path):
-            if self._direct is not None and needed > 0 and not self._is_cached(offset, needed):
+            if self._direct is not None and needed > 0 and not self._cache.has(offset, needed):
                 done = self._try_direct(lambda descriptor: os.preadv(descriptor, [buffer], offset))
             while done < needed:
                 count = os.preadv(self._buffered, [buffer[done:needed]], offset + done)
@@ -134,14 +160,25 @@ class PosixReader(_File):
                 done += count
         return done
 
-    def _is_cached(self, offset: int, size: int) -> bool:
-        """Whether the page cache has most of a range. The mapping is only asked about, never touched."""
-        offset -= offset % mmap.PAGESIZE
-        pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        with descriptors.delaying_forks():  # a mapping keeps a file open too
-            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self._buffered, offset)
-            if address == _MAP_FAILED:
-                return False
-            failed = _libc.mincore(address, size, pages)
-            _libc.munmap(address, size)
-        return not failed and pages.raw.count(0) * 4 <= len(pages)
+    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
+        """Only what is in memory is read in place, since a read from a device or a server may stall."""
+        start, stop = spans[0][0], spans[-1][0] + len(spans[-1][1])
+        with self._reporting("read", self._path):
+            if self._mount.is_memory:
+                read = self._read_buffered
+            # Asking first costs a tenth of the read, and a miss starts a read-ahead. So a hit vouches for the next.
+            elif self._cache.is_readable and (self._was_cached or self._cache.has(start, stop - start)):
+                read = self._cache.read
+            else:
+                return
+            yield (done := 0)
+            for offset, target in spans:
+                for at in range(0, len(target), _PIECE):
+                    piece = target[at : at + _PIECE]
+                    self._was_cached = is_whole = read(offset + at, piece) == len(piece)
+                    if not is_whole:
+                        return
+                    yield (done := done + len(piece))
+
+    def _read_buffered(self, offset: int, buffer: memoryview) -> int:
+        return os.preadv(self._buffered, [buffer], offset)

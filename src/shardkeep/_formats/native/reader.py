@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import xxhash
@@ -18,9 +18,10 @@ from shardkeep._formats.native import datafile, discovery
 from shardkeep._formats.native.datafile import Index
 from shardkeep._formats.native.manifest import DataFile, Manifest, decode_rank_tree
 from shardkeep._io.block_reads import ReadRequest, run_reads
-from shardkeep._io.buffer_pool import Buffer
+from shardkeep._io.buffer_pool import Buffer, run_each
 from shardkeep._io.source import Chunk, Conventions, Inventory, ShardInfo, Source, Visitor
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file, read_exactly
+from shardkeep._storage import concurrency
 from shardkeep._storage.base import Reader
 from shardkeep._storage.directory import Directory
 
@@ -117,13 +118,13 @@ class NativeSource(Source):
                 own = self.rank_tree(rank)
 
         def visit(request: ReadRequest, buffer: Buffer) -> None:
-            for key, chunk, start, stop, _ in request.ranges:
+            for key, chunk, start, stop, _, _ in request.ranges:
                 node = own.get(key) or self.tree.get(key)
                 if visitor and isinstance(node, Tensor) and chunk.offset in offsets:
                     at = chunk.offset - request.base
                     visitor(key, node, rank if key in own else None, buffer.view[at + start : at + stop])
 
-        run_reads(datafile.whole_file(file, index, block_size), visit)
+        run_reads(datafile.whole_file(file, index, block_size), visit, directory.latency)
 
     @cached_property
     def _ranks_with_own_state(self) -> set[int]:
@@ -181,17 +182,31 @@ class NativeSource(Source):
             shards.append(ShardInfo(*box, tuple(sorted(set(holders))), tuple(sorted(writers))))
         return shards
 
-    def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
-        if node.same_as is not None:
-            key, node = self._resolve(key, node)
+    def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
+        threads = concurrency.for_headers(self.is_remote)
+        if threads > 1 and len(self._indexes) + 1 < len(self.data_files):
+            ranks = {part[0] for key, node, box in boxes for part in self._parts(*self._resolve(key, node), box)}
+            records = [each for rank in sorted(ranks) for each in self._by_rank.get(rank, ())]
+            run_each([record for record in records if record.name not in self._indexes], self._try_index, threads)
+
+    def _try_index(self, record: DataFile) -> None:
+        with contextlib.suppress(DamageError):  # a rank may have several files; `chunks` raises if this one is needed
+            self.index(record)
+
+    def _parts(self, key: str, node: Tensor, box: Box) -> _Stored:
         query = (node.layout, node.turn, node.split, node.rank, node.shape, box)
         stored = self._stored.get(query)
         if stored is None:
             if len(self._stored) > 4096:
                 self._stored.clear()
             stored = self._stored[query] = self._touching(key, node, box)
+        return stored
+
+    def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
+        if node.same_as is not None:
+            key, node = self._resolve(key, node)
         chunks = []
-        for rank, part, suffix, numel in stored:
+        for rank, part, suffix, numel in self._parts(key, node, box):
             chunk = self._entry(rank, key + suffix, part, SAFETENSORS_NAME.get(node.dtype, "U8"))
             if chunk.size != numel * ITEMSIZE[node.dtype]:
                 raise DamageError(f"{self.location}/{chunk.file.name} is damaged: {key + suffix!r} has the wrong size.")

@@ -15,7 +15,7 @@ from shardkeep._formats.native import datafile
 from shardkeep._formats.native.manifest import MAX_HEADER_BYTES, DataFile
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.block_reads import ReadRequest, fetch
-from shardkeep._io.block_writes import Creator, Data, Part, write_parts
+from shardkeep._io.block_writes import Creator, Data, Part, order_in_file, write_parts
 from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._io.device_copy import Fence, copy_memory
 from shardkeep._io.source import BLOCK_SIZE
@@ -53,10 +53,10 @@ def file_name(save_id: str, rank: int, number: int) -> str:
 
 @gc_pause.paused()
 def split_into_files(items: Sequence[WriteItem]) -> list[list[WriteItem]]:
-    """Order the items so that each is aligned as well as its size allows, in files whose headers stay in bounds."""
+    """Order the items so that their elements are aligned, in files whose headers stay in bounds."""
     files: list[list[WriteItem]] = []
     room = 0
-    for item in sorted(items, key=lambda item: -min(ALIGN, item.size & -item.size)):
+    for item in sorted(items, key=lambda item: order_in_file(item.size, not isinstance(item.data, bytes))):
         cost = 6 * len(item.name) + 21 * len(item.box.shape) + 128  # the most bytes of header that it takes
         if cost > room:
             files.append([])
@@ -75,11 +75,13 @@ class Written(NamedTuple):
     not_finite: list[str]
 
 
-def write_file(directory: Creator, name: str, rank: int, items: list[WriteItem], fence: Fence | None) -> Written:
-    """Write and sync one data file."""
+def write_file(
+    directory: Creator, name: str, rank: int, items: list[WriteItem], fence: Fence | None, staged: bool = False
+) -> Written:
+    """Write and sync one data file. `staged` is as for `write_parts`."""
     with gc_pause.paused():
         header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
-    hashes, not_finite = write_parts(directory, name, items, fence=fence, header=header, hashed=True)
+    hashes, not_finite = write_parts(directory, name, items, fence=fence, header=header, hashed=True, staged=staged)
     table = hashes.tobytes()
     size = len(header) + sum(item.size for item in items) + len(table)
     file = DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
@@ -95,7 +97,8 @@ def copy_data_file(source: NativeSource, record: DataFile, target: Creator, name
         for request in datafile.whole_file(file, index, source.manifest.block_size):
             parts.append(Part(request.stop - start, partial(_fill_from, request, start)))
             start = request.stop
-        write_parts(target, name, [*parts, Part.of_bytes(array("Q", index.hashes).tobytes())])
+        parts.append(Part.of_bytes(array("Q", index.hashes).tobytes()))
+        write_parts(target, name, parts, latency=source.latency)
     finally:
         file.release()
 
