@@ -2,11 +2,13 @@
 
 import math
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import machine
-from harness.ranks import launch
+from harness.contenders import Raw
+from harness.ranks import launch, timed
 from harness.states import State, llama_shapes
 from harness.suite import Limit, Ratio, Row, interleave
 from harness.trials import remove
@@ -14,13 +16,13 @@ from harness.trials import remove
 import shardkeep
 
 SIZE = 2 << 30
-REPEATS = 3
+REPEATS = 5
 
 _PEER = "dcp_to_torch_save"
 _FORMATS = {"shardkeep": "shardkeep", "to-hf": "hf", "to-dcp": "dcp"}  # Megatron's is written as DCP's is
 _ONE_TENSOR = "convert-one-tensor-memory"
 ROWS = [
-    *(Row(f"convert-{to}", (name, _PEER), (Ratio(_PEER, 2),), subject=name) for name, to in _FORMATS.items()),
+    *(Row(f"convert-{to}", (name, _PEER, "raw"), (Ratio("raw", 0.9),), subject=name) for name, to in _FORMATS.items()),
     *(Row(f"convert-{to}-memory", (name, _PEER), (Limit(256),), "MiB", name) for name, to in _FORMATS.items()),
     Row(_ONE_TENSOR, ("to-bfloat16",), (Limit(256),), "MiB", "to-bfloat16"),
 ]
@@ -36,6 +38,8 @@ def measure(plan):
         remove(target)
         if name == "to-bfloat16":
             return {_ONE_TENSOR: launch(1, _convert, single, target, "hf", "bfloat16", 0)[1]}
+        if name == "raw":
+            return dict.fromkeys(plan.rows_of(name), launch(1, _write_raw, plan.scaled(SIZE), target))
         machine.warm(source)
         # The peer needs new memory for its tensors, and for its file in the page cache.
         room = plan.scaled(SIZE) * 22 // 10 if name == _PEER else 0
@@ -55,6 +59,10 @@ def _save_one_tensor(size, path):
     column = torch.rand(side, side // 32)
     shards = [shardkeep.Shard(column, (side, side), (0, at)) for at in range(0, side, side // 32)]
     shardkeep.save({"weight": shardkeep.Parts(shards)}, path)
+
+
+def _write_raw(size, path):
+    return timed(Raw().save, SimpleNamespace(nbytes=size), path)
 
 
 def _convert(source, target, to, dtype, room):

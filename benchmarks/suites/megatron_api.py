@@ -5,16 +5,20 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
+from harness.contenders import Raw
 from harness.ranks import launch
 from harness.states import State, llama_shapes
 from harness.suite import Ratio, Row
 from harness.trials import save_then_load
 
 SIZE = 2 << 30
-REPEATS = 3
+REPEATS = 5
 
 _PACKAGES = {"shardkeep": "shardkeep.megatron", "megatron": "megatron.core"}
-ROWS = [Row(f"megatron-{name}", tuple(_PACKAGES), (Ratio("megatron", 2),)) for name in ("save", "cold", "warm")]
+ROWS = [
+    Row("megatron-save", (*_PACKAGES, "raw"), (Ratio("raw", 0.9),)),
+    *(Row(f"megatron-{name}", tuple(_PACKAGES), (Ratio("megatron", 2),)) for name in ("cold", "warm")),
+]
 
 
 class Api:
@@ -54,6 +58,6 @@ def _rank(plan):
 
 def _measure(plan):
     state = State(llama_shapes(plan.scaled(SIZE))).fill()
-    contenders = {name: Api(name) for name in plan.contenders}
+    contenders = {name: Raw() if name == "raw" else Api(name) for name in plan.contenders}
     loads = {"megatron-cold": (state, True), "megatron-warm": (state, False)}
     return save_then_load(plan, contenders, state, "megatron-save", loads)

@@ -35,25 +35,23 @@ class Obstore:
     """As many bytes as the state has, in one object a rank, from one buffer and to none. It moves no tensor."""
 
     keeps_data = False
-    PART, THREADS = 16 << 20, 6
+    PART = 16 << 20
 
-    def __init__(self):
+    def __init__(self, requests=6):
         from obstore.store import S3Store
 
-        self.store, self._part = (
-            S3Store(object_store.BUCKET, client_options={"allow_http": True}),
-            os.urandom(self.PART),
-        )
+        self.store = S3Store(object_store.BUCKET, client_options={"allow_http": True})
+        self._requests, self._part = requests, os.urandom(self.PART)
 
     def save(self, state, path):
         parts = (memoryview(self._part)[: state.nbytes - at] for at in range(0, state.nbytes, self.PART))
-        self.store.put(f"run/{dist.get_rank()}", parts, chunk_size=self.PART, max_concurrency=self.THREADS)
+        self.store.put(f"run/{dist.get_rank()}", parts, chunk_size=self.PART, max_concurrency=self._requests)
 
     def load(self, state, path):
         def get(at):
             return len(self.store.get_range(f"run/{dist.get_rank()}", start=at, end=min(state.nbytes, at + self.PART)))
 
-        with ThreadPoolExecutor(self.THREADS) as pool:
+        with ThreadPoolExecutor(self._requests) as pool:
             assert sum(pool.map(get, range(0, state.nbytes, self.PART))) == state.nbytes
 
     def clear(self):
@@ -78,10 +76,14 @@ def measure(plan):
         return launch(plan.ranks, _rank, plan, server.endpoint)
 
 
-def _rank(plan, endpoint):
+def point_at(endpoint):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(object_store.environment(endpoint))
+
+
+def _rank(plan, endpoint):
+    point_at(endpoint)
     state, url = State(llama_shapes(plan.scaled(SIZE))).fill(), f"s3://{object_store.BUCKET}/run"
     contenders = {"shardkeep": Shardkeep(), "obstore": Obstore(), "dcp": Dcp()}
     # The process's first calls, which find no buffers or freed memory.

@@ -71,4 +71,5 @@ def _load(plan, row, folder, axis):
         state.check(name)
         return {row: seconds, f"{row}-read": read.item() / size}
 
+    turn(plan.contenders[0])  # imports modules and fills buffer pools
     return dict(interleave(plan, turn))

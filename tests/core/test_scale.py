@@ -217,7 +217,9 @@ def test_teams_give_each_stripe_an_owner_at_a_few_bytes_a_file():
     size, stripe = 2048, shared_reads.STRIPE
     requests = [[(file, 0, 2 * stripe) for file in range(shard, size, 8)] for shard in range(8)]
     needs = [shared_reads.needs(each, [2 * stripe] * size, set(range(size)), True, None) for each in requests]
-    parts = shared_reads.form_teams([needs[rank % 8] for rank in range(size)]).parts
+    parts = shared_reads.form_teams(
+        [shared_reads.Reader(needs[rank % 8], f"{rank // 8}") for rank in range(size)]
+    ).parts
     parts = {rank: msgspec.msgpack.encode(part) for rank, part in parts.items()}
     assert max(map(len, parts.values())) < 8 * len(requests[0])
     routes = shared_reads.routes(requests[3], msgspec.msgpack.decode(parts[3], type=shared_reads.Shared))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
 from shardkeep import _progress as progress
 from shardkeep._errors import DamageError
@@ -14,10 +15,12 @@ from shardkeep._formats.native import writer
 from shardkeep._formats.native.manifest import DataFile
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._formats.native.writer import WriteItem, Written
+from shardkeep._io.buffer_pool import run_each
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.file_copy import copy_user_file, replacing, sync_folders
 from shardkeep._io.stored_file import UserFile
 from shardkeep._save.folder import SaveFolder
+from shardkeep._storage import concurrency
 from shardkeep._storage.base import Writer
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 
@@ -57,13 +60,13 @@ class DirectorySink:
         #: The keys in which `check_finite` has found NaN or Inf.
         self.not_finite: set[str] = set()
         self._numbers: Counter[int] = Counter()
+        self._counting = threading.Lock()
 
     def write(self, batch: Batch) -> list[Written]:
         if self._resume:
             self._remove_partial_copies()
-        for copy in batch.copies:
-            with progress.reading(copy.record.size):
-                self._copy(copy)
+        if batch.copies:
+            self._copy_all(batch.copies)
         rank, written = self.folder.rank if batch.rank is None else batch.rank, []
         for items in writer.split_into_files(batch.items):
             written.append(writer.write_file(self, self._next_name(rank), rank, items, batch.fence, batch.staged))
@@ -76,7 +79,7 @@ class DirectorySink:
         name = self._next_name(self.folder.rank)
         if not self.link(name, earlier.size, directory, earlier.name):
             return None
-        self.files.append(msgspec.structs.replace(earlier, name=name, rank=self.folder.rank))
+        self.files.append(replace(earlier, name=name, rank=self.folder.rank))
         return self.files[-1]
 
     def create(self, name: str, size: int) -> Writer:
@@ -100,11 +103,19 @@ class DirectorySink:
             if name.startswith(TEMPORARY_PREFIX):
                 directory.remove(f"{save_id}/{name}")
 
+    def _copy_all(self, copies: Sequence[FileCopy]) -> None:
+        def copy_one(copy: FileCopy) -> None:
+            with progress.reading(copy.record.size):
+                self._copy(copy)
+
+        latency = max(copies[0].source.latency, self.folder.directory.latency)
+        run_each(copies, copy_one, concurrency.for_files(latency, max(copy.record.size for copy in copies)))
+        self.files += [replace(record, name=name) for _, name, record, _ in copies if isinstance(record, DataFile)]
+
     def _copy(self, copy: FileCopy) -> None:
         directory, (_, name, record, earlier) = self.folder.directory, copy
         if isinstance(record, DataFile):
             self.folder.own_files.append(name)
-            self.files.append(msgspec.structs.replace(record, name=name))
         elif not self.folder.leads:
             return
         if not self._resume:
@@ -122,7 +133,8 @@ class DirectorySink:
             writer.copy_data_file(copy.source, copy.record, self, name)
         else:
             copy_user_file(copy.source.file(copy.name), copy.record, self.folder.directory, name)
-        self.copied_bytes += copy.record.size
+        with self._counting:
+            self.copied_bytes += copy.record.size
 
     def _is_valid(self, copy: FileCopy) -> bool:
         if self.folder.directory.size(copy.name) != copy.record.size:

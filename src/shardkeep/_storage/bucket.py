@@ -22,6 +22,7 @@ SCHEMES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _RETRY_SHARE, _REQUEST_SHARE = 0.8, 0.22
 _SIGNATURE_LIFE = 600.0  # obstore retries a part with its first signature, which S3 accepts for 15 minutes.
 _MOST_CACHED = 16
+_USUAL_LATENCY = 0.03  # seconds; of a cloud's store, from its own region
 
 _buckets: dict[tuple[object, ...], Bucket] = {}
 _used_in: int | None = None
@@ -36,8 +37,7 @@ class Bucket:
         self.scheme, self.name, self.timeout = scheme, name, min(timeout, 1e6)
         #: Whether the store refuses to create a name twice. It is None until a write has tested that.
         self.creates_once: bool | None = None
-        #: The seconds that the quickest answer took. Slower ones tell of their size or of a queue, and not of distance.
-        self.latency: float | None = None
+        self._quickest: float | None = None
         self._options = options  # This keeps alive the objects whose addresses are in the cache's key.
         self._settings = settings = settings_for(scheme, options)
         self.retry_seconds, self.longest_pause = _RETRY_SHARE * self.timeout, min(15.0, self.timeout / 20)
@@ -69,6 +69,11 @@ class Bucket:
             return
         raise CheckpointError(f"The settings for {scheme}://{name} are not valid: {cause}. Check storage_options.")
 
+    @property
+    def latency(self) -> float:
+        """The seconds that the quickest answer took. Slower ones tell of their size or of a queue, not of distance."""
+        return _USUAL_LATENCY if self._quickest is None else self._quickest
+
     def shares_store_with(self, other: Bucket) -> bool:
         mine, theirs = ((each.scheme, each.name, each._settings.config) for each in (self, other))
         return mine == theirs
@@ -92,7 +97,7 @@ class Bucket:
             try:
                 started = time.monotonic()
                 result = send(self._store)
-                self.latency = min(time.monotonic() - started, self.latency or math.inf)
+                self._quickest = min(time.monotonic() - started, self._quickest or math.inf)
                 return result
             except CheckpointError:
                 raise
@@ -103,7 +108,7 @@ class Bucket:
             retries.wait(fault)
 
     def diagnose(self, error: Exception) -> Fault:
-        return diagnose(error, self.scheme, self.name, self._settings.secrets, self.latency is not None)
+        return diagnose(error, self.scheme, self.name, self._settings.secrets, self._quickest is not None)
 
     def probe(self, key: str) -> Fault:
         """Return why an upload is stuck, from one quick request. obstore reports nothing before it tries to abort."""

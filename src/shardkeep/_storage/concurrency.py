@@ -12,6 +12,8 @@ _MOST_CHOSEN = 256
 _LEAST, _MOST_LOCAL, _MOST = 4, 8, 32
 _REQUESTS_A_SECOND = 750  # of 4 MiB, so 3 GB/s: a rank's share of a fast network
 _SMALL_REQUESTS = 64
+_LEAST_PARTS = 6
+_SMALL_FILE = 8 << 20
 #: The variables in which torchrun, Open MPI and MPICH give the number of ranks on this host.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -38,6 +40,17 @@ def for_memory() -> int:
 def for_storage(latency: float = 0.0) -> int:
     """Return the threads that keep a storage busy, given the seconds that it takes to begin an answer."""
     return chosen() or min(_MOST, max(_LEAST, for_memory()) + int(latency * _REQUESTS_A_SECOND))
+
+
+def for_parts(latency: float) -> int:
+    """Return the parts of an upload to keep in flight. A part is larger than a read, so fewer hide the latency."""
+    return chosen() or max(_LEAST_PARTS, for_storage(latency) // 2)
+
+
+def for_files(latency: float, size: int) -> int:
+    """Return how many files of `size` bytes to copy at once. A large one keeps the storage busy by itself."""
+    threads = for_storage(latency) if latency else 1
+    return max(1, threads * _SMALL_FILE // max(_SMALL_FILE, size))
 
 
 def for_headers(is_remote: bool) -> int:

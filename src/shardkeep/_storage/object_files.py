@@ -21,8 +21,7 @@ LARGEST_OBJECT = 5 << 40
 _MARK = "upload"  # metadata that tells this upload's object from an earlier one
 _MOST_PARTS = 10_000
 _PART = 16 << 20
-_IN_FLIGHT = 96 << 20
-_WINDOW = 40 << 20  # how far writes may run ahead of the upload: more than all the buffer pool's threads hold
+_WINDOW = 40 << 20  # how far writes may run ahead of the upload
 _STUCK_SHARE = 0.88  # of `timeout`: after obstore has stopped retrying a part, and before the call gives up
 
 
@@ -110,6 +109,8 @@ class ObjectWriter:
         if size > LARGEST_OBJECT:
             raise CheckpointError(f"{path} would have {size:,} bytes, and an object holds 5 TiB. Save on more ranks.")
         self._bucket, self._key, self._path, self._size = bucket, key, path, size
+        parts = concurrency.for_parts(bucket.latency)
+        self._in_flight = max(min(2, parts), parts * _PART // part_size(size))  # larger parts take no more memory
         self._changed = threading.Condition()
         self._waiting: dict[int, bytes] = {}
         self._taken = 0
@@ -190,7 +191,7 @@ class ObjectWriter:
     def _try_upload(self, mark: str) -> CheckpointError | None:
         """Upload, and return any error. obstore does not recover from a lost answer to the first or last request."""
         bucket, part = self._bucket, part_size(self._size)
-        settings = {"chunk_size": part, "max_concurrency": max(2, _IN_FLIGHT // part), "attributes": {_MARK: mark}}
+        settings = {"chunk_size": part, "max_concurrency": self._in_flight, "attributes": {_MARK: mark}}
         try:
             bucket.uploader.put(self._key, self._pieces(), **settings)
             return None

@@ -103,7 +103,7 @@ class ObjectDirectory(Directory):
 
     @property
     def latency(self) -> float:
-        return self._bucket.latency or 0.0
+        return self._bucket.latency
 
     def read(self, name: str, limit: int) -> bytes | None:
         def get(store: Any) -> bytes | None:

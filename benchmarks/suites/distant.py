@@ -1,0 +1,141 @@
+"""An S3 server with 30 ms added to each request: 1 GiB saved by the ranks, and 1 GiB in 256 files."""
+
+import contextlib
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch.distributed as dist
+from harness import machine, threads
+from harness.delay import delayed
+from harness.ranks import largest, launch, timed
+from harness.states import State, llama_shapes
+from harness.suite import SUBJECT, Limit, Ratio, Row, interleave
+from harness.trials import on_first_rank
+
+import shardkeep
+from suites.objects import Obstore, point_at
+
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
+import object_store
+
+SIZE = 1 << 30
+REPEATS = 5
+DELAY, FILES, TENSORS = 0.03, 256, 4
+
+_REQUESTS = {f"obstore:{count}-requests": count for count in (8, 16, 32, 64)}
+_ALL, _TARGETS = (SUBJECT, *_REQUESTS), (Ratio("obstore", 0.85),)
+_SAVE, _MANY = ("distant-save",), ("distant-copy", "distant-load", "distant-plan")
+_MEMORY_SIZES = {"": SIZE * 8 // 10, "-tenfold": SIZE * 8}  # both are past what the requests in flight hold
+_MEMORY = [f"distant-{call}-memory{suffix}" for call in ("save", "load") for suffix in _MEMORY_SIZES]
+ROWS = [
+    Row("distant-save", _ALL, _TARGETS),
+    Row("distant-copy", _ALL, _TARGETS),
+    Row("distant-load", _ALL, _TARGETS),
+    Row("distant-plan", (SUBJECT,), (Limit(0.5),)),
+    *(Row(name, (SUBJECT,), (), "MiB") for name in _MEMORY),
+] * bool(object_store.find_weed())
+
+_URL = f"s3://{object_store.BUCKET}/run"
+
+
+def measure(plan):
+    def only(names):
+        return replace(plan, rows=[row for row in plan.rows if row.name in names])
+
+    samples = {}
+    with contextlib.closing(object_store.Seaweed(plan.directory)) as server, delayed(server.port, DELAY) as endpoint:
+        if only(_SAVE).rows:
+            samples |= launch(plan.ranks, _save, only(_SAVE), endpoint)
+        if only(_MANY).rows:
+            launch(1, _write_many_files, plan)
+            samples |= launch(plan.ranks, _copy_and_load, only(_MANY), endpoint)
+        for suffix, size in _MEMORY_SIZES.items() if only(_MEMORY).rows else ():
+            for call in "save", "load":  # in new processes, which find no buffers or freed memory
+                extra = launch(plan.ranks, _memory, endpoint, call, plan.scaled(size))
+                samples[f"distant-{call}-memory{suffix}"] = {SUBJECT: [extra]}
+    return samples
+
+
+def _prepare(size):
+    on_first_rank(Obstore().clear)
+    on_first_rank(os.sync)
+    machine.recycle_memory(size * 13 // 10)  # the server writes through the page cache
+
+
+def _save(plan, endpoint):
+    point_at(endpoint)
+    state = State(llama_shapes(plan.scaled(SIZE))).fill()
+    peers = {name: Obstore(count) for name, count in _REQUESTS.items()}
+
+    def turn(name):
+        _prepare(state.nbytes)
+        if name in peers:
+            return {"distant-save": timed(peers[name].save, state, _URL)}
+        return {"distant-save": timed(shardkeep.save, {"model": state.tensors}, _URL)}
+
+    for name in plan.contenders:
+        turn(name)  # opens connections
+    return dict(interleave(plan, turn))
+
+
+def _shapes(plan):
+    return {f"w{number}": (FILES * 64, plan.scaled(SIZE // FILES // TENSORS // 128)) for number in range(TENSORS)}
+
+
+def _write_many_files(plan):
+    tensors = State(_shapes(plan), None).fill().tensors
+
+    def save(channel):
+        rows = slice(64 * channel.rank, 64 * (channel.rank + 1))
+        state = {key: shardkeep.Shard(whole[rows], whole.shape, (rows.start, 0)) for key, whole in tensors.items()}
+        threads.save(channel, {"model": state}, plan.directory / "many")
+
+    threads.ThreadJob(FILES).run(save)
+
+
+def _copy_and_load(plan, endpoint):
+    """One process copies the files to the bucket, and all ranks load them. obstore moves the same files whole."""
+    point_at(endpoint)
+    state, source, store = State(_shapes(plan)), plan.directory / "many", Obstore().store
+    files = {f"run/{path.relative_to(source)}": path for path in sorted(source.rglob("*.safetensors"))}
+    assert len(files) == FILES
+
+    def put(key):
+        store.put(key, files[key].read_bytes(), use_multipart=False)
+
+    def get(key):
+        assert len(store.get(key).bytes()) == files[key].stat().st_size
+
+    def each(work, keys, count):
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(work, keys))
+
+    def turn(name):
+        _prepare(state.nbytes)
+        on_first_rank(machine.warm, source)
+        if count := _REQUESTS.get(name):
+            own = list(files)[dist.get_rank() :: dist.get_world_size()]
+            return {
+                "distant-copy": timed(on_first_rank, each, put, files, count),
+                "distant-load": timed(each, get, own, count),
+            }
+        copying, reports = timed(on_first_rank, shardkeep.gather, source, _URL), []
+        state.clear()
+        loading = timed(lambda: reports.append(shardkeep.load({"model": state.tensors}, _URL)))
+        state.check(name)
+        return {"distant-copy": copying, "distant-load": loading, "distant-plan": largest(reports[0].seconds["plan"])}
+
+    for name in plan.contenders[:2]:
+        turn(name)  # opens connections
+    return dict(interleave(plan, turn))
+
+
+def _memory(endpoint, call, size):
+    point_at(endpoint)
+    tree = {"model": State(llama_shapes(size)).fill().tensors}
+    if call == "save":
+        on_first_rank(Obstore().clear)
+    return largest(machine.extra_memory(getattr(shardkeep, call), tree, _URL))
