@@ -16,6 +16,7 @@ from harness.suite import SUBJECT, Limit, Ratio, Row, interleave
 from harness.trials import on_first_rank
 
 import shardkeep
+from shardkeep._tools.copy import gather
 from suites.objects import Obstore, point_at
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
@@ -122,7 +123,7 @@ def _copy_and_load(plan, endpoint):
                 "distant-copy": timed(on_first_rank, each, put, files, count),
                 "distant-load": timed(each, get, own, count),
             }
-        copying, reports = timed(on_first_rank, shardkeep.gather, source, _URL), []
+        copying, reports = timed(on_first_rank, gather, source, _URL), []
         state.clear()
         loading = timed(lambda: reports.append(shardkeep.load({"model": state.tensors}, _URL)))
         state.check(name)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
@@ -20,10 +21,14 @@ from shardkeep._load.shared_reads import STRIPE, Shared, Stripes
 from shardkeep._load.user_files import fetch_user_file
 from shardkeep._storage.base import ALIGN, Files, Reader, Span, align_down, align_up
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix_files import PosixReader
+
+T = TypeVar("T")
 
 _MOST_COPIES = 4  # that are tried for one read
 _MOST_OPEN = 32  # files kept open for peers
 _SERVING_BUFFERS = 4
+_LEND_FROM = 256 << 10  # less is quicker to copy than to map
 
 
 class PeerFiles(FileSet):
@@ -171,13 +176,29 @@ class PeerFiles(FileSet):
         if visits:
             with self._stripes.visit((number, offset // STRIPE), caller, visits) as stripe:
                 yield stripe[offset % STRIPE :][:size]
-        else:
-            with self._buffers, borrowed_buffer() as buffer:
-                start = align_down(offset)
-                count = self._read_here(number, start, buffer.view[: align_up(offset + size) - start])
-                yield buffer.view[:count][offset - start :][:size]
+            return
+        with self._buffers, contextlib.ExitStack() as stack:
+
+            def lend(reader: Reader, where: str) -> memoryview | None:
+                return stack.enter_context(reader.lend(offset, size)) if isinstance(reader, PosixReader) else None
+
+            data = self._attempt_here(number, lend) if size >= _LEND_FROM else None
+            if data is None:
+                start, view = align_down(offset), stack.enter_context(borrowed_buffer()).view
+                count = self._read_here(number, start, view[: align_up(offset + size) - start])
+                data = view[:count][offset - start :][:size]
+            yield data
 
     def _read_here(self, number: int, offset: int, buffer: memoryview) -> int:
+        def read(reader: Reader, where: str) -> int:
+            count = reader.read_into(offset, buffer)
+            if count < min(len(buffer), (self.size(self._names[number]) or 0) - offset):
+                raise DamageError(f"{where} is cut short.")
+            return count
+
+        return self._attempt_here(number, read)
+
+    def _attempt_here(self, number: int, action: Callable[[Reader, str], T]) -> T:
         name = self._names[number]
         size = self.size(name) or 0
         with self._lock:
@@ -185,15 +206,8 @@ class PeerFiles(FileSet):
             self._open[number] = file
             if len(self._open) > _MOST_OPEN:
                 self._open.pop(next(iter(self._open))).release()
-
-        def read(reader: Reader, where: str) -> int:
-            count = reader.read_into(offset, buffer)
-            if count < min(len(buffer), size - offset):
-                raise DamageError(f"{where} is cut short.")
-            return count
-
         try:
-            return file.attempt(read)
+            return file.attempt(action)
         finally:
             if self._open.get(number) is not file or self._call.progress.stopped:
                 file.release()

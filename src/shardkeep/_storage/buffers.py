@@ -9,7 +9,7 @@ import sys
 
 from shardkeep._storage.base import align_up
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 # Linux's MADV_HUGEPAGE and MADV_WIPEONFORK. `mmap` has no name for the second, nor in conda's builds for the first.
 USE_HUGE_PAGES, _WIPE_ON_FORK = 14, 18
 
@@ -20,14 +20,14 @@ def allocate(size: int) -> memoryview:
     A forked child sees zeros there.
     """
     size = align_up(max(size, 1))
-    if size < _HUGE_PAGE:
+    if size < HUGE_PAGE:
         return memoryview(_map(size))
     # Huge pages make the first touch several times faster, and let a direct request reach the device in one piece.
     # They need an aligned address. The slack is never touched, and so costs no memory.
-    memory = _map(size + _HUGE_PAGE)
-    start = -address_of(memoryview(memory)) % _HUGE_PAGE
+    memory = _map(size + HUGE_PAGE)
+    start = -address_of(memoryview(memory)) % HUGE_PAGE
     with contextlib.suppress(OSError):
-        memory.madvise(USE_HUGE_PAGES, start, size - size % _HUGE_PAGE)
+        memory.madvise(USE_HUGE_PAGES, start, size - size % HUGE_PAGE)
     return memoryview(memory)[start : start + size]
 
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import secrets
+import sys
+from collections.abc import Iterator
 from functools import cached_property
 
-from shardkeep._storage import descriptors
+from shardkeep._storage import buffers, descriptors
+from shardkeep._storage.buffers import HUGE_PAGE
 
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
+_POPULATE_READ = 22  # since Linux 5.14
+_IS_LINUX = sys.platform == "linux"
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -46,6 +53,29 @@ class PageCache:
             self.is_readable = getattr(error, "errno", None) == errno.EAGAIN
             return 0
 
+    def fill(self, offset: int, size: int) -> None:
+        """Bring a range in, if Linux can, in pages of 2 MiB. An error is left for the read that follows.
+
+        Plain reads from several threads defeat the read-ahead. They fill the cache page by page, at a third the speed.
+        """
+        with self._mapping(offset, size) as (address, length):
+            if address and _IS_LINUX:
+                _libc.madvise(address, length, buffers.USE_HUGE_PAGES)
+                _libc.madvise(address, length, mmap.MADV_RANDOM)
+                for at in range(0, length, HUGE_PAGE):  # one fault reads a huge page's worth
+                    _libc.madvise(address + at, 1, _POPULATE_READ)
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview | None]:
+        """Give a cached range as it lies in the cache, for a socket to send. Give None for any other."""
+        if not (_IS_LINUX and size > 0 and self.has(offset, size)):
+            yield None
+            return
+        with self._mapping(offset, size) as (address, _):
+            start = address + offset % HUGE_PAGE
+            is_whole = address and not _libc.madvise(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + size, _POPULATE_READ)
+            yield buffers.view_of(start, size) if is_whole else None
+
     @cached_property
     def _reports_truly(self) -> bool:
         """Of a file that the user may not write, Linux reports every page as cached, even those far past its end."""
@@ -56,13 +86,29 @@ class PageCache:
         return False
 
     def _reports(self, offset: int, size: int) -> bool:
-        """Whether `mincore` reports most of a range as cached. The mapping is only asked about, never touched."""
+        """Whether `mincore` reports most of a range as cached."""
         offset -= offset % mmap.PAGESIZE
         pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        with descriptors.delaying_forks():  # a mapping keeps a file open too
-            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, self._descriptor, offset)
-            if address == _MAP_FAILED:
-                return False
-            failed = _libc.mincore(address, size, pages)
-            _libc.munmap(address, size)
+        with self._mapping(offset, size) as (address, _):
+            failed = not address or _libc.mincore(address + offset % HUGE_PAGE, size, pages)
         return not failed and pages.raw.count(0) * 4 <= len(pages)
+
+    @contextlib.contextmanager
+    def _mapping(self, offset: int, size: int) -> Iterator[tuple[int, int]]:
+        """Map the huge pages that a range lies in, and give their address, or 0, and their length.
+
+        Only the kernel may touch them. It gets an error for a page that it cannot read, where we would get SIGBUS.
+        """
+        lead = offset % HUGE_PAGE
+        length = lead + size + -(lead + size) % HUGE_PAGE
+        with descriptors.delaying_forks():  # a mapping keeps a file open too
+            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, self._descriptor, offset - lead)
+            if address == _MAP_FAILED:
+                address = 0
+            elif _IS_LINUX:
+                _libc.madvise(address, length, mmap.MADV_DONTFORK)
+        try:
+            yield address, length
+        finally:
+            if address:
+                _libc.munmap(address, length)

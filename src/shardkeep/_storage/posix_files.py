@@ -145,7 +145,7 @@ class PosixReader(_File):
         if direct and size >= _DIRECT_FROM:
             self._open_direct(os.O_RDONLY)
         self._cache = PageCache(self._buffered, size)
-        self._was_cached = False
+        self._fills_cache, self._was_cached = not direct, False
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         needed = min(len(buffer), self._size - offset)
@@ -153,6 +153,8 @@ class PosixReader(_File):
         with self._reporting("read", self._path):
             if self._direct is not None and needed > 0 and not self._cache.has(offset, needed):
                 done = self._try_direct(lambda descriptor: os.preadv(descriptor, [buffer], offset))
+            elif self._fills_cache and needed >= _DIRECT_FROM:
+                self._cache.fill(offset, needed)
             while done < needed:
                 count = os.preadv(self._buffered, [buffer[done:needed]], offset + done)
                 if not count:
@@ -166,6 +168,9 @@ class PosixReader(_File):
         with self._reporting("read", self._path):
             if self._mount.is_memory:
                 read = self._read_buffered
+            elif self._cache.is_readable and self._fills_cache:
+                self._cache.fill(start, stop - start)
+                read = self._cache.read
             # Asking first costs a tenth of the read, and a miss starts a read-ahead. So a hit vouches for the next.
             elif self._cache.is_readable and (self._was_cached or self._cache.has(start, stop - start)):
                 read = self._cache.read
@@ -179,6 +184,10 @@ class PosixReader(_File):
                     if not is_whole:
                         return
                     yield (done := done + len(piece))
+
+    def lend(self, offset: int, size: int) -> contextlib.AbstractContextManager[memoryview | None]:
+        """As `PageCache.lend`. The memory stays valid if the file is closed meanwhile."""
+        return self._cache.lend(offset, min(size, self._size - offset))
 
     def _read_buffered(self, offset: int, buffer: memoryview) -> int:
         return os.preadv(self._buffered, [buffer], offset)
