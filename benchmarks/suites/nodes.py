@@ -1,4 +1,4 @@
-"""Node-local disks: a state of 1 GiB in a directory a rank, and a tiny state on 4 ranks."""
+"""Node-local disks: a state of 2 GiB in a directory a rank, and a tiny state on 4 ranks."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from harness.trials import on_first_rank, remove
 
 import shardkeep
 
-SIZE = 1 << 30
+SIZE = 2 << 30
 REPEATS = 5
 _TINY_RANKS, _TINY_TENSORS, _TINY_SAVES = 4, 8, 5
 

@@ -16,13 +16,14 @@ import xxhash
 from shardkeep import _progress as progress
 from shardkeep._errors import DamageError
 from shardkeep._io.buffer_pool import REQUEST, Buffer, run_jobs
-from shardkeep._io.source import Chunk
+from shardkeep._io.source import BLOCK_SIZE, Chunk
 from shardkeep._io.stored_file import StoredFile
 from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import Reader, align_down, align_up
 
 _LARGEST_GAP = 64 << 10  # reading through a gap this small is quicker than a second request
 _IN_PLACE_FROM = 128 << 10  # smaller ranges are quicker to read together and copy
+_LOCAL_READ = 2 << 20  # with reads of 4 MiB, a load from a fast disk takes 7% longer
 
 
 class BlockRange(NamedTuple):
@@ -37,6 +38,9 @@ class BlockRange(NamedTuple):
     stop: int
     use: Any = None
     address: int = 0
+
+
+_Block = tuple[BlockRange, int, int]  # a block's range, its position in its chunk, and its size
 
 
 @dataclass(slots=True)
@@ -118,7 +122,7 @@ def fetch(request: ReadRequest, buffer: Buffer) -> None:
 
 
 def _fetch(request: ReadRequest, buffer: Buffer, reader: Reader, where: str) -> None:
-    view = _read(request, buffer, reader, where)
+    view = _read(request.base, request.stop, buffer, reader, where)
     for key, chunk, start, stop, _, _ in request.ranges:
         if chunk.hashes:
             shift = chunk.offset - request.base
@@ -134,14 +138,30 @@ def _place(request: ReadRequest, buffer: Buffer, reader: Reader, where: str, tou
     """
     if _read_in_place(request, reader, touch):
         return
-    view = _read(request, buffer, reader, where)
-    for (key, chunk, *_, address), at, size in _blocks(request):  # each is copied while it is in the CPU's cache
-        position = chunk.offset + at - request.base
-        if not _matches(chunk, at, view[position : position + size]):
-            raise _damage(where, key, chunk, at)
-        progress.tick()
-        touch()
-        ctypes.memmove(address + at, buffer.address + position, size)
+    for start, stop, blocks in _reads(request, _LOCAL_READ if reader.is_local else REQUEST):
+        base = align_down(start)
+        view = _read(base, stop, buffer, reader, where)
+        for (key, chunk, *_, address), at, size in blocks:  # each is copied while it is in the CPU's cache
+            position = chunk.offset + at - base
+            if not _matches(chunk, at, view[position : position + size]):
+                raise _damage(where, key, chunk, at)
+            progress.tick()
+            touch()
+            ctypes.memmove(address + at, buffer.address + position, size)
+
+
+def _reads(request: ReadRequest, most: int) -> Iterator[tuple[int, int, list[_Block]]]:
+    """Cut a request between its blocks, into spans of the file of at most `most` bytes, or of one block."""
+    first, last, blocks = request.stop, 0, list[_Block]()
+    for block in _blocks(request):
+        start = block[0].chunk.offset + block[1]
+        if blocks and max(last, start + block[2]) - min(first, start) > most:
+            yield first, last, blocks
+            first, last, blocks = request.stop, 0, []
+        first, last = min(first, start), max(last, start + block[2])
+        blocks.append(block)
+    if blocks:
+        yield first, last, blocks
 
 
 def _read_in_place(request: ReadRequest, reader: Reader, touch: Callable[[], None]) -> bool:
@@ -165,19 +185,18 @@ def _read_in_place(request: ReadRequest, reader: Reader, touch: Callable[[], Non
     return True
 
 
-def _read(request: ReadRequest, buffer: Buffer, reader: Reader, where: str) -> memoryview:
-    size = request.stop - request.base
-    if reader.read_into(request.base, buffer.view[: align_up(size)]) < size:
+def _read(base: int, stop: int, buffer: Buffer, reader: Reader, where: str) -> memoryview:
+    size = stop - base
+    if reader.read_into(base, buffer.view[: align_up(size)]) < size:
         raise DamageError(f"{where} is cut short.")
     progress.tick(size)
     return buffer.view
 
 
-def _blocks(request: ReadRequest) -> Iterator[tuple[BlockRange, int, int]]:
-    """Yield each block's range, its position in its chunk, and its size. A range without hashes is one block."""
+def _blocks(request: ReadRequest) -> Iterator[_Block]:
     for block_range in request.ranges:
         _, chunk, start, stop, _, _ = block_range
-        step = chunk.block_size if chunk.hashes else REQUEST
+        step = chunk.block_size if chunk.hashes else BLOCK_SIZE
         for at in range(start, stop, step):
             yield block_range, at, min(step, stop - at)
 

@@ -216,6 +216,8 @@ class PeerFiles(FileSet):
 class _PeerFile:
     """One file in a peer's directory: both the location and its reader."""
 
+    is_local = False
+
     def __init__(self, peer_files: PeerFiles, peer: int, path: str, number: int) -> None:
         self.location = f"rank {peer}'s {path}"
         self._peer_files, self._peer, self._number = peer_files, peer, number
@@ -239,6 +241,8 @@ class _PeerFile:
 
 class _SharedFile:
     """A file of which some stripes come from their owners, and the rest from `direct`."""
+
+    is_local = False
 
     def __init__(self, peer_files: PeerFiles, number: int, routes: shared_reads.Routes, direct: Files) -> None:
         self.location = f"{direct.location}/."  # a location of its own, for the same file

@@ -24,6 +24,10 @@ Span = tuple[int, memoryview]
 class Reader(Protocol):
     """An open file. Several threads may read at once."""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether a read stays on this host, so that more of them cost little."""
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill an aligned `buffer` from an aligned `offset`. Return the count, short only at the end of the file."""
 

@@ -33,6 +33,8 @@ def part_size(size: int) -> int:
 class ObjectReader:
     """Reads ranges of an object. Opening costs no request: answers carry the size, and `check` reports a wrong one."""
 
+    is_local = False
+
     def __init__(self, bucket: Bucket, key: str, path: str, size: int, check: Callable[[], None]) -> None:
         self._bucket, self._key, self._path, self._size, self._check = bucket, key, path, size, check
 

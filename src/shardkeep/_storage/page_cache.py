@@ -73,7 +73,9 @@ class PageCache:
             return
         with self._mapping(offset, size) as (address, _):
             start = address + offset % HUGE_PAGE
-            is_whole = address and not _libc.madvise(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + size, _POPULATE_READ)
+            is_whole = address and not _libc.madvise(
+                start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + size, _POPULATE_READ
+            )
             yield buffers.view_of(start, size) if is_whole else None
 
     @cached_property

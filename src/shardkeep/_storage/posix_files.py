@@ -147,6 +147,10 @@ class PosixReader(_File):
         self._cache = PageCache(self._buffered, size)
         self._fills_cache, self._was_cached = not direct, False
 
+    @property
+    def is_local(self) -> bool:
+        return not self._mount.is_remote
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         needed = min(len(buffer), self._size - offset)
         done = 0
