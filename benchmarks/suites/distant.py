@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch.distributed as dist
 from harness import machine, threads
@@ -29,7 +30,7 @@ DELAY, FILES, TENSORS = 0.03, 256, 4
 _REQUESTS = {f"obstore:{count}-requests": count for count in (8, 16, 32, 64)}
 _ALL, _TARGETS = (SUBJECT, *_REQUESTS), (Ratio("obstore", 0.85),)
 _SAVE, _MANY = ("distant-save",), ("distant-copy", "distant-load", "distant-plan")
-_MEMORY_SIZES = {"": SIZE * 8 // 10, "-tenfold": SIZE * 8}  # both are past what the requests in flight hold
+_MEMORY_SIZES = {"": SIZE * 6 // 10, "-tenfold": SIZE * 6}  # both are past what the requests in flight hold
 _MEMORY = [f"distant-{call}-memory{suffix}" for call in ("save", "load") for suffix in _MEMORY_SIZES]
 ROWS = [
     Row("distant-save", _ALL, _TARGETS),
@@ -42,37 +43,43 @@ ROWS = [
 _URL = f"s3://{object_store.BUCKET}/run"
 
 
+class _Store(NamedTuple):
+    endpoint: str
+    master_port: int
+
+    def make_room(self, size):
+        on_first_rank(Obstore().clear)
+        on_first_rank(object_store.vacuum, self.master_port)
+        on_first_rank(os.sync)
+        machine.recycle_memory(size * 13 // 10)  # the server writes through the page cache
+
+
 def measure(plan):
     def only(names):
         return replace(plan, rows=[row for row in plan.rows if row.name in names])
 
     samples = {}
     with contextlib.closing(object_store.Seaweed(plan.directory)) as server, delayed(server.port, DELAY) as endpoint:
+        store = _Store(endpoint, server.master_port)
         if only(_SAVE).rows:
-            samples |= launch(plan.ranks, _save, only(_SAVE), endpoint)
+            samples |= launch(plan.ranks, _save, only(_SAVE), store)
         if only(_MANY).rows:
             launch(1, _write_many_files, plan)
-            samples |= launch(plan.ranks, _copy_and_load, only(_MANY), endpoint)
+            samples |= launch(plan.ranks, _copy_and_load, only(_MANY), store)
         for suffix, size in _MEMORY_SIZES.items() if only(_MEMORY).rows else ():
             for call in "save", "load":  # in new processes, which find no buffers or freed memory
-                extra = launch(plan.ranks, _memory, endpoint, call, plan.scaled(size))
+                extra = launch(plan.ranks, _memory, store, call, plan.scaled(size))
                 samples[f"distant-{call}-memory{suffix}"] = {SUBJECT: [extra]}
     return samples
 
 
-def _prepare(size):
-    on_first_rank(Obstore().clear)
-    on_first_rank(os.sync)
-    machine.recycle_memory(size * 13 // 10)  # the server writes through the page cache
-
-
-def _save(plan, endpoint):
-    point_at(endpoint)
+def _save(plan, store):
+    point_at(store.endpoint)
     state = State(llama_shapes(plan.scaled(SIZE))).fill()
     peers = {name: Obstore(count) for name, count in _REQUESTS.items()}
 
     def turn(name):
-        _prepare(state.nbytes)
+        store.make_room(state.nbytes)
         if name in peers:
             return {"distant-save": timed(peers[name].save, state, _URL)}
         return {"distant-save": timed(shardkeep.save, {"model": state.tensors}, _URL)}
@@ -97,25 +104,25 @@ def _write_many_files(plan):
     threads.ThreadJob(FILES).run(save)
 
 
-def _copy_and_load(plan, endpoint):
+def _copy_and_load(plan, store):
     """One process copies the files to the bucket, and all ranks load them. obstore moves the same files whole."""
-    point_at(endpoint)
-    state, source, store = State(_shapes(plan)), plan.directory / "many", Obstore().store
+    point_at(store.endpoint)
+    state, source, client = State(_shapes(plan)), plan.directory / "many", Obstore().store
     files = {f"run/{path.relative_to(source)}": path for path in sorted(source.rglob("*.safetensors"))}
     assert len(files) == FILES
 
     def put(key):
-        store.put(key, files[key].read_bytes(), use_multipart=False)
+        client.put(key, files[key].read_bytes(), use_multipart=False)
 
     def get(key):
-        assert len(store.get(key).bytes()) == files[key].stat().st_size
+        assert len(client.get(key).bytes()) == files[key].stat().st_size
 
     def each(work, keys, count):
         with ThreadPoolExecutor(count) as pool:
             list(pool.map(work, keys))
 
     def turn(name):
-        _prepare(state.nbytes)
+        store.make_room(state.nbytes)
         on_first_rank(machine.warm, source)
         if count := _REQUESTS.get(name):
             own = list(files)[dist.get_rank() :: dist.get_world_size()]
@@ -134,9 +141,9 @@ def _copy_and_load(plan, endpoint):
     return dict(interleave(plan, turn))
 
 
-def _memory(endpoint, call, size):
-    point_at(endpoint)
+def _memory(store, call, size):
+    point_at(store.endpoint)
     tree = {"model": State(llama_shapes(size)).fill().tensors}
     if call == "save":
-        on_first_rank(Obstore().clear)
+        store.make_room(0)
     return largest(machine.extra_memory(getattr(shardkeep, call), tree, _URL))

@@ -54,6 +54,7 @@ class Seaweed:
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
         ports = {name: free_port() for name in names}
         self.port, self.endpoint = ports["s3.port"], f"http://127.0.0.1:{ports['s3.port']}"
+        self.master_port = ports["master.port"]
         command = [find_weed(), "server", f"-dir={self._directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=64", "-s3.port.iceberg=0"]
         command += [f"-{part}.localSocket={self._directory}/{part}.sock" for part in ("filer", "s3")]
@@ -100,6 +101,13 @@ class Seaweed:
         for path in self._sockets:
             Path(path).unlink(missing_ok=True)
         shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def vacuum(master_port):
+    """Make a server give back the space of deleted objects. It has 16 GiB."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", master_port, timeout=120)) as connection:
+        connection.request("GET", "/vol/vacuum?garbageThreshold=0.01")
+        assert connection.getresponse().status == 200
 
 
 @dataclass
