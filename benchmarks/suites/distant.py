@@ -45,11 +45,10 @@ _URL = f"s3://{object_store.BUCKET}/run"
 
 class _Store(NamedTuple):
     endpoint: str
-    master_port: int
+    server: object_store.Client
 
     def make_room(self, size):
-        on_first_rank(Obstore().clear)
-        on_first_rank(object_store.vacuum, self.master_port)
+        on_first_rank(self.server.empty)
         on_first_rank(os.sync)
         machine.recycle_memory(size * 13 // 10)  # the server writes through the page cache
 
@@ -60,7 +59,7 @@ def measure(plan):
 
     samples = {}
     with contextlib.closing(object_store.Seaweed(plan.directory)) as server, delayed(server.port, DELAY) as endpoint:
-        store = _Store(endpoint, server.master_port)
+        store = _Store(endpoint, object_store.Client(server.port))
         if only(_SAVE).rows:
             samples |= launch(plan.ranks, _save, only(_SAVE), store)
         if only(_MANY).rows:

@@ -46,15 +46,46 @@ def environment(endpoint):
     return keys | files | {"AWS_ENDPOINT_URL": endpoint, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 
 
-class Seaweed:
-    """A server with one bucket. `request` talks to it with none of the code under test."""
+class Client:
+    """Talks to a server's one bucket with none of the code under test."""
+
+    def __init__(self, port):
+        self.port, self.endpoint = port, f"http://127.0.0.1:{port}"
+
+    def empty(self):
+        """Make the bucket anew. That frees its space, which deleting its objects does not. A server has 16 GiB."""
+        assert self.request("DELETE", "")[0] == 204
+        self._wait_until_ready()
+
+    def _wait_until_ready(self, is_running=lambda: True, log=str):
+        deadline = time.monotonic() + 90
+        while True:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                # Once it has a volume, SeaweedFS 4.18 holds all writes until it is 15 s old. No setting shortens that,
+                # and its own retries overshoot by seconds, so these give up soon and start again.
+                writes = (self.request("PUT", key, b"x" * 5000, patience=0.5)[0] for key in ("ready", "ready-too/f"))
+                if self.request("PUT", "")[0] in (200, 409) and all(status == 200 for status in writes):
+                    return
+            assert is_running() and time.monotonic() < deadline, log()[-3000:]
+            time.sleep(0.1)
+
+    def request(self, method, key, body=b"", *, patience=60, **query):
+        path = quote(f"/{BUCKET}/{key}".rstrip("/"))
+        path += "?" * bool(query) + urlencode(sorted(query.items()), quote_via=quote)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
+            connection.request(method, path, body, _signed(method, path, body))
+            response = connection.getresponse()
+            return response.status, response.read()
+
+
+class Seaweed(Client):
+    """A server with one bucket."""
 
     def __init__(self, parent=None):
         self._directory = tempfile.mkdtemp(prefix="weed-", dir=parent)
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
         ports = {name: free_port() for name in names}
-        self.port, self.endpoint = ports["s3.port"], f"http://127.0.0.1:{ports['s3.port']}"
-        self.master_port = ports["master.port"]
+        super().__init__(ports["s3.port"])
         command = [find_weed(), "server", f"-dir={self._directory}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=64", "-s3.port.iceberg=0"]
         command += [f"-{part}.localSocket={self._directory}/{part}.sock" for part in ("filer", "s3")]
@@ -70,30 +101,10 @@ class Seaweed:
             settings = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "HOME": self._directory}
             self._process = subprocess.Popen(command, env=settings, cwd=self._directory, stdout=log, stderr=log)
         try:
-            self._wait_until_ready()
+            self._wait_until_ready(lambda: self._process.poll() is None, self._log.read_text)
         except BaseException:
             self.close()
             raise
-
-    def _wait_until_ready(self):
-        deadline = time.monotonic() + 90
-        while True:
-            with contextlib.suppress(OSError, http.client.HTTPException):
-                # Once it has a volume, SeaweedFS 4.18 holds all writes until it is 15 s old. No setting shortens that,
-                # and its own retries overshoot by seconds, so these give up soon and start again.
-                writes = (self.request("PUT", key, b"x" * 5000, patience=0.5)[0] for key in ("ready", "ready-too/f"))
-                if self.request("PUT", "")[0] in (200, 409) and all(status == 200 for status in writes):
-                    return
-            assert self._process.poll() is None and time.monotonic() < deadline, self._log.read_text()[-3000:]
-            time.sleep(0.1)
-
-    def request(self, method, key, body=b"", *, patience=60, **query):
-        path = quote(f"/{BUCKET}/{key}".rstrip("/"))
-        path += "?" * bool(query) + urlencode(sorted(query.items()), quote_via=quote)
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
-            connection.request(method, path, body, _signed(method, path, body))
-            response = connection.getresponse()
-            return response.status, response.read()
 
     def close(self):
         self._process.kill()
@@ -101,13 +112,6 @@ class Seaweed:
         for path in self._sockets:
             Path(path).unlink(missing_ok=True)
         shutil.rmtree(self._directory, ignore_errors=True)
-
-
-def vacuum(master_port):
-    """Make a server give back the space of deleted objects. It has 16 GiB."""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", master_port, timeout=120)) as connection:
-        connection.request("GET", "/vol/vacuum?garbageThreshold=0.01")
-        assert connection.getresponse().status == 200
 
 
 @dataclass
