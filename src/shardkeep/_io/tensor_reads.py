@@ -46,12 +46,13 @@ class Reads:
             for chunk in source.chunks(key, node, box):
                 if chunk.strides is not None:
                     ranges += _strided_ranges(chunk, item, intersect(box, chunk.box))
-                elif chunk.box == box and target.dtype is dtype and is_dense(target):
-                    start, address = 0, target.data_ptr() if target.is_cpu else 0
-                    while chunk.size - start > REQUEST:
-                        ranges.append(BlockRange(key, chunk, start, start + REQUEST, target, address))
+                elif target.dtype is dtype and is_dense(target) and (same := _same_bytes(chunk, box, target)):
+                    run, tensor = same
+                    start, address = 0, tensor.data_ptr() if tensor.is_cpu else 0
+                    while run.size - start > REQUEST:
+                        ranges.append(BlockRange(key, run, start, start + REQUEST, tensor, address))
                         start += REQUEST
-                    ranges.append(BlockRange(key, chunk, start, chunk.size, target, address))
+                    ranges.append(BlockRange(key, run, start, run.size, tensor, address))
                 else:
                     overlaps.setdefault((chunk.file, chunk.offset), (chunk, []))[1].append(item)
         for chunk, items in overlaps.values():
@@ -88,6 +89,23 @@ class Reads:
                         copier.to_box(shift + at, DTYPES[item.node.dtype], sub_box, part, item.target, item.box)
 
         run_reads(self.requests, scatter, self._source.latency, touch)
+
+
+def _same_bytes(chunk: Chunk, box: Box, target: torch.Tensor) -> tuple[Chunk, torch.Tensor] | None:
+    """Narrow a chunk and a dense target to their overlap, if that is one run of bytes in both, and of whole blocks."""
+    if chunk.box == box:
+        return chunk, target
+    part = intersect(box, chunk.box)
+    if part is None or not part.numel:
+        return None
+    (first, last), (begin, end) = flat_span(part, chunk.box), flat_span(part, box)
+    start, stop, block = first * target.element_size(), last * target.element_size(), chunk.block_size
+    if not last - first == end - begin == part.numel:
+        return None
+    if chunk.hashes and (start % block or (stop % block and stop != chunk.size)):
+        return None
+    run = chunk._replace(offset=chunk.offset + start, size=stop - start, box=part)
+    return run._replace(first_block=chunk.first_block + start // block), target.detach()[part.within(box)]
 
 
 def _ranges_of(chunk: Chunk, items: list[ReadItem]) -> Iterator[BlockRange]:
