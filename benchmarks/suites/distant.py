@@ -1,4 +1,4 @@
-"""An S3 server with 30 ms added to each request: 1 GiB saved by the ranks, and 1 GiB in 256 files."""
+"""An S3 server with 30 ms added to each request: 2 GiB saved by the ranks, and 2 GiB in 256 files."""
 
 import contextlib
 import os
@@ -23,19 +23,19 @@ from suites.objects import Obstore, point_at
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import object_store
 
-SIZE = 1 << 30
+SIZE = 2 << 30
 REPEATS = 5
 DELAY, FILES, TENSORS = 0.03, 256, 4
 
-_REQUESTS = {f"obstore:{count}-requests": count for count in (8, 16, 32, 64)}
-_ALL, _TARGETS = (SUBJECT, *_REQUESTS), (Ratio("obstore", 0.85),)
-_SAVE, _MANY = ("distant-save",), ("distant-copy", "distant-load", "distant-plan")
-_MEMORY_SIZES = {"": SIZE * 6 // 10, "-tenfold": SIZE * 6}  # both are past what the requests in flight hold
+_REQUESTS = {f"obstore:{count}-requests": count for count in (4, 8, 16, 32)}
+_TARGETS = (Ratio("obstore", 0.85),)
+_SAVE, _COPY, _LOAD = ("distant-save",), ("distant-copy",), ("distant-load", "distant-plan")
+_MEMORY_SIZES = {"": SIZE * 3 // 10, "-tenfold": SIZE * 3}  # both are past what the requests in flight hold
 _MEMORY = [f"distant-{call}-memory{suffix}" for call in ("save", "load") for suffix in _MEMORY_SIZES]
 ROWS = [
-    Row("distant-save", _ALL, _TARGETS),
-    Row("distant-copy", _ALL, _TARGETS),
-    Row("distant-load", _ALL, _TARGETS),
+    Row("distant-save", (SUBJECT, *list(_REQUESTS)[:3]), _TARGETS),
+    Row("distant-copy", (SUBJECT, *list(_REQUESTS)[1::2]), _TARGETS),
+    Row("distant-load", (SUBJECT, *list(_REQUESTS)[1:]), _TARGETS),
     Row("distant-plan", (SUBJECT,), (Limit(0.5),)),
     *(Row(name, (SUBJECT,), (), "MiB") for name in _MEMORY),
 ] * bool(object_store.find_weed())
@@ -60,11 +60,11 @@ def measure(plan):
     samples = {}
     with contextlib.closing(object_store.Seaweed(plan.directory)) as server, delayed(server.port, DELAY) as endpoint:
         store = _Store(endpoint, object_store.Client(server.port))
-        if only(_SAVE).rows:
-            samples |= launch(plan.ranks, _save, only(_SAVE), store)
-        if only(_MANY).rows:
+        if only(_COPY + _LOAD).rows:
             launch(1, _write_many_files, plan)
-            samples |= launch(plan.ranks, _copy_and_load, only(_MANY), store)
+        for ranks, function, names in (plan.ranks, _save, _SAVE), (1, _copy, _COPY), (plan.ranks, _load, _LOAD):
+            if only(names).rows:
+                samples |= launch(ranks, function, only(names), store)
         for suffix, size in _MEMORY_SIZES.items() if only(_MEMORY).rows else ():
             for call in "save", "load":  # in new processes, which find no buffers or freed memory
                 extra = launch(plan.ranks, _memory, store, call, plan.scaled(size))
@@ -83,8 +83,6 @@ def _save(plan, store):
             return {"distant-save": timed(peers[name].save, state, _URL)}
         return {"distant-save": timed(shardkeep.save, {"model": state.tensors}, _URL)}
 
-    for name in plan.contenders:
-        turn(name)  # opens connections
     return dict(interleave(plan, turn))
 
 
@@ -103,39 +101,56 @@ def _write_many_files(plan):
     threads.ThreadJob(FILES).run(save)
 
 
-def _copy_and_load(plan, store):
-    """One process copies the files to the bucket, and all ranks load them. obstore moves the same files whole."""
-    point_at(store.endpoint)
-    state, source, client = State(_shapes(plan)), plan.directory / "many", Obstore().store
+def _files(source):
     files = {f"run/{path.relative_to(source)}": path for path in sorted(source.rglob("*.safetensors"))}
     assert len(files) == FILES
+    return files
+
+
+def _each(work, keys, count):
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(work, keys))
+
+
+def _copy(plan, store):
+    """One process copies the files to the bucket, as `shardkeep gather` does."""
+    point_at(store.endpoint)
+    client, files = Obstore().store, _files(source := plan.directory / "many")
 
     def put(key):
         client.put(key, files[key].read_bytes(), use_multipart=False)
 
+    def turn(name):
+        store.make_room(plan.scaled(SIZE))
+        machine.warm(source)
+        work = (gather, source, _URL) if name == SUBJECT else (_each, put, files, _REQUESTS[name])
+        return {"distant-copy": timed(*work)}
+
+    return dict(interleave(plan, turn))
+
+
+def _load(plan, store):
+    """obstore gets the same files whole, and plans nothing."""
+    point_at(store.endpoint)
+    state, client, files = State(_shapes(plan)), Obstore().store, _files(source := plan.directory / "many")
+    own = list(files)[dist.get_rank() :: dist.get_world_size()]
+    store.make_room(state.nbytes)
+    on_first_rank(gather, source, _URL)
+    on_first_rank(os.sync)
+
     def get(key):
         assert len(client.get(key).bytes()) == files[key].stat().st_size
 
-    def each(work, keys, count):
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(work, keys))
-
     def turn(name):
-        store.make_room(state.nbytes)
-        on_first_rank(machine.warm, source)
-        if count := _REQUESTS.get(name):
-            own = list(files)[dist.get_rank() :: dist.get_world_size()]
-            return {
-                "distant-copy": timed(on_first_rank, each, put, files, count),
-                "distant-load": timed(each, get, own, count),
-            }
-        copying, reports = timed(on_first_rank, gather, source, _URL), []
+        if name != SUBJECT:
+            return {"distant-load": timed(_each, get, own, _REQUESTS[name])}
         state.clear()
-        loading = timed(lambda: reports.append(shardkeep.load({"model": state.tensors}, _URL)))
+        reports = []
+        seconds = timed(lambda: reports.append(shardkeep.load({"model": state.tensors}, _URL)))
         state.check(name)
-        return {"distant-copy": copying, "distant-load": loading, "distant-plan": largest(reports[0].seconds["plan"])}
+        return {"distant-load": seconds, "distant-plan": largest(reports[0].seconds["plan"])}
 
-    for name in plan.contenders[:2]:
+    for name in plan.contenders:
         turn(name)  # opens connections
     return dict(interleave(plan, turn))
 

@@ -22,6 +22,7 @@ SCHEMES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _RETRY_SHARE, _REQUEST_SHARE = 0.8, 0.22
 _SIGNATURE_LIFE = 600.0  # obstore retries a part with its first signature, which S3 accepts for 15 minutes.
 _MOST_CACHED = 16
+_QUICK_ACTIONS = ("read", "examine")  # these are one request each; the last page of a listing is none
 _USUAL_LATENCY = 0.03  # seconds; of a cloud's store, from its own region
 
 _buckets: dict[tuple[object, ...], Bucket] = {}
@@ -37,6 +38,7 @@ class Bucket:
         self.scheme, self.name, self.timeout = scheme, name, min(timeout, 1e6)
         #: Whether the store refuses to create a name twice. It is None until a write has tested that.
         self.creates_once: bool | None = None
+        self._has_answered = False
         self._quickest: float | None = None
         self._options = options  # This keeps alive the objects whose addresses are in the cache's key.
         self._settings = settings = settings_for(scheme, options)
@@ -94,21 +96,27 @@ class Bucket:
         check_process()
         retries = Retries(self, action, path, share=1 / 8 if optional else 1)
         while True:
+            started = time.monotonic()
             try:
-                started = time.monotonic()
                 result = send(self._store)
-                self._quickest = min(time.monotonic() - started, self._quickest or math.inf)
+                self._has_answered = True
+                self._note_latency(action, started)
                 return result
             except CheckpointError:
                 raise
             except Exception as error:  # The error is not chained, because its text may hold credentials.
                 fault = self.diagnose(error)
             if answers and fault.status in answers and not fault.transient:
+                self._note_latency(action, started)
                 return answers[fault.status]
             retries.wait(fault)
 
+    def _note_latency(self, action: str, started: float) -> None:
+        if action in _QUICK_ACTIONS:
+            self._quickest = min(time.monotonic() - started, self._quickest or math.inf)
+
     def diagnose(self, error: Exception) -> Fault:
-        return diagnose(error, self.scheme, self.name, self._settings.secrets, self._quickest is not None)
+        return diagnose(error, self.scheme, self.name, self._settings.secrets, self._has_answered)
 
     def probe(self, key: str) -> Fault:
         """Return why an upload is stuck, from one quick request. obstore reports nothing before it tries to abort."""
