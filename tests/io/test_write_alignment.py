@@ -14,30 +14,60 @@ import shardkeep
 from shardkeep._core import gc_pause
 from shardkeep._core.boxes import whole
 from shardkeep._formats.native.writer import WriteItem, write_file
+from shardkeep._io import block_writes
 from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN
 from shardkeep._io.device_copy import Fence
 from shardkeep._storage import buffers
 from shardkeep._storage.paths import directory_at
 
 
-def write(tmp_path, tensors):
+def write(tmp_path, tensors, staged=False):
     items = [WriteItem(name, whole(data.shape), name, "uint8", len(data), data) for name, data in tensors.items()]
-    write_file(directory_at(tmp_path), "file", 0, items, Fence())
+    write_file(directory_at(tmp_path), "file", 0, items, Fence(), staged)
     return safetensors.torch.load_file(tmp_path / "file")
 
 
+@pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_mix_of_sizes_and_alignments_is_written_whole(tmp_path, seed):
+def test_any_mix_of_sizes_and_alignments_is_written_whole(tmp_path, seed, staged):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     tensors = {}
     for number in range(rng.randint(1, 7)):
         size = rng.choice([4096, WRITE_ALIGN, REQUEST, REQUEST + 4096]) + rng.choice([0, 0, 0, -1, 1, -4095])
-        skip = rng.choice([0, 0, 64])  # page-aligned memory is written from where it lies
+        skip = rng.choice([0, 0, 64])  # staged memory that is aligned as in the file is written from where it lies
         memory = torch.frombuffer(buffers.allocate(size + skip), dtype=torch.uint8)
         tensors[str(number)] = memory[skip : skip + size].random_()
-    written = write(tmp_path, tensors)
+    written = write(tmp_path, tensors, staged)
     assert all(torch.equal(written[name], tensor) for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_async_save_copies_tensors_of_any_size_once(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    state = {"step": 3}
+    for number in range(40):
+        count, dtype = (
+            rng.choice([7, 4096, 100_003, 1 << 19, 1_500_001]),
+            rng.choice([torch.int8, torch.int16, torch.int64]),
+        )
+        state[str(number)] = torch.empty(count, dtype=dtype).random_()
+    copied, fill = [], block_writes._fill
+    monkeypatch.setattr(block_writes, "_fill", lambda job, *args: (copied.append(job.size), fill(job, *args)))
+    report = shardkeep.save_async(state, tmp_path / "ckpt").wait()
+    assert sum(copied) <= REQUEST < report.bytes // 4
+    (file,) = tmp_path.glob("ckpt/*/*.safetensors")
+    written = safetensors.torch.load_file(file)
+    assert all(torch.equal(written[str(number)], state[str(number)]) for number in range(40))
+    assert shardkeep.verify(tmp_path / "ckpt").ok
+
+
+def test_a_tensor_that_changes_during_a_blocking_save_does_not_damage_it(tmp_path, monkeypatch):
+    tensor, pwrite = torch.frombuffer(buffers.allocate(3 * REQUEST), dtype=torch.uint8), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *args: (tensor.add_(1), pwrite(*args))[1])
+    shardkeep.save({"w": tensor}, tmp_path / "ckpt")
+    assert shardkeep.verify(tmp_path / "ckpt").ok
 
 
 def test_writes_between_the_first_and_the_last_start_at_stripes(tmp_path, monkeypatch):

@@ -57,6 +57,14 @@ def flip(path, where=0.5):
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
 
 
+def evict(root):
+    """Drop a directory's files from the page cache."""
+    for path in filter(os.path.isfile, root.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def watch_reads(before=lambda size: None):
     """Gives a list that grows by the size of each read from storage in this process."""
     sizes, real = [], os.preadv
