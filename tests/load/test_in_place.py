@@ -29,13 +29,14 @@ def warm(root):
 @pytest.fixture(params=["cold", "warm", "patchy", "memory"])
 def place(request, tmp_path, quick_folder):
     """A folder, and a function that puts the page cache in the state that the parameter names."""
-    root = quick_folder() if request.param == "memory" else tmp_path
+    cache = request.param
+    root = quick_folder() if cache == "memory" else tmp_path
 
     def prepare():
         evict(root)
-        if request.param != "cold":
+        if cache != "cold":
             warm(root)
-        for path in root.rglob("*.safetensors") if request.param == "patchy" else ():
+        for path in root.rglob("*.safetensors") if cache == "patchy" else ():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 6 * MIB, 2 * MIB, os.POSIX_FADV_DONTNEED)
 

@@ -56,7 +56,7 @@ def test_the_setting_is_the_number_of_threads_that_write_and_read(tmp_path, monk
     assert torch.equal(target["w"], state["w"].long())
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "257", "4.0", "many", "9" * 5000])
+@pytest.mark.parametrize("text", ["0", "-1", "257", "4.0", "many", pytest.param("9" * 5000, id="long")])
 def test_a_bad_setting_is_named_and_nothing_is_lost(tmp_path, monkeypatch, text):
     sk.save({"w": torch.ones(3)}, tmp_path / "a")
     monkeypatch.setenv(SETTING, text)

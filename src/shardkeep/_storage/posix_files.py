@@ -96,7 +96,7 @@ class PosixWriter(_File):
     @property
     def threads(self) -> int:
         if self._size < _DIRECT_FROM:
-            return 1
+            return concurrency.chosen() or 1
         if self._mount.is_memory:  # one thread writes while the others copy and hash
             return concurrency.chosen() or min(3, concurrency.for_memory())
         return concurrency.for_storage(self._mount.latency)
