@@ -36,6 +36,8 @@ Receive = Callable[[memoryview], memoryview]
 #: Answers a rank's request with bytes, which are sent before the context ends. It first receives any that came with it.
 Serve = Callable[[int, Request, Receive], contextlib.AbstractContextManager[memoryview]]
 
+#: The requests that one rank can have under way to another.
+LANES = 4
 _MOST_SERVED = 64  # connections to this rank; more wait in a queue
 _MOST_OPEN = 24  # connections from this rank
 _LINGER = 0.5  # seconds that an idle connection stays open
@@ -52,7 +54,7 @@ class _Tags(NamedTuple):
     answer: int
 
 
-_LANES = [_Tags(3 * lane, 3 * lane + 1, 3 * lane + 2) for lane in range(4)]
+_LANES = [_Tags(3 * lane, 3 * lane + 1, 3 * lane + 2) for lane in range(LANES)]
 
 
 def _pack(message: object) -> memoryview:

@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from operator import add, and_, itemgetter
 
+from shardkeep._lazy import cached_property
 from shardkeep._core.boxes import Box, Shape, intersect
 
 _FEW = 8  # boxes, which are quicker to take one by one

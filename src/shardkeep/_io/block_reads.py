@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import xxhash
@@ -51,6 +52,7 @@ class ReadRequest:
     base: int
     stop: int
     ranges: list[BlockRange]
+    most_threads: int | None = None  # for this request and its neighbours that have the same limit
 
     @property
     def fits_in_place(self) -> bool:
@@ -110,7 +112,9 @@ def run_reads(
         use(request, buffer)
 
     try:
-        run_jobs(requests, read, concurrency.for_storage(latency))
+        threads = concurrency.for_storage(latency)
+        for most, run in groupby(requests, lambda request: request.most_threads):
+            run_jobs(list(run), read, min(threads, most or threads))
     finally:
         for file in left:
             file.release()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
+from shardkeep._lazy import cached_property
 from shardkeep._core.boxes import Box, Shape, whole
 from shardkeep._core.tree import Layout, Tensor, Tree, Value
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile

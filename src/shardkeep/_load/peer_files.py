@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.store_collective import StoreCollective
-from shardkeep._comm.transport import Receive, Request, Transport
+from shardkeep._comm.transport import LANES, Receive, Request, Transport
 from shardkeep._core.tree import Ranges, in_ranges
 from shardkeep._errors import DamageError
 from shardkeep._io.block_reads import ReadRequest
@@ -141,6 +142,10 @@ class PeerFiles(FileSet):
 
         if routes or sharing.cached:
             requests.sort(key=order)
+        # An owner makes a request wait for room. With more threads than lanes, such requests could take every lane,
+        # and shut out the one that would make room.
+        for request in takewhile(lambda request: order(request)[0] == 0, requests):
+            request.most_threads = LANES
 
     def _use_page_cache(self, files: Ranges) -> None:
         self._cached = files
@@ -157,7 +162,7 @@ class PeerFiles(FileSet):
 
     def _share(self, plan: Shared, routes: shared_reads.Routes) -> None:
         """Route reads through the owners of their stripes."""
-        self._stripes.expect(plan, self._call.rank)
+        self._stripes.expect(plan, self._call.rank, self._located.directory.latency)
         self._start_transport()
         for number in {number for number, _ in routes}:
             name = self._names[number]

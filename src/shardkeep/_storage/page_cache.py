@@ -10,16 +10,16 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from functools import cached_property
 
+from shardkeep._lazy import cached_property
 from shardkeep._storage import buffers, descriptors
 from shardkeep._storage.buffers import HUGE_PAGE
 
-_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
+_NO_WAIT = 8  # RWF_NOWAIT
 _POPULATE_READ = 22  # since Linux 5.14
 _IS_LINUX = sys.platform == "linux"
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -28,13 +28,24 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
+def _read_without_waiting(descriptor: int, offset: int, buffer: memoryview) -> int:
+    if hasattr(os, "RWF_NOWAIT"):
+        return os.preadv(descriptor, [buffer], offset, _NO_WAIT)
+    # conda's builds of Python have no flags for `preadv`.
+    vector = (ctypes.c_size_t * 2)(buffers.address_of(buffer), len(buffer))
+    count: int = _libc.preadv2(descriptor, vector, 1, ctypes.c_int64(offset), _NO_WAIT)
+    if count < 0:
+        raise OSError(ctypes.get_errno(), "preadv2 failed")
+    return count
+
+
 class PageCache:
     """The cached pages of a file of `size` bytes, which the caller keeps open."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor, self._size = descriptor, size
         #: Whether `read` may work. Network filesystems, tmpfs and overlayfs have no read that cannot wait.
-        self.is_readable = bool(_NO_WAIT)
+        self.is_readable = _IS_LINUX and (hasattr(os, "RWF_NOWAIT") or hasattr(_libc, "preadv2"))
 
     def has(self, offset: int, size: int) -> bool:
         """Whether most of a range is cached."""
@@ -48,9 +59,9 @@ class PageCache:
     def read(self, offset: int, buffer: memoryview) -> int:
         """Read up to the first page that is not cached, and return the count. An error counts as such a page."""
         try:
-            return os.preadv(self._descriptor, [buffer], offset, _NO_WAIT) if self.is_readable else 0
-        except (OSError, NotImplementedError) as error:
-            self.is_readable = getattr(error, "errno", None) == errno.EAGAIN
+            return _read_without_waiting(self._descriptor, offset, buffer) if self.is_readable else 0
+        except OSError as error:
+            self.is_readable = error.errno == errno.EAGAIN
             return 0
 
     def fill(self, offset: int, size: int) -> None:

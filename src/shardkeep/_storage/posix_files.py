@@ -8,8 +8,8 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
+from shardkeep._lazy import cached_property
 from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError
 from shardkeep._storage import concurrency, descriptors, mounts

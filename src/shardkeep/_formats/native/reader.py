@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 
 import xxhash
 
+from shardkeep._lazy import cached_property
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
@@ -190,8 +190,11 @@ class NativeSource(Source):
             run_each([record for record in records if record.name not in self._indexes], self._try_index, threads)
 
     def _try_index(self, record: DataFile) -> None:
-        with contextlib.suppress(DamageError):  # a rank may have several files; `chunks` raises if this one is needed
+        try:
             self.index(record)
+        except CheckpointError:
+            if record is self._by_rank[record.rank][0]:  # a later file may not be needed, and if it is, `chunks` raises
+                raise
 
     def _parts(self, key: str, node: Tensor, box: Box) -> _Stored:
         query = (node.layout, node.turn, node.split, node.rank, node.shape, box)
