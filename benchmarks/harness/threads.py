@@ -103,7 +103,7 @@ def load(channel, state, path, timeout=120):
             calls.append(method.__name__)
             result = method(*args, **options)
             if method.__name__ == "open":
-                result.read_into = counted(result.read_into)
+                result.read_into, result.read_in_place = counted(result.read_into), counted(result.read_in_place)
             return result
 
         return call

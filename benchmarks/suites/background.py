@@ -34,7 +34,7 @@ _OVERLAP, _DCP = "shardkeep:overlap", ("dcp:thread", "dcp:process")
 _TIMED = [
     Row("pause", ("shardkeep", *_DCP, "copy"), (Ratio("copy", 1 / 1.2),)),
     Row("durable", ("shardkeep", *_DCP, "raw"), (Ratio("raw", 0.9),)),
-    Row("cpu-time", ("shardkeep", "dcp:thread", "copy")),
+    Row("cpu-time", ("shardkeep", "dcp:thread", "copy"), (Limit(0.306),)),
     Row("overlap-pause", (_OVERLAP, *_DCP), (Ratio("dcp", 10),), subject=_OVERLAP),
     Row("time-lost", ("shardkeep", _OVERLAP, *_DCP), (Ratio("dcp", 3),)),
 ]

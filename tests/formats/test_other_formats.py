@@ -4,6 +4,7 @@ import argparse
 import collections
 import enum
 import json
+import os
 import pathlib
 import shutil
 import signal
@@ -17,6 +18,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from folders import TESTS
+from nodes import watch_reads
 from ranks import run_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
@@ -26,7 +28,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import shardkeep as sk
 from shardkeep._cli.inspect import inspect as inspect_command
 from shardkeep._cli.verify import verify as verify_command
-from shardkeep._storage.posix_files import PosixReader
 
 FIXTURES = TESTS / "fixtures" / "megatron"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -137,8 +138,8 @@ def write(kind, tensors, path):
 def test_only_the_wanted_bytes_are_read(kind, tmp_path, monkeypatch):
     big = torch.arange(1 << 21, dtype=torch.int32).view(2048, 1024)
     write(kind, {"a": big, "b": big + 1}, tmp_path / "c")
-    sizes, read_into = [], PosixReader.read_into
-    monkeypatch.setattr(PosixReader, "read_into", lambda *args: sizes.append(len(args[2])) or read_into(*args))
+    monkeypatch.setattr(os, "preadv", os.preadv)  # to undo the next line
+    sizes = watch_reads()
     rows = torch.zeros(64, 1024, dtype=torch.int32)
     sk.load({"b": sk.Shard(rows, big.shape, (1000, 0))}, tmp_path / "c")
     same(rows, big[1000:1064] + 1)

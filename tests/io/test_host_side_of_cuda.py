@@ -10,7 +10,7 @@ from models import assert_equal
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._io import block_writes, buffer_pool, device_copy
+from shardkeep._io import block_writes, buffer_pool, device_copy, tensor_reads
 from shardkeep._io.buffer_pool import REQUEST
 from shardkeep._storage import buffers
 
@@ -86,7 +86,7 @@ def test_a_dense_tensor_that_the_host_cannot_address_takes_one_flat_copy_a_reque
         large = torch.randn(7, 11, 2 * REQUEST // 77 // dtype.itemsize + 5).relu().to(dtype)
         saved = {"large": large, "scalar": large[1, 2, 3], "odd stride": large[2:3, 0, 1]}
         target = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
-    for module in device_copy, block_writes:
+    for module in device_copy, block_writes, tensor_reads:
         monkeypatch.setattr(module, "is_flat", lambda tensor: False)
     with mock.patch.object(device_copy.Copier, "copy", autospec=True, side_effect=device_copy.Copier.copy) as copy:
         sk.save(saved, tmp_path)

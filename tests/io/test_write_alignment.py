@@ -58,7 +58,7 @@ def test_an_async_save_copies_tensors_of_any_size_once(tmp_path, monkeypatch, se
     report = shardkeep.save_async(state, tmp_path / "ckpt").wait()
     assert sum(copied) <= REQUEST < report.bytes // 4
     (file,) = tmp_path.glob("ckpt/*/*.safetensors")
-    written = {name.partition("@")[0]: tensor for name, tensor in safetensors.torch.load_file(file).items()}
+    written = {name.partition("[")[0]: tensor for name, tensor in safetensors.torch.load_file(file).items()}
     assert all(torch.equal(written[str(number)], state[str(number)]) for number in range(40))
     assert shardkeep.verify(tmp_path / "ckpt").ok
 

@@ -1,5 +1,6 @@
 """Bytes between ranks: shared reads, what a transfer costs a process, and peers that fail."""
 
+import itertools
 import os
 import re
 import signal
@@ -244,3 +245,19 @@ def test_a_plain_script_exits_cleanly_after_a_load_from_peers(saved):
     finally:
         for process in processes:
             process.kill()
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_team_on_distant_storage_reads_ahead_and_reads_each_byte_once(saved, world_size):
+    """Each rank has far more threads than a connection has lanes."""
+
+    def rank(rank):
+        PosixDirectory.is_remote, PosixDirectory.latency, shared_reads._LAG_TIMEOUT = True, 0.03, PATIENT
+        arrived, together = itertools.count(), threading.Barrier(10)
+        reads = watch_reads(lambda size: size > MIB and next(arrived) < together.parties and together.wait(30))
+        target = {"w": torch.zeros(HUGE, dtype=torch.int32)}
+        sk.load(target, saved / "shared", timeout=30)
+        assert torch.equal(target["w"], whole(HUGE))
+        return sum(reads)
+
+    assert sum(run_ranks(world_size, rank)) == pytest.approx(128 * MIB, abs=MIB)

@@ -30,8 +30,9 @@ def with_a_frozen_heap(function, *args):
     [
         (["disk", "small"], ["shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"], 6),
         (["memory"], ["shardkeep"], 4),  # each contender takes four new jobs
+        (["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1),
     ],
-    ids=["speed", "memory"],
+    ids=["speed", "memory", "hf"],
 )
 def test_the_core_suites_run_and_report_every_target(suites, contenders, count, tmp_path, monkeypatch, capsys):
     # In this process, and with the tests' fork server started first, so that nothing imports torch again.
@@ -51,7 +52,7 @@ def test_the_core_suites_run_and_report_every_target(suites, contenders, count, 
     assert len(rows) == count
     assert all(row["targets"] and name in printed for name, row in rows.items())
     if "disk" in suites:
-        assert [target["peer"] for target in rows["save"]["targets"]] == ["dcp:4-threads", "safetensors", "raw"]
+        assert [target["peer"] for target in rows["cold-load"]["targets"]] == contenders[1:]
     assert list(tmp_path.iterdir()) == [results]
 
 

@@ -68,7 +68,7 @@ def test_every_import_is_declared():
     declared = {
         canonicalize_name(each.name)
         for each in requirements
-        if not (each.marker and any(each.marker.evaluate({"extra": name}) for name in ("dev", "test")))
+        if not (each.marker and any(each.marker.evaluate({"extra": name}) for name in ("bench", "dev", "test")))
     }
     imported = set()
     for path in (ROOT / "src").rglob("*.py"):

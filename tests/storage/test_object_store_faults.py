@@ -189,7 +189,8 @@ def test_an_outage_during_an_upload_is_named(s3):
     assert not s3.keys("shardkeep")
 
 
-def test_writes_wait_for_a_stalled_upload_and_closing_aborts_it(s3):
+def test_writes_wait_for_a_stalled_upload_and_closing_aborts_it(s3, monkeypatch):
+    monkeypatch.setenv("SHARDKEEP_IO_THREADS", "6")
     s3.proxy.fail("stall", path="partNumber")
     writer, written, piece = directory_at(s3.url()).create("f", 1 << 30), [], memoryview(bytes(4 * MIB))
 

@@ -15,6 +15,7 @@ from ranks import run_ranks
 
 import shardkeep as sk
 from shardkeep._bench import page_cache
+from shardkeep._storage.page_cache import PageCache
 
 SHAPE, SIZE = (8192, 2048), 64 << 20
 NOBODY = 65534
@@ -99,3 +100,15 @@ def test_another_users_file_is_read_like_ones_own(saved, is_warm):
 
     (count,) = run_ranks(1, job, init=False)
     assert count < SIZE // 10 if is_warm else count >= SIZE and cached(file) < SIZE // 10
+
+
+def test_a_python_whose_preadv_takes_no_flags_reads_the_cache_too(saved, monkeypatch):
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)  # as in conda's builds
+    path, buffer = saved / "state.pt", memoryview(bytearray(5000))
+    expected = path.read_bytes()[777_777:][:5000]
+    with path.open("rb") as file:
+        cache = PageCache(file.fileno(), path.stat().st_size)
+        assert cache.read(777_777, buffer) == 5000 and buffer == expected
+        evict(saved)
+        cache.read(SIZE // 2, buffer)  # a miss, unless the device answers at once
+        assert cache.is_readable

@@ -283,3 +283,16 @@ def test_a_forked_worker_does_not_wait_for_storage_to_let_go_of_a_file(tmp_path)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     assert run_ranks(1, job, init=False) == [7]
+
+
+@pytest.mark.clocked
+def test_a_mount_that_hangs_does_not_hold_up_calls_on_another(tmp_path, monkeypatch):
+    state, thawed, mount_of = {"w": torch.ones(ROWS * 10)}, threading.Event(), mounts.mount_of
+    sk.save(state, tmp_path / "frozen")
+    monkeypatch.setattr(mounts, "mount_of", lambda path: ("frozen/" in path and thawed.wait(30), mount_of(path))[1])
+    try:
+        assert "No progress" in error_of(sk.load, state, tmp_path / "frozen", timeout=1)
+        sk.save(state, tmp_path / "sound", timeout=5)
+        sk.load(state, tmp_path / "sound", timeout=5)
+    finally:
+        thawed.set()

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from math import prod
 from operator import add, and_, itemgetter
 
-from shardkeep._lazy import cached_property
 from shardkeep._core.boxes import Box, Shape, intersect
+from shardkeep._lazy import cached_property
 
 _FEW = 8  # boxes, which are quicker to take one by one
 _MOST_CUT_AXES = 4

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardkeep._lazy import cached_property
 from shardkeep._core.boxes import Box, Shape, whole
 from shardkeep._core.tree import Layout, Tensor, Tree, Value
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile
+from shardkeep._lazy import cached_property
 from shardkeep._storage.base import Files
 from shardkeep._storage.directory import Directory
 

@@ -13,7 +13,7 @@ from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
 from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
 from shardkeep._io.buffer_pool import REQUEST, Buffer
-from shardkeep._io.device_copy import Copier, Fence, is_dense
+from shardkeep._io.device_copy import Copier, Fence, is_dense, is_flat
 from shardkeep._io.source import Chunk, Source
 from shardkeep._io.torch_dtypes import DTYPES, torch_dtype
 
@@ -48,7 +48,7 @@ class Reads:
                     ranges += _strided_ranges(chunk, item, intersect(box, chunk.box))
                 elif target.dtype is dtype and is_dense(target) and (same := _same_bytes(chunk, box, target)):
                     run, tensor = same
-                    start, address = 0, tensor.data_ptr() if tensor.is_cpu else 0
+                    start, address = 0, tensor.data_ptr() if is_flat(tensor) else 0
                     while run.size - start > REQUEST:
                         ranges.append(BlockRange(key, run, start, start + REQUEST, tensor, address))
                         start += REQUEST

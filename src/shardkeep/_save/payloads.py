@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardkeep._lazy import cached_property
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.plans import EncodedPlan
@@ -20,6 +19,7 @@ from shardkeep._formats.native.converter import Converted
 from shardkeep._formats.native.manifest import Manifest, SavedDirectory
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.stored_file import UserFile
+from shardkeep._lazy import cached_property
 from shardkeep._save import replica_check, user_files
 from shardkeep._save.commit import Draft
 from shardkeep._save.global_plan import part_names, plan_globally

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -65,8 +66,8 @@ class DirectorySink:
     def write(self, batch: Batch) -> list[Written]:
         if self._resume:
             self._remove_partial_copies()
-        if batch.copies:
-            self._copy_all(batch.copies)
+        for _, copies in groupby(batch.copies, lambda copy: type(copy.record)):
+            self._copy_all(list(copies))
         rank, written = self.folder.rank if batch.rank is None else batch.rank, []
         for items in writer.split_into_files(batch.items):
             written.append(writer.write_file(self, self._next_name(rank), rank, items, batch.fence, batch.staged))

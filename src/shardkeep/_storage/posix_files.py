@@ -9,9 +9,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from shardkeep._lazy import cached_property
 from shardkeep import _progress as progress
 from shardkeep._errors import CheckpointError
+from shardkeep._lazy import cached_property
 from shardkeep._storage import concurrency, descriptors, mounts
 from shardkeep._storage.base import Span, align_down
 from shardkeep._storage.mounts import USE_URL

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 
 import xxhash
 
-from shardkeep._lazy import cached_property
 from shardkeep._core import keys
 from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
@@ -21,6 +20,7 @@ from shardkeep._io.block_reads import ReadRequest, run_reads
 from shardkeep._io.buffer_pool import Buffer, run_each
 from shardkeep._io.source import Chunk, Conventions, Inventory, ShardInfo, Source, Visitor
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file, read_exactly
+from shardkeep._lazy import cached_property
 from shardkeep._storage import concurrency
 from shardkeep._storage.base import Reader
 from shardkeep._storage.directory import Directory
