@@ -52,14 +52,14 @@ def test_an_async_save_copies_tensors_of_any_size_once(tmp_path, monkeypatch, se
             rng.choice([7, 4096, 100_003, 1 << 19, 1_500_001]),
             rng.choice([torch.int8, torch.int16, torch.int64]),
         )
-        state[str(number)] = torch.empty(count, dtype=dtype).random_()
+        state[f"w{number}"] = torch.empty(count, dtype=dtype).random_()
     copied, fill = [], block_writes._fill
     monkeypatch.setattr(block_writes, "_fill", lambda job, *args: (copied.append(job.size), fill(job, *args)))
     report = shardkeep.save_async(state, tmp_path / "ckpt").wait()
     assert sum(copied) <= REQUEST < report.bytes // 4
     (file,) = tmp_path.glob("ckpt/*/*.safetensors")
     written = {name.partition("[")[0]: tensor for name, tensor in safetensors.torch.load_file(file).items()}
-    assert all(torch.equal(written[str(number)], state[str(number)]) for number in range(40))
+    assert all(torch.equal(written[f"w{number}"], state[f"w{number}"]) for number in range(40))
     assert shardkeep.verify(tmp_path / "ckpt").ok
 
 

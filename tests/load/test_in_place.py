@@ -1,4 +1,4 @@
-"""Loads that read straight into the tensors: they give the saved bits, say what they touched, and stop when they fail."""
+"""Loads that read straight into the tensors: they give the saved bits, say what they touched, and stop if they fail."""
 
 import os
 import random

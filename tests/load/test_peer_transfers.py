@@ -18,7 +18,7 @@ from nodes import LARGE, failure_of, load_and_check, state_of, watch_reads, whol
 from ranks import Job, run_ranks, serve_store
 
 import shardkeep as sk
-from shardkeep._load import shared_reads
+from shardkeep._load import stripes
 from shardkeep._storage.posix import PosixDirectory
 
 MIB = 1 << 20
@@ -43,7 +43,7 @@ def saved(tmp_path_factory):
 )
 def test_rows_to_columns_are_read_once_where_that_is_chosen(saved, remote, share_reads, times):
     def rank(rank):
-        PosixDirectory.is_remote, shared_reads._LAG_TIMEOUT = remote, PATIENT  # a rank that lags too far reads again
+        PosixDirectory.is_remote, stripes._LAG_TIMEOUT = remote, PATIENT  # a rank that lags too far reads again
         reads = watch_reads()
         load_and_check(saved / "shared", HUGE, 1, share_reads=share_reads)
         return sum(reads)
@@ -54,7 +54,7 @@ def test_rows_to_columns_are_read_once_where_that_is_chosen(saved, remote, share
 @pytest.mark.parametrize(("nodes", "share_reads"), [("aaaabbbb", None), ("abx", True)])
 def test_replicas_on_private_directories_are_read_once(saved, nodes, share_reads):
     def rank(rank):
-        shared_reads._LAG_TIMEOUT = PATIENT
+        stripes._LAG_TIMEOUT = PATIENT
         reads, target = watch_reads(), {"w": torch.zeros(LARGE, dtype=torch.int32)}
         sk.load(target, saved / nodes[rank], share_reads=share_reads)
         assert torch.equal(target["w"], whole(LARGE))
@@ -90,7 +90,7 @@ def test_a_rank_that_stands_still_does_not_hold_up_the_others(saved, tmp_path):
             while len(list(tmp_path.iterdir())) < 2:
                 time.sleep(0.01)
 
-        shared_reads._LAG_TIMEOUT = 0.1
+        stripes._LAG_TIMEOUT = 0.1
         reads, run = watch_reads(), Reads.run
         Reads.run = lambda *args: (run(*args), (tmp_path / str(rank)).touch())
         if rank == 1:
@@ -252,7 +252,7 @@ def test_a_team_on_distant_storage_reads_ahead_and_reads_each_byte_once(saved, w
     """Each rank has far more threads than a connection has lanes."""
 
     def rank(rank):
-        PosixDirectory.is_remote, PosixDirectory.latency, shared_reads._LAG_TIMEOUT = True, 0.03, PATIENT
+        PosixDirectory.is_remote, PosixDirectory.latency, stripes._LAG_TIMEOUT = True, 0.03, PATIENT
         arrived, together = itertools.count(), threading.Barrier(10)
         reads = watch_reads(lambda size: size > MIB and next(arrived) < together.parties and together.wait(30))
         target = {"w": torch.zeros(HUGE, dtype=torch.int32)}

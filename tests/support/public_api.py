@@ -3,7 +3,6 @@
 import dataclasses
 import dis
 import enum
-import functools
 import importlib
 import inspect
 import pkgutil
@@ -12,6 +11,7 @@ import sys
 
 import shardkeep
 from shardkeep._cli import app
+from shardkeep._lazy import cached_property
 
 _DUNDERS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__bool__"}
 
@@ -88,7 +88,7 @@ class _Surface:
                 continue  # another library's hook, which changes when that library does
             if inspect.isfunction(member):
                 self._add_function(f"{name}.{key}", member)
-            elif isinstance(member, property | functools.cached_property):
+            elif isinstance(member, property | cached_property):
                 self.lines.append(f"{name}.{key}")
 
     def _add_function(self, name, function):

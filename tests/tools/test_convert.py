@@ -20,6 +20,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from nodes import watch_reads
 from ranks import Died, Job, run_ranks
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -181,16 +182,14 @@ def test_our_format_keeps_ties_arrays_and_counters_through_a_cast(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tensor_cut_into_narrow_columns_is_not_read_many_times_over(dtype, tmp_path, monkeypatch):
-    from shardkeep._storage.posix_files import PosixReader
-
     whole = torch.randn(5000, 2048)
     columns = [sk.Shard(whole[:, at : at + 64], whole.shape, (0, at)) for at in range(0, 2048, 64)]
     sk.save({"w": sk.Parts(columns)}, tmp_path / "src")
-    counts, read = [], PosixReader.read_into
-    monkeypatch.setattr(PosixReader, "read_into", lambda *args: counts.append(read(*args)) or len(args[2]))
+    monkeypatch.setattr(os, "preadv", os.preadv)  # to undo the next line
+    counts = watch_reads()
     sk.convert(tmp_path / "src", tmp_path / "hf", to="hf", dtype=dtype)
     assert torch.equal(hf_tensors(tmp_path / "hf")["w"], whole.to(dtype))
-    assert sum(counts) < 2.5 * whole.nbytes
+    assert whole.nbytes <= sum(counts) < 2.5 * whole.nbytes
 
 
 def test_a_record_cannot_make_the_exported_pickle_call_anything(tmp_path, caplog):

@@ -58,8 +58,8 @@ def load(
             of a function of all saved values. A dict from glob patterns to these decides by key.
         cast: Accept casts that can lose information.
         rename: From saved keys, or their prefixes, to the target's: a dict or a function.
-        share_reads: Read once what several ranks need, and pass it between them. By default this is done on network
-            filesystems, and for eight or more readers.
+        share_reads: Read once what several ranks need. By default the ranks pass it between them, or a few ranks on
+            one local disk share its page cache. True always passes it, and with False each rank reads for itself.
         storage_options: Settings for an object store, beyond those in the environment.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part. By default all, or this process alone if there is no process group.

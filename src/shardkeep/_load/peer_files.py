@@ -18,7 +18,8 @@ from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, check_user_file
 from shardkeep._load import shared_reads
 from shardkeep._load.locate import Holders, Located
-from shardkeep._load.shared_reads import STRIPE, Shared, Stripes
+from shardkeep._load.shared_reads import STRIPE, Shared
+from shardkeep._load.stripes import Stripes
 from shardkeep._load.user_files import fetch_user_file
 from shardkeep._storage.base import ALIGN, Files, Reader, Span, align_down, align_up
 from shardkeep._storage.directory import Directory

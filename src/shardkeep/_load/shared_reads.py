@@ -8,30 +8,22 @@ A few ranks on one local disk need no team. They read through the page cache, wh
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from shardkeep._comm.collective import Reply, ranks_by_value
 from shardkeep._core.tree import Ranges, as_ranges
-from shardkeep._errors import CheckpointError
-from shardkeep._io.buffer_pool import REQUEST, borrowed_buffer
-from shardkeep._progress import Stopped
-from shardkeep._storage import concurrency
+from shardkeep._io.buffer_pool import REQUEST
 
 STRIPE = REQUEST
 _TEAM = 16  # more would need as many connections, and neighbouring ranks are usually on one node
 _MANY_READERS = 8  # of a local disk; a network filesystem gains from two
 _WORTH_CONNECTING = 8 << 20
 _SLIVER = 32  # four readers of this fraction of a file add a tenth to its reads
-_KEPT = 4  # stripes that an owner of a local file keeps for slower ranks
-_LAG_TIMEOUT = 2.0
 
 Stripe = tuple[int, int]  # a file's number, and the stripe's number in that file
 
@@ -69,7 +61,8 @@ class Team(msgspec.Struct, array_like=True):
 Shared = list[Team]
 
 
-def _owners(plan: Shared) -> Iterator[tuple[Stripe, int, tuple[int, ...]]]:
+def owners(plan: Shared) -> Iterator[tuple[Stripe, int, tuple[int, ...]]]:
+    """Yield each shared stripe, its owner and its team."""
     for team in plan:
         for file, start, stop in team.runs:
             for stripe in range(start, stop):
@@ -158,127 +151,10 @@ def _teams(readers: list[tuple[int, bool]], runs: list[tuple[int, int, int]]) ->
     count = -(-len(readers) // _TEAM)
     for number in range(count):
         team = readers[len(readers) * number // count : len(readers) * (number + 1) // count]
-        if owners := tuple(rank for rank, sees in team if sees):
-            yield Team(tuple(rank for rank, _ in team), owners, runs)
+        if seeing := tuple(rank for rank, sees in team if sees):
+            yield Team(tuple(rank for rank, _ in team), seeing, runs)
 
 
 def routes(requests: list[tuple[int, int, int]], plan: Shared) -> Routes:
     visits = Counter(stripe for stripe, _ in _touched(requests))
-    return {stripe: (owner, visits[stripe]) for stripe, owner, _ in _owners(plan)}
-
-
-class _Kept:
-    def __init__(self, users: int = 0) -> None:
-        self.loading = threading.Lock()
-        self.memory = contextlib.ExitStack()
-        self.data: memoryview | None = None
-        self.error: CheckpointError | None = None
-        self.users = users
-
-
-class Stripes:
-    """The stripes that this rank owns. `read` fills a buffer from a file's number and an offset."""
-
-    def __init__(self, read: Callable[[int, int, memoryview], int], stopped: Callable[[], bool]) -> None:
-        self._read, self._stopped = read, stopped
-        self._changed = threading.Condition()
-        self._kept: dict[Stripe, _Kept] = {}
-        self._awaited: dict[Stripe, set[int]] | None = None
-        self._visits: Counter[tuple[Stripe, int]] = Counter()
-        self._laggards: set[int] = set()
-        self._unread: list[Stripe] = []  # to read ahead, from the end
-        self._room = _KEPT
-        self._moved = time.monotonic()
-
-    def expect(self, plan: Shared, rank: int, latency: float = 0.0) -> None:
-        """Begin to serve. A team asks for only a few stripes at once, so those of a distant storage are read ahead."""
-        with self._changed:
-            self._awaited = {stripe: set(team) for stripe, owner, team in _owners(plan) if owner == rank}
-            self._unread = sorted(self._awaited, reverse=True) if latency else []
-            self._room = max(_KEPT, (threads := concurrency.for_storage(latency)) // 2)
-            self._changed.notify_all()
-        with contextlib.suppress(RuntimeError):  # at a limit on threads
-            for _ in range(min(threads, self._room, len(self._unread))):
-                threading.Thread(target=self._read_ahead, name="shardkeep-io", daemon=True).start()
-
-    def _read_ahead(self) -> None:
-        while True:
-            with self._changed:
-                while self._unread and len(self._kept) >= self._room and not self._stopped():
-                    self._changed.wait(0.1)
-                if not self._unread or self._stopped():
-                    return
-                if (stripe := self._unread.pop()) in self._kept or self._is_finished(stripe):
-                    continue
-                kept = self._kept[stripe] = _Kept(users=1)
-            try:
-                with contextlib.suppress(CheckpointError, Stopped):  # the stripe's visits raise it
-                    self._load(stripe, kept)
-            finally:
-                self._leave(kept)
-
-    def _load(self, stripe: Stripe, kept: _Kept) -> memoryview:
-        with kept.loading:
-            if kept.error:  # a second read would take as long to fail, and the call would time out with no cause
-                raise kept.error
-            if kept.data is None:
-                buffer = kept.memory.enter_context(borrowed_buffer()).view[:STRIPE]
-                try:
-                    kept.data = buffer[: self._read(stripe[0], stripe[1] * STRIPE, buffer)]
-                except CheckpointError as error:
-                    kept.error = error
-                    raise
-            return kept.data
-
-    def _leave(self, kept: _Kept) -> None:
-        with self._changed:
-            kept.users -= 1
-            self._moved = time.monotonic()
-            self._drop_finished()
-
-    @contextlib.contextmanager
-    def visit(self, stripe: Stripe, rank: int, visits: int) -> Iterator[memoryview]:
-        kept = self._enter(stripe, rank)
-        try:
-            yield self._load(stripe, kept)
-        finally:
-            with self._changed:
-                self._visits[stripe, rank] += 1
-                if self._visits[stripe, rank] >= visits and self._awaited:
-                    del self._visits[stripe, rank]
-                    self._awaited.get(stripe, set()).discard(rank)
-            self._leave(kept)
-
-    def _enter(self, stripe: Stripe, rank: int) -> _Kept:
-        with self._changed:
-            self._laggards.discard(rank)
-            while self._awaited is None or not (stripe in self._kept or self._has_room(stripe)):
-                if self._stopped():
-                    raise Stopped
-                idle = not any(kept.users for kept in self._kept.values())
-                if self._awaited and self._kept and idle and time.monotonic() - self._moved > _LAG_TIMEOUT:
-                    self._laggards |= self._awaited.get(min(self._kept), set())
-                    self._drop_finished()
-                else:
-                    self._changed.wait(0.1)
-            kept = self._kept.setdefault(stripe, _Kept())
-            kept.users += 1
-            return kept
-
-    def _has_room(self, stripe: Stripe) -> bool:
-        # The slowest rank must get through, since every kept stripe waits for it.
-        return len(self._kept) < self._room or (len(self._kept) < self._room + _KEPT and stripe < min(self._kept))
-
-    def _is_finished(self, stripe: Stripe) -> bool:
-        return (self._awaited or {}).get(stripe, set()) <= self._laggards
-
-    def _drop_finished(self) -> None:
-        for stripe, kept in list(self._kept.items()):
-            if not kept.users and self._is_finished(stripe):
-                self._kept.pop(stripe).memory.close()
-        self._changed.notify_all()
-
-    def clear(self) -> None:
-        with self._changed:
-            self._awaited, self._unread = {}, []
-            self._drop_finished()
+    return {stripe: (owner, visits[stripe]) for stripe, owner, _ in owners(plan)}
