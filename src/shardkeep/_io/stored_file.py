@@ -61,7 +61,7 @@ class StoredFile:
         self._lock = threading.Lock()
         self._readers: dict[str, Reader] = {}
         self._users = 0
-        self._warned = False
+        self._warned = self._is_held = False
 
     def attempt(self, action: Callable[[Reader, str], T]) -> T:
         """Return `action(reader, path)` for the first copy on which it does not raise."""
@@ -88,6 +88,14 @@ class StoredFile:
         # A copy that could not be reached may be valid, so that is not reported as damage.
         raise next((error for error in failures if not isinstance(error, DamageError)), failures[0])
 
+    def hold(self) -> None:
+        """Keep the file open, once it is, until `let_go`."""
+        self._is_held = True
+
+    def let_go(self) -> None:
+        self._is_held = False
+        self.release()
+
     def attempt_and_release(self, action: Callable[[Reader, str], T]) -> T:
         try:
             return self.attempt(action)
@@ -101,10 +109,10 @@ class StoredFile:
             return self._readers[location.location]
 
     def release(self) -> None:
-        """Close the file unless it is being read. The next read opens it again."""
+        """Close the file unless it is being read or held. The next read opens it again."""
         if self._lock.acquire(blocking=False):  # the holder may be stuck on a dead filesystem
             try:
-                while self._readers and not self._users:
+                while self._readers and not (self._users or self._is_held):
                     self._readers.popitem()[1].close()
             finally:
                 self._lock.release()
@@ -155,7 +163,7 @@ class FileSet:
     def release(self) -> None:
         """Close the files. A later read opens them again."""
         for file in list(self.opened.values()):
-            file.release()
+            file.let_go()
 
 
 def check_user_file(file: StoredFile, record: UserFile) -> str:
