@@ -159,5 +159,5 @@ def _memory(store, call, size):
     point_at(store.endpoint)
     tree = {"model": State(llama_shapes(size)).fill().tensors}
     if call == "save":
-        store.make_room(0)
+        store.make_room(size // dist.get_world_size())
     return largest(machine.extra_memory(getattr(shardkeep, call), tree, _URL))
