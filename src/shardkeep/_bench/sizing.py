@@ -11,7 +11,7 @@ from shardkeep._storage.bucket import SCHEMES
 
 PROCESS_BYTES = 512 << 20  # Python with torch imported; a CPU build takes about half of this
 BUFFER_BYTES = 64 << 20  # what a rank's data passes through, however much there is
-UPLOAD_BYTES = 256 << 20  # the same for an object store, whose client holds the parts that are under way
+UPLOAD_BYTES = 512 << 20  # the same for an object store, whose client holds the parts that are under way
 THREAD_BYTES = 1 << 20  # a simulated rank's stack and plans
 _FILE_BYTES = 8 << 10  # a rank's last block, and its share of the manifest
 _PART_BYTES = 4 << 10  # the most that aligning a part adds
