@@ -11,7 +11,7 @@ ROWS = {
     "megatron-save": "Megatron save, 2 GiB",
 }
 _NAMES = {"dcp": "PyTorch DCP", "megatron": "Megatron Core", "raw": "bare disk", "safetensors": "safetensors*"}
-_NAMES |= {"torch.save": "torch.save*", "runai": "Run:ai streamer"}
+_NAMES["torch.save"] = "torch.save*"
 _COLOURS = {SUBJECT: "#0b6bcb", "raw": "#d5d9de"}
 _COLUMNS = 3
 
