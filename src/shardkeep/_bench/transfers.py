@@ -124,7 +124,7 @@ class Transfers:
         with Save(call, timer := _Timer()) as save, call:
             payload = _Generated(LocalPlan(self._state), data)
             save.run(payload, SaveOptions(directory))
-        writers = concurrency.for_memory() if directory.is_object_store else concurrency.for_storage(directory.latency)
+        writers = concurrency.for_storage(0.0 if directory.is_object_store else directory.latency)
         threads = max(1, min(writers, -(-payload.size // REQUEST)))
         seconds = time.monotonic() - started
         return Measured(payload.size, seconds, timer.written - started, data.seconds, threads, os.cpu_count() or 1)
