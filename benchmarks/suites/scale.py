@@ -20,11 +20,11 @@ REPEATS = 3
 
 _BOTH, _OURS = (SUBJECT, "dcp"), (SUBJECT,)
 # DCP's costs follow the number of distinct shards. Where those are few, it is as small and as quick as anything.
-_MANY_SHARDS = {"plan": ("fsdp", "hsdp", "flat"), "manifest": ("fsdp",), "load-plan": ("fsdp", "hsdp", "flat")}
+_MANY_SHARDS = ("fsdp", "hsdp", "flat")
 
 
 def _against_dcp(name, layout, least, unit):
-    return Row(f"{name}-{layout}", _BOTH, (Ratio("dcp", least),) * (layout in _MANY_SHARDS[name]), unit)
+    return Row(f"{name}-{layout}", _BOTH, (Ratio("dcp", least),) * (layout in _MANY_SHARDS), unit)
 
 
 ROWS = [
