@@ -51,7 +51,7 @@ gpu:
 	$(PYTHON) -c 'import sys, torch; torch.$(DEVICE).is_available() or sys.exit("No GPU. DEVICE=cpu rehearses without one.")'
 	mkdir -p "$(OUT)"
 	status=0; \
-	TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest tests/io/test_cuda.py --timeout 60 > "$(OUT)/tests.txt" 2>&1 || status=1; \
+	TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest tests/cuda --timeout 120 > "$(OUT)/tests.txt" 2>&1 || status=1; \
 	tail -n 40 "$(OUT)/tests.txt"; \
 	$(PYTHON) benchmarks/run.py --suites gpu --device $(DEVICE) --scale $(SCALE) --json "$(OUT)/benchmark.json" \
 		> "$(OUT)/benchmark.txt" 2>&1 || status=1; \

@@ -1,18 +1,20 @@
-"""Megatron's own `pretrain` on Gloo ranks, with a tiny GPT. Import it only where `megatron_cpu` may be imported.
+"""Megatron's own `pretrain`, with a tiny GPT. Import it only inside a rank's function.
 
-This is the part that users write, their `pretrain_gpt.py`, and what stands in for the GPU's libraries.
+This is the part that users write, their `pretrain_gpt.py`, and what stands in for Transformer Engine. It runs on the
+host with Gloo if `megatron_cpu` has been imported, and otherwise on GPUs with NCCL.
 """
 
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 
-import megatron_cpu
 import torch
 import torch.distributed as dist
 
-training = megatron_cpu.import_without_triton("megatron.training.training")
+on_host = sys.modules.get("megatron_cpu")
+training = (on_host.import_without_triton if on_host else importlib.import_module)("megatron.training.training")
 
 from megatron.core import optimizer as optimizers  # noqa: E402
 from megatron.core.enums import ModelType  # noqa: E402
@@ -21,8 +23,9 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  #
 from megatron.training import arguments, get_args, global_vars, initialize  # noqa: E402
 
 LENGTH, VOCABULARY = 16, 96
-ON_THE_HOST = """
-    --transformer-impl local --distributed-backend gloo --use-cpu-initialization --num-workers 0 --no-one-logger
+FLAGS = f"""
+    --distributed-backend {"gloo" if on_host else "nccl"}
+    --transformer-impl local --use-cpu-initialization --num-workers 0 --no-one-logger
     --no-masked-softmax-fusion --no-bias-swiglu-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion
     --no-gradient-accumulation-fusion --no-persist-layer-norm --distributed-timeout-minutes 2
     --mock-data --split 100,0,0 --tokenizer-type NullTokenizer --eval-iters 0 --eval-interval 1000 --log-interval 1000
@@ -63,12 +66,12 @@ def model(pre_process=True, post_process=True, vp_stage=None, config=None, pg_co
 
 def forward(batches, gpt):
     def loss(losses):
-        total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int)
+        total, count = losses.float().sum(), torch.tensor(losses.numel(), dtype=torch.int, device="cuda")
         return total, count, {"lm loss": torch.stack([total.detach().clone(), count])}
 
-    tokens = next(batches)
-    positions = torch.arange(LENGTH).expand(len(tokens), LENGTH)
-    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    tokens = next(batches).cuda()
+    positions = torch.arange(LENGTH, device="cuda").expand(len(tokens), LENGTH)
+    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device="cuda").triu(1)
     return gpt(tokens[:, :-1].contiguous(), positions, future, labels=tokens[:, 1:].contiguous()), loss
 
 
@@ -121,9 +124,10 @@ def _without_kernels():
 
 def pretrain(flags, after_step=lambda iteration: None):
     """Run the loop with a command line. Gives the loss of each iteration, on the ranks of the last pipeline stage."""
-    _on_gloo()
+    if on_host:
+        _on_gloo()
     _without_kernels()
-    sys.argv = ["pretrain_gpt.py", *ON_THE_HOST.split(), *flags]
+    sys.argv = ["pretrain_gpt.py", *FLAGS.split(), *flags]
     losses, log = {}, training.training_log
 
     def record(*args, **options):

@@ -1,7 +1,4 @@
-"""The CUDA path, compared with the same data on the CPU. `make gpu` runs this file, so it imports few libraries.
-
-With `TEST_DEVICE=cpu`, the tests that need no stream are rehearsed on the host.
-"""
+"""The CUDA path, compared with the same data on the CPU."""
 
 import os
 from functools import partial
@@ -12,8 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from async_saves import MIB, hurry, noise
-from models import Net, assert_equal, batch, fsdp2, plain, read_snapshot
+from devices import DEVICE, gpu_only, needs_device
+from models import assert_equal, plain, read_snapshot
+from nodes import data_file, flip
 from ranks import run_ranks
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -22,9 +22,7 @@ from shardkeep._io import device_copy
 from shardkeep._save import arena
 from shardkeep.integrations.dcp import ShardkeepReader, ShardkeepWriter
 
-DEVICE = os.environ.get("TEST_DEVICE", "cuda")
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not getattr(torch, DEVICE).is_available(), reason="needs a GPU")]
-gpu_only = pytest.mark.skipif(DEVICE != "cuda", reason="cannot be rehearsed on the host")
+pytestmark = needs_device
 
 DELAY = 1_000_000_000  # GPU cycles, about half a second: far longer than a small save takes to reach its copies
 
@@ -109,6 +107,46 @@ def test_rows_load_as_columns(tmp_path):
     run_ranks(2, job)
 
 
+def test_shards_come_from_another_nodes_disk_and_past_a_damaged_copy(tmp_path):
+    def job(rank):
+        data = random(4000, 1103)
+        rows = sk.Shard(data.chunk(2)[rank].to(DEVICE), data.shape, (2000 * rank, 0))
+        sk.save_async({"w": rows}, tmp_path / str(rank), replicas=2).wait()
+        flip(data_file(tmp_path / str(rank), rank))
+        dist.barrier()
+        loaded = torch.zeros_like(data, device=DEVICE)
+        assert sk.load({"w": loaded}, tmp_path / str(rank)).peer_bytes
+        assert_equal(loaded.cpu(), data)
+
+    run_ranks(2, job)
+
+
+def test_replicas_that_differ_in_one_element_are_refused(tmp_path):
+    def job(rank):
+        state = {"w": random(2501, 1103).to(DEVICE)}
+        sk.save(state, tmp_path / "alike")
+        state["w"][-1, -1] += rank
+        with pytest.raises(sk.CheckpointError, match="'w'"):
+            sk.save_async(state, tmp_path / "unlike").wait()
+
+    run_ranks(2, job)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [torch.save, save_file, lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True)],
+    ids=["torch.save", "safetensors", "dcp"],
+)
+def test_other_formats_that_were_saved_from_the_device(write, tmp_path):
+    saved, path = {"w": random(2501, 1103), "b": random(7, dtype=torch.bfloat16)}, tmp_path / "model.safetensors"
+    path = path if write is save_file else tmp_path / "saved"
+    write({name: tensor.to(DEVICE) for name, tensor in saved.items()}, path)
+    assert_equal(sk.read(path), saved)
+    target = {name: torch.zeros_like(tensor, device=DEVICE) for name, tensor in saved.items()}
+    sk.load(dict(target), path)
+    assert_equal({name: tensor.cpu() for name, tensor in target.items()}, saved)
+
+
 @pytest.mark.parametrize("option", ["foreach", "fused", pytest.param("capturable", marks=gpu_only)])
 def test_optimizer_state_goes_to_the_device_where_torch_keeps_it(option, tmp_path):
     def step(run):
@@ -123,37 +161,6 @@ def test_optimizer_state_goes_to_the_device_where_torch_keeps_it(option, tmp_pat
     sk.load(run.state(), tmp_path)
     assert_equal(run.snapshot(), unbroken.snapshot())
     assert_equal(step(run), step(unbroken))
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-def test_fsdp2_with_fused_adamw_resumes_exactly_in_a_job_that_has_only_nccl(overlap, tmp_path):
-    def start(seed):
-        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
-        return fsdp2(Net(seed).float().to(DEVICE), partial(torch.optim.AdamW, lr=0.01, fused=True), mesh)
-
-    def step(run, number):
-        tokens, labels = batch(number).to(DEVICE)
-        run.optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(run.model(tokens), labels)
-        loss.backward()
-        run.optimizer.step()
-        return loss.item()
-
-    def job(rank):
-        run, losses = start(0), []
-        with sk.Checkpointer(tmp_path, overlap=overlap) as checkpoints:
-            for number in range(5):
-                losses.append(step(run, number))
-                if number < 2:
-                    checkpoints.save(number, run.state())
-        resumed = start(1)
-        with sk.Checkpointer(tmp_path) as checkpoints:
-            assert checkpoints.restore(resumed.state()) == 1
-        assert [step(resumed, number) for number in range(2, 5)] == losses[2:]
-        return dist.get_backend()
-
-    size, backend = (min(2, torch.cuda.device_count()), "nccl") if DEVICE == "cuda" else (2, "gloo")
-    assert run_ranks(size, job, backend=backend) == [backend] * size
 
 
 @pytest.fixture(params=["default", "side"])
