@@ -189,8 +189,9 @@ def test_an_outage_during_an_upload_is_named(s3):
     assert not s3.keys("shardkeep")
 
 
-def test_writes_wait_for_a_stalled_upload_and_closing_aborts_it(s3, monkeypatch):
-    monkeypatch.setenv("SHARDKEEP_IO_THREADS", "6")
+@pytest.mark.parametrize(("threads", "most"), [("6", 160 * MIB), ("", 320 * MIB)], ids=["six parts", "default"])
+def test_writes_wait_for_a_stalled_upload_and_closing_aborts_it(s3, monkeypatch, threads, most):
+    monkeypatch.setenv("SHARDKEEP_IO_THREADS", threads)
     s3.proxy.fail("stall", path="partNumber")
     writer, written, piece = directory_at(s3.url()).create("f", 1 << 30), [], memoryview(bytes(4 * MIB))
 
@@ -203,7 +204,7 @@ def test_writes_wait_for_a_stalled_upload_and_closing_aborts_it(s3, monkeypatch)
     (feeder := threading.Thread(target=feed, daemon=True)).start()
     eventually(lambda: len(s3.proxy.seen(path="partNumber")) >= 6)
     feeder.join(0.3)
-    assert len(written) * len(piece) <= 160 * MIB and s3.uploads() == ["f"]
+    assert len(written) * len(piece) <= most and s3.uploads() == ["f"]
     threading.Timer(0.1, s3.proxy.heal).start()
     writer.close()
     feeder.join(20)

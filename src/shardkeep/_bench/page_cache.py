@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
 import os
 from collections.abc import Iterable, Sequence
 
@@ -14,12 +12,8 @@ from shardkeep import _progress as progress
 from shardkeep._bench.sizing import amount
 from shardkeep._storage import buffers
 from shardkeep._storage.base import ALIGN
+from shardkeep._storage.page_cache import PageCache
 from shardkeep._storage.posix import reporting
-
-_WINDOW = 1 << 30
-
-_libc = ctypes.CDLL(None)
-_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 class Eviction(msgspec.Struct):
@@ -44,9 +38,7 @@ def evict(paths: Iterable[str]) -> Eviction:
                 with contextlib.suppress(OSError):
                     os.fdatasync(descriptor)  # dirty pages cannot be evicted, and a fresh copy may have some
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            # Linux tells what is cached only to those who could write the file.
-            told = status.st_uid == os.geteuid() or os.access(path, os.W_OK)
-            resident = _resident(descriptor, status.st_size) if told else None
+            resident = PageCache(descriptor, status.st_size).resident()
             if resident is None:
                 found.unknown += status.st_size
             else:
@@ -63,21 +55,6 @@ def _takes_direct_reads(path: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _resident(descriptor: int, size: int) -> int | None:
-    count = 0
-    for offset in range(0, size, _WINDOW):
-        length = min(_WINDOW, size - offset)
-        pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
-        try:
-            with mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset) as mapped:
-                if _libc.mincore(buffers.address_of(memoryview(mapped)), length, pages):
-                    return None
-        except OSError:
-            return None
-        count += len(pages) - pages.raw.count(0)
-    return min(size, count * mmap.PAGESIZE)
 
 
 def cache_phrase(evictions: Sequence[Eviction], read: int, object_store: bool) -> str:

@@ -27,7 +27,6 @@ BLOCK = ALIGN
 MAX_METADATA = 2 << 30
 _LONGEST_KEY = 4096
 _KEPT_READS = 512  # a few pages for each thread that reads headers
-_MOST_OPEN = 32
 _STEP = 4 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
@@ -56,7 +55,6 @@ class ForeignSource(Source):
         self._finders: dict[str, Callable[[Box], list[Chunk]]] = {}
         self._shard_counts: dict[int, int] = {}  # by the identity of a node
         self._values: list[Callable[[], bytes]] = []
-        self._open: dict[StoredFile, None] = {}
         self._kept: dict[tuple[str, int], bytes] = {}
         self._lock = threading.Lock()
 
@@ -148,13 +146,10 @@ class ForeignSource(Source):
 
     def _fetch(self, file: StoredFile, offset: int, size: int) -> bytes:
         progress.tick()
-        with self._lock:
-            self._open[file] = None
-            if len(self._open) > _MOST_OPEN:
-                oldest = next(iter(self._open))
-                del self._open[oldest]
-                oldest.release()
-        return file.attempt(lambda reader, where: read_exactly(reader, offset, size, where)) if size else b""
+        self.file_set.keep_open(file)
+        return (
+            file.attempt_and_release(lambda reader, where: read_exactly(reader, offset, size, where)) if size else b""
+        )
 
     def contents(self, name: str) -> Iterator[bytes]:
         file = self.file(name)

@@ -24,6 +24,7 @@ from shardkeep._storage.directory import Directory
 T = TypeVar("T")
 
 _SMALL_READ = 4 << 20
+_MOST_KEPT_OPEN = 32
 
 
 class UserFile(Struct, frozen=True, gc=False):
@@ -61,7 +62,9 @@ class StoredFile:
         self._lock = threading.Lock()
         self._readers: dict[str, Reader] = {}
         self._users = 0
-        self._warned = self._is_held = False
+        self._warned = False
+        #: Whether `release` leaves the file open. See `FileSet.keep_open`.
+        self.is_kept_open = False
 
     def attempt(self, action: Callable[[Reader, str], T]) -> T:
         """Return `action(reader, path)` for the first copy on which it does not raise."""
@@ -88,14 +91,6 @@ class StoredFile:
         # A copy that could not be reached may be valid, so that is not reported as damage.
         raise next((error for error in failures if not isinstance(error, DamageError)), failures[0])
 
-    def hold(self) -> None:
-        """Keep the file open, once it is, until `let_go`."""
-        self._is_held = True
-
-    def let_go(self) -> None:
-        self._is_held = False
-        self.release()
-
     def attempt_and_release(self, action: Callable[[Reader, str], T]) -> T:
         try:
             return self.attempt(action)
@@ -109,10 +104,10 @@ class StoredFile:
             return self._readers[location.location]
 
     def release(self) -> None:
-        """Close the file unless it is being read or held. The next read opens it again."""
+        """Close the file unless it is being read or kept open. The next read opens it again."""
         if self._lock.acquire(blocking=False):  # the holder may be stuck on a dead filesystem
             try:
-                while self._readers and not (self._users or self._is_held):
+                while self._readers and not (self._users or self.is_kept_open):
                     self._readers.popitem()[1].close()
             finally:
                 self._lock.release()
@@ -124,6 +119,8 @@ class FileSet:
     def __init__(self, directories: Sequence[Directory]) -> None:
         self.directories = directories
         self.opened: dict[str, StoredFile] = {}
+        self._kept_open: dict[StoredFile, None] = {}
+        self._keeping = threading.Lock()
 
     def path(self, name: str) -> str:
         return self.directories[0].path(name)
@@ -160,10 +157,25 @@ class FileSet:
 
         return file.attempt_and_release(copy)
 
+    def keep_open(self, file: StoredFile) -> None:
+        """Keep a file open between reads, for as long as it is one of the few that were passed here last."""
+        with self._keeping:
+            self._kept_open.pop(file, None)
+            self._kept_open[file], file.is_kept_open = None, True
+            if len(self._kept_open) <= _MOST_KEPT_OPEN:
+                return
+            del self._kept_open[oldest := next(iter(self._kept_open))]
+            oldest.is_kept_open = False
+        oldest.release()
+
     def release(self) -> None:
         """Close the files. A later read opens them again."""
-        for file in list(self.opened.values()):
-            file.let_go()
+        with self._keeping:
+            files, self._kept_open = [*self._kept_open, *self.opened.values()], {}
+            for file in files:
+                file.is_kept_open = False
+        for file in files:
+            file.release()
 
 
 def check_user_file(file: StoredFile, record: UserFile) -> str:

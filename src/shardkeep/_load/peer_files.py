@@ -28,7 +28,6 @@ from shardkeep._storage.posix_files import PosixReader
 T = TypeVar("T")
 
 _MOST_COPIES = 4  # that are tried for one read
-_MOST_OPEN = 32  # files kept open for peers
 _SERVING_BUFFERS = 4
 _LEND_FROM = 256 << 10  # less is quicker to copy than to map
 
@@ -43,7 +42,7 @@ class PeerFiles(FileSet):
         self._names = list(located.sizes)
         self._numbers = {name: number for number, name in enumerate(self._names)}
         self._locations: dict[str, list[Files]] = {}
-        self._open: dict[int, StoredFile] = {}
+        self._served: dict[int, StoredFile] = {}  # with no location but this rank's directory
         self._lock = threading.Lock()
         self._buffers = threading.Semaphore(_SERVING_BUFFERS)
         self._stripes = Stripes(self._read_here, lambda: call.progress.stopped)
@@ -63,8 +62,6 @@ class PeerFiles(FileSet):
         if self._transport:
             self._transport.close()
         self.release()
-        for file in list(self._open.values()):
-            file.release()
         self._stripes.clear()
 
     def names(self, folder: str = "") -> list[str]:
@@ -150,12 +147,10 @@ class PeerFiles(FileSet):
 
     def _use_page_cache(self, files: Ranges) -> None:
         self._cached = files
-        for name, file in self.opened.items():
+        for name in self.opened:
             if in_ranges(files, self._numbers.get(name, -1)):
                 self._locations.pop(name, None)
-                file.release()
-        for file in list(self._open.values()):  # they were opened for peers that read their headers
-            file.release()
+        self.release()  # the files were opened for their headers, past the page cache
 
     def _directory_for(self, name: str) -> Directory:
         directory = self._located.directory
@@ -207,16 +202,13 @@ class PeerFiles(FileSet):
     def _attempt_here(self, number: int, action: Callable[[Reader, str], T]) -> T:
         name = self._names[number]
         size = self.size(name) or 0
-        with self._lock:
-            file = self._open.pop(number, None) or StoredFile(name, size, lambda: [self._directory_for(name)])
-            self._open[number] = file
-            if len(self._open) > _MOST_OPEN:
-                self._open.pop(next(iter(self._open))).release()
+        file = self._served.setdefault(number, StoredFile(name, size, lambda: [self._directory_for(name)]))
+        self.keep_open(file)
         try:
-            return file.attempt(action)
+            return file.attempt_and_release(action)
         finally:
-            if self._open.get(number) is not file or self._call.progress.stopped:
-                file.release()
+            if self._call.progress.stopped:  # `close` may have run already
+                self.release()
 
 
 class _PeerFile:

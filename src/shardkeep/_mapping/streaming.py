@@ -15,7 +15,6 @@ from shardkeep._errors import StateError
 from shardkeep._io.block_writes import Fill
 from shardkeep._io.device_copy import Fence, copy_memory
 from shardkeep._io.source import Source
-from shardkeep._io.stored_file import StoredFile
 from shardkeep._io.tensor_reads import Reads
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor
@@ -24,7 +23,6 @@ from shardkeep._storage import buffers
 _WINDOW = 32 << 20
 _MOST_REQUESTS = 6  # for one piece of a large tensor; more means that its shards are narrow
 _CAST_STEP = 1 << 18
-_MOST_HELD = 16
 
 
 class TensorReader:
@@ -36,7 +34,6 @@ class TensorReader:
         self._planning = threading.Lock()
         self._windowing = threading.Lock()
         self._windows: dict[tuple[MappedTensor, int], memoryview] = {}
-        self._held: dict[StoredFile, None] = {}
         self._narrow: set[MappedTensor] = set()
 
     def expect(self, views: Sequence[MappedTensor]) -> None:
@@ -86,16 +83,6 @@ class TensorReader:
                 window = buffers.address_of(self._windows[view, base])
                 copy_memory(buffers.address_of(buffer) + first - start, window + first - base, last - first)
 
-    def _hold(self, files: list[StoredFile]) -> None:
-        """Keep the files that were read last open. Opening one for each piece would cost more than reading it."""
-        for file in files[:_MOST_HELD]:
-            self._held.pop(file, None)
-            self._held[file] = None
-            file.hold()
-        while len(self._held) > _MOST_HELD:
-            del self._held[oldest := next(iter(self._held))]
-            oldest.let_go()
-
     def _read(self, view: MappedTensor, start: int, buffer: memoryview, *, give_up: bool = False) -> bool:
         """Fill `buffer` from byte `start`. With `give_up`, read nothing and return False if it takes many requests."""
         if not buffer:
@@ -114,10 +101,10 @@ class TensorReader:
             target = target[box.numel :]
         with self._planning:  # a source reads and caches its headers as it goes
             reads = Reads(self.source, read_items)
-            self._hold([request.file for request in reads.requests])
         if give_up and len(reads.requests) > _MOST_REQUESTS:
             return False
         for request in list(reads.requests):  # one at a time: nested threads would each take a buffer of the pool
+            self.source.file_set.keep_open(request.file)  # opening it for each piece would cost more than the read
             reads.requests = [request]
             reads.run(Fence())
         for item, part in casts:

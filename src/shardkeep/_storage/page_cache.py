@@ -17,6 +17,7 @@ from shardkeep._storage.buffers import HUGE_PAGE
 
 _NO_WAIT = 8  # RWF_NOWAIT
 _POPULATE_READ = 22  # since Linux 5.14
+_WINDOW = 1 << 30  # that is mapped at once
 _IS_LINUX = sys.platform == "linux"
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -55,6 +56,16 @@ class PageCache:
             return True
         # A miss brings its page in, so the next load must not ask about the same one.
         return self.read(offset + secrets.randbelow(size), memoryview(bytearray(1))) == 1
+
+    def resident(self) -> int | None:
+        """Return how many of the file's bytes are cached, or None if Linux does not tell this user."""
+        count = 0
+        for offset in range(0, self._size, _WINDOW):
+            pages = self._pages(offset, min(_WINDOW, self._size - offset))
+            if pages is None or not self._reports_truly:
+                return None
+            count += len(pages) - pages.count(0)
+        return min(self._size, count * mmap.PAGESIZE)
 
     def read(self, offset: int, buffer: memoryview) -> int:
         """Read up to the first page that is not cached, and return the count. An error counts as such a page."""
@@ -100,11 +111,15 @@ class PageCache:
 
     def _reports(self, offset: int, size: int) -> bool:
         """Whether `mincore` reports most of a range as cached."""
+        pages = self._pages(offset, size)
+        return pages is not None and pages.count(0) * 4 <= len(pages)
+
+    def _pages(self, offset: int, size: int) -> bytes | None:
+        """Return what `mincore` reports of a range: a byte for each page, which is zero unless the page is cached."""
         offset -= offset % mmap.PAGESIZE
         pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
         with self._mapping(offset, size) as (address, _):
-            failed = not address or _libc.mincore(address + offset % HUGE_PAGE, size, pages)
-        return not failed and pages.raw.count(0) * 4 <= len(pages)
+            return None if not address or _libc.mincore(address + offset % HUGE_PAGE, size, pages) else pages.raw
 
     @contextlib.contextmanager
     def _mapping(self, offset: int, size: int) -> Iterator[tuple[int, int]]:
