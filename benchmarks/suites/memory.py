@@ -1,4 +1,4 @@
-"""Extra memory a rank in a process's first save or load of 2 GiB, and its growth from a tenth of the bytes."""
+"""Extra memory a rank in a process's first save or load of 6 GiB, and its growth from a tenth of the bytes."""
 
 from harness import machine
 from harness.contenders import CONTENDERS, DCP
@@ -7,7 +7,7 @@ from harness.states import State, llama_shapes
 from harness.suite import Limit, Row, interleave
 from harness.trials import remove
 
-SIZE = 2 << 30
+SIZE = 6 << 30  # a tenth must be enough to fill the buffers, whose untouched pages take no memory
 REPEATS = 1
 
 _LIBRARIES = ("shardkeep", DCP[0])

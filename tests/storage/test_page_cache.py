@@ -14,7 +14,6 @@ from nodes import data_file, evict, part, whole
 from ranks import run_ranks
 
 import shardkeep as sk
-from shardkeep._bench import page_cache
 from shardkeep._storage.page_cache import PageCache
 
 SHAPE, SIZE = (8192, 2048), 64 << 20
@@ -27,7 +26,7 @@ def bytes_from_disk():
 
 def cached(path):
     with path.open("rb") as file:
-        return page_cache._resident(file.fileno(), path.stat().st_size)
+        return PageCache(file.fileno(), path.stat().st_size).resident()
 
 
 @pytest.fixture(scope="module")

@@ -146,10 +146,10 @@ class ForeignSource(Source):
 
     def _fetch(self, file: StoredFile, offset: int, size: int) -> bytes:
         progress.tick()
+        if not size:
+            return b""
         self.file_set.keep_open(file)
-        return (
-            file.attempt_and_release(lambda reader, where: read_exactly(reader, offset, size, where)) if size else b""
-        )
+        return file.attempt_and_release(lambda reader, where: read_exactly(reader, offset, size, where))
 
     def contents(self, name: str) -> Iterator[bytes]:
         file = self.file(name)
