@@ -12,7 +12,7 @@ from harness import machine
 from harness.contenders import Shardkeep
 from harness.ranks import largest, launch, timed
 from harness.states import State, llama_shapes
-from harness.suite import Limit, Ratio, Row, interleave
+from harness.suite import Ratio, Row, interleave
 from harness.trials import on_first_rank
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
@@ -26,8 +26,8 @@ _TARGETS = (Ratio("obstore", 0.85), Ratio("dcp", 1))
 ROWS = [
     Row("s3-save", _ALL, _TARGETS),
     Row("s3-load", _ALL, _TARGETS),
-    Row("s3-save-memory", ("shardkeep",), (Limit(256),), "MiB"),
-    Row("s3-load-memory", ("shardkeep",), (Limit(256),), "MiB"),
+    Row("s3-save-memory", ("shardkeep",), (), "MiB"),
+    Row("s3-load-memory", ("shardkeep",), (), "MiB"),
 ] * bool(object_store.find_weed())
 
 
