@@ -158,6 +158,17 @@ def test_a_file_that_is_cut_while_it_is_served_is_an_error_and_no_crash(tmp_path
     assert all(kind == "DamageError" and "cut short" in message for kind, message, _, _ in run_ranks(2, job))
 
 
+def test_a_file_that_is_cut_within_its_last_page_is_not_lent(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"x" * (MIB + 100))
+    with path.open("rb") as file:
+        cache = PageCache(file.fileno(), MIB + 100)
+        with cache.lend(0, MIB + 100) as whole:
+            assert whole == path.read_bytes()
+        os.truncate(path, MIB + 60)
+        with cache.lend(0, MIB + 100) as cut:
+            assert cut is None
+
+
 def test_a_write_to_the_target_by_another_thread_is_not_called_damage(quick_folder):
     root, target = quick_folder(), torch.zeros_like(SAVED)
     sk.save({"w": SAVED}, root / "ckpt")

@@ -101,6 +101,21 @@ def test_a_rank_that_stands_still_does_not_hold_up_the_others(saved, tmp_path):
     assert sum(run_ranks(3, rank)) > 129 * MIB
 
 
+def test_a_rank_that_was_left_behind_holds_nobody_up_until_it_has_caught_up(monkeypatch):
+    monkeypatch.setattr(stripes, "_LAG_TIMEOUT", 0)
+    monkeypatch.setattr(stripes, "owners", lambda plan: [((0, number), 0, [0, 1]) for number in range(8)])
+    owner = stripes.Stripes(lambda number, offset, buffer: len(buffer), lambda: False)
+    owner.expect(None, 0)
+
+    def is_kept_for(rank, number):
+        with owner.visit((0, number), rank, 1) as data:
+            return data is not None
+
+    assert all(is_kept_for(0, number) for number in range(6))
+    assert [is_kept_for(1, number) for number in range(8)] == [False] * 6 + [True] * 2
+    owner.clear()
+
+
 def test_share_reads_is_checked(saved):
     with pytest.raises(sk.CheckpointError, match="share_reads must be"):
         sk.load({"step": 0}, saved / "shared", share_reads="no")

@@ -60,7 +60,7 @@ class StoredFile:
         self.name, self.size = name, size
         self._locations = locations
         self._lock = threading.Lock()
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[tuple[type, str], Reader] = {}  # a file is read in two ways if its reads are shared
         self._users = 0
         self._warned = False
         #: Whether `release` leaves the file open. See `FileSet.keep_open`.
@@ -98,10 +98,11 @@ class StoredFile:
             self.release()
 
     def _open(self, location: Files) -> Reader:
+        way = type(location), location.location
         with self._lock:
-            if location.location not in self._readers:
-                self._readers[location.location] = location.open(self.name, self.size)
-            return self._readers[location.location]
+            if way not in self._readers:
+                self._readers[way] = location.open(self.name, self.size)
+            return self._readers[way]
 
     def release(self) -> None:
         """Close the file unless it is being read or kept open. The next read opens it again."""

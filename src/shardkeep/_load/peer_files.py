@@ -176,14 +176,15 @@ class PeerFiles(FileSet):
         number, offset, size, visits = request
         if visits:
             with self._stripes.visit((number, offset // STRIPE), caller, visits) as stripe:
-                yield stripe[offset % STRIPE :][:size]
-            return
+                if stripe is not None:
+                    yield stripe[offset % STRIPE :][:size]
+                    return
         with self._buffers, contextlib.ExitStack() as stack:
 
             def lend(reader: Reader, where: str) -> memoryview | None:
                 return stack.enter_context(reader.lend(offset, size)) if isinstance(reader, PosixReader) else None
 
-            data = self._attempt_here(number, lend) if size >= _LEND_FROM else None
+            data = self._attempt_here(number, lend) if size >= _LEND_FROM and not visits else None
             if data is None:
                 start, view = align_down(offset), stack.enter_context(borrowed_buffer()).view
                 count = self._read_here(number, start, view[: align_up(offset + size) - start])
@@ -243,7 +244,7 @@ class _SharedFile:
     is_local = False
 
     def __init__(self, peer_files: PeerFiles, number: int, routes: shared_reads.Routes, direct: Files) -> None:
-        self.location = f"{direct.location}/."  # a location of its own, for the same file
+        self.location = direct.location
         self._peer_files, self._number, self._routes, self._direct = peer_files, number, routes, direct
         self._reader: Reader | None = None
 

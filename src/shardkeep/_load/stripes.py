@@ -46,7 +46,8 @@ class Stripes:
         with self._changed:
             self._awaited = {stripe: set(team) for stripe, owner, team in owners(plan) if owner == rank}
             self._unread = sorted(self._awaited, reverse=True) if latency else []
-            self._room = max(_KEPT, (threads := concurrency.for_storage(latency)) // 2)
+            threads = concurrency.for_storage(latency)
+            self._room = max(_KEPT, threads // 2) if latency else _KEPT
             self._changed.notify_all()
         with contextlib.suppress(RuntimeError):  # at a limit on threads
             for _ in range(min(threads, self._room, len(self._unread))):
@@ -88,8 +89,12 @@ class Stripes:
             self._drop_finished()
 
     @contextlib.contextmanager
-    def visit(self, stripe: Stripe, rank: int, visits: int) -> Iterator[memoryview]:
+    def visit(self, stripe: Stripe, rank: int, visits: int) -> Iterator[memoryview | None]:
+        """Give a stripe to a rank. Give None if the team has left both behind, so that nobody waits for that rank."""
         kept = self._enter(stripe, rank)
+        if kept is None:
+            yield None
+            return
         try:
             yield self._load(stripe, kept)
         finally:
@@ -100,8 +105,10 @@ class Stripes:
                     self._awaited.get(stripe, set()).discard(rank)
             self._leave(kept)
 
-    def _enter(self, stripe: Stripe, rank: int) -> _Kept:
+    def _enter(self, stripe: Stripe, rank: int) -> _Kept | None:
         with self._changed:
+            if rank in self._laggards and stripe not in self._kept and self._is_finished(stripe):
+                return None
             self._laggards.discard(rank)
             while self._awaited is None or not (stripe in self._kept or self._has_room(stripe)):
                 if self._stopped():

@@ -98,6 +98,8 @@ class PageCache:
             is_whole = address and not _libc.madvise(
                 start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + size, _POPULATE_READ
             )
+            # The last page of a file that has been cut reads as zeros past the new end.
+            is_whole = is_whole and os.fstat(self._descriptor).st_size >= offset + size
             yield buffers.view_of(start, size) if is_whole else None
 
     @cached_property
