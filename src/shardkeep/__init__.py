@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardkeep._state.records import Record, register
     from shardkeep._tools.convert import convert
     from shardkeep._tools.diff import diff
+    from shardkeep._tools.export import export
     from shardkeep._tools.inspect import inspect
     from shardkeep._tools.verify import verify
     from shardkeep._training.checkpointer import Checkpointer
@@ -40,6 +41,7 @@ __all__ = [
     "convert",
     "diff",
     "exists",
+    "export",
     "follow",
     "inspect",
     "load",
@@ -63,6 +65,7 @@ _HOMES = {
     "_api.save": ["save", "save_async", "warm_staging"],
     "_tools.verify": ["verify"],
     "_tools.convert": ["convert"],
+    "_tools.export": ["export"],
     "_state.markers": ["RNG", "Parts", "PerRank", "Shard"],
     "_state.records": ["Record", "register"],
     "_training.checkpointer": ["Checkpointer"],

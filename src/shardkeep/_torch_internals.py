@@ -222,6 +222,41 @@ def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+@uses_private_names
+def tensor_without_data(cls: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """An instance of a subclass whose `__torch_dispatch__` gets every operation on it."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+@uses_private_names
+def unwrapped_module(module: nn.Module) -> nn.Module:
+    """The module inside DDP, FSDP1, `torch.compile` and activation checkpointing."""
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for name in ("module",) if is_parallel else WRAPPER_ATTRIBUTES:
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped_module(inner)
+    return module
+
+
+@uses_private_names
+def hollow_copy(module: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """A copy of a tree of modules with `replace(tensor)` for each tensor, and no wrapper or class of torch's own.
+
+    Other attributes are shared with the original, so the copy is only for looking at, and for filling its tensors.
+    """
+    module, sharded = unwrapped_module(module), loaded_class("torch.distributed.fsdp", "FSDPModule")
+    hollow: Any = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, sharded)))
+    vars(hollow).update(vars(module))
+    for table in "_parameters", "_buffers":
+        vars(hollow)[table] = {
+            name: each if each is None else replace(each) for name, each in vars(module)[table].items()
+        }
+    vars(hollow)["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
+    children = module._modules.items()
+    vars(hollow)["_modules"] = {name: each if each is None else hollow_copy(each, replace) for name, each in children}
+    return hollow  # type: ignore[no-any-return]
+
+
 def live_state_dict(optimizer: Any) -> Any:
     """Return `state_dict()` without Megatron-FSDP's hook for DCP, which up to Core 0.16 returns the initial state."""
     hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", {})

@@ -24,6 +24,7 @@ from shardkeep._load.pipeline import Load, LoadReport
 from shardkeep._mapping.rename import Rename
 from shardkeep._save.async_save import open_after_pending
 from shardkeep._state.build import Builder
+from shardkeep._state.meta import Device
 from shardkeep._state.options import Extra, LoadOptions, Policy
 from shardkeep._state.records import Classes
 from shardkeep._storage.directory import Directory
@@ -35,7 +36,9 @@ def load(
     state: Any,
     path: Path,
     *,
+    device: Device = None,
     allow_missing: str | Iterable[str] = (),
+    allow_resized: str | Iterable[str] = (),
     extra: Extra = "restore",
     per_rank: Policy | Mapping[str, Policy] = "error",
     cast: bool = False,
@@ -52,7 +55,10 @@ def load(
         state: The target. Its top-level keys select what is read. Tensors are filled and values are replaced.
         path: The directory that was saved to. On node-local disks, this node's. It may also be a DCP, Megatron or
             Hugging Face checkpoint, or a file of `torch.save`.
+        device: Where the target's meta tensors get their memory. Buffers that no checkpoint holds are computed.
         allow_missing: Glob patterns of target keys that may be absent from the checkpoint.
+        allow_resized: Glob patterns of target keys that may have more or fewer rows than were saved, as when a
+            vocabulary has grown or was padded. The rows that both have are loaded.
         extra: What to do with saved entries that no rank asks for: "restore", "ignore" or "error".
         per_rank: What a rank gets of per-rank state at another world size: "error", "first", "keep", or the result
             of a function of all saved values. A dict from glob patterns to these decides by key.
@@ -68,7 +74,8 @@ def load(
     Raises:
         CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
     """
-    options = {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
+    options: dict[str, Any] = {"device": device, "allow_resized": allow_resized}
+    options |= {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
     members = resolve_group(group, collective)
     return load_from(state, path, options, members, timeout, share_reads=share_reads, storage_options=storage_options)
 

@@ -16,11 +16,20 @@ def convert(
     sources: Sources,
     target: Annotated[str, argument("DST", "A new or empty directory, or with --overwrite a checkpoint.")],
     to: Annotated[
-        str, typer.Option("--to", metavar="FORMAT", help="shardkeep, dcp, megatron or hf.", show_default=False)
+        str, typer.Option("--to", metavar="FORMAT", help="shardkeep, dcp, megatron, hf or peft.", show_default=False)
     ],
     key: Annotated[
         str | None,
-        typer.Option("--key", metavar="KEY", help="The subtree to convert. Default: all, or 'model' for hf."),
+        typer.Option("--key", metavar="KEY", help="The subtree or submodule. Default: all, or 'model' for hf."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None, typer.Option("--drop", metavar="GLOB", help="Leave these keys out. May be repeated.")
+    ] = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--files", metavar="PATH", help="A folder with the config and tokenizer, or a file to add. May be repeated."
+        ),
     ] = None,
     dtype: Annotated[
         str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floating-point tensors, as to bfloat16.")
@@ -42,6 +51,7 @@ def convert(
     \b
     Examples:
       shardkeep convert ckpt export --to hf --dtype bfloat16 --max-shard-size 2GB
+      shardkeep convert last.ckpt export --to hf --key state_dict.net --files base-model
       shardkeep convert run/iter_0000042 export --to hf
       shardkeep convert Qwen3-8B start --to megatron
       shardkeep convert old-dcp ckpt --to shardkeep
@@ -49,6 +59,7 @@ def convert(
     Exit status: 0 DST is written, 1 SRC is damaged, 2 bad usage or cannot run.
     """
     with progress.showing("Converting") as meter:
+        from shardkeep._formats.foreign import local_files
         from shardkeep._tools.convert import convert as convert_checkpoint
 
         source = sources[0] if len(sources) == 1 else sources
@@ -57,7 +68,9 @@ def convert(
             target,
             to=cast(Any, to),
             key=key,
+            drop=drop or (),
             dtype=dtype,
+            files={name: path for each in files or () for name, path in local_files(each).items()},
             max_shard_size=max_shard_size,
             overwrite=overwrite,
             dry_run=dry_run,

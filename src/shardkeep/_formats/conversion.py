@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import re
 import types
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep._core import keys
-from shardkeep._core.tree import Branch, Tensor
+from shardkeep._core.tree import SEQUENCES, Branch, Tensor
 from shardkeep._errors import StateError, log, some
 from shardkeep._formats.registry import TOKENIZER_FOLDER
 from shardkeep._io.file_copy import write_small_file
 from shardkeep._io.source import Source
 from shardkeep._io.torch_dtypes import torch_dtype
+from shardkeep._mapping import quantization
 from shardkeep._mapping.families import EMBEDDING
 from shardkeep._mapping.mapped_tensors import MappedTensor, SavedTensor
+from shardkeep._mapping.mapping import Mapping
+from shardkeep._mapping.model_config import read_config
 from shardkeep._mapping.streaming import TensorReader
+from shardkeep._mapping.transformers_rules import Rules
 from shardkeep._state.build import Builder
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes, Record
@@ -26,30 +31,21 @@ from shardkeep._storage.directory import Directory
 
 #: Names the note of a checkpoint that was saved through Megatron's API.
 MEGATRON_NOTE = "megatron"
-CONFIG = "config.json"
+#: What trainers keep beside a model's weights when those are the top-level keys, as torchtitan's are.
+_NOT_WEIGHTS = re.compile(
+    r"(optim(izer)?s?|optimizer_states|(lr_)?schedulers?|dataloader|train_state|rng(_state)?|(grad_)?scaler|ema)(\..*)?"
+)
 
 
 class LazyState(Builder):
     """Builds a state without reading tensors. Tied ones are one `MappedTensor`; per-rank state is as in `read`."""
 
-    def __init__(self, source: Source, dtype: str | None) -> None:
-        super().__init__(source, Classes())
-        self._source, self.dtype = source, dtype
+    def __init__(self, saved: Mapping, dtype: str | None) -> None:
+        super().__init__(saved, Classes())
+        self.dtype = dtype
         self._views: dict[MappedTensor, MappedTensor] = {}
-
-    def find(self, name: str | None) -> str:
-        """The key of the container that `name` spells, with `/` or `.` between its parts."""
-        if name is None:
-            return keys.ROOT
-        tree = self._source.tree
-        branches = [key for key, node in tree.items() if isinstance(node, Branch)]
-        key = name if name in tree else next((key for key in branches if keys.dotted(key) == name), None)
-        if key is None or not isinstance(tree[key], Branch):
-            problem = "There is no key" if key is None else "A single entry cannot be converted, and that is"
-            choices = some(repr(key) for key in branches if key and "/" not in key)
-            advice = f"The containers at the top are {choices}." if choices else "Leave the key out."
-            raise StateError(f"{problem} {name!r} in {self._source.location}. {advice}")
-        return key
+        nodes = saved.source.tree.items() if dtype else ()
+        self._scales = quantization.scales_in({keys.dotted(k): n.dtype for k, n in nodes if isinstance(n, Tensor)})
 
     def mapping(self, key: str) -> dict[Any, Any]:
         built = self.build(key)
@@ -64,7 +60,8 @@ class LazyState(Builder):
         torch_dtype(key, node.dtype)
         if stored not in self._views:
             counts_steps = not node.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 rounds 257
-            self._views[stored] = SavedTensor(stored.key, stored.node, None if counts_steps else self.dtype)
+            stays = counts_steps or keys.dotted(stored.key) in self._scales
+            self._views[stored] = SavedTensor(stored.key, stored.node, None if stays else self.dtype)
         return self._views[stored]
 
     def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
@@ -75,7 +72,7 @@ class LazyState(Builder):
     def _as_torch_optimizer(self, items: dict[Any, Any]) -> dict[Any, Any]:
         """Return the state as DCP's `get_optimizer_state_dict` has it: by parameter name within the module."""
         members, state = items.pop(GROUPS, {}), items.pop(STATE, {})
-        tree = self._source.tree
+        tree = self.saved.source.tree
         modules = [
             f"{keys.dotted(k)}." for k, node in tree.items() if isinstance(node, Branch) and node.type == "module"
         ]
@@ -125,6 +122,55 @@ def add_once(flat: dict[str, Any], name: str, value: Any) -> None:
     flat[name] = value
 
 
+def _without(saved: Mapping, patterns: Sequence[str]) -> Mapping:
+    """Remove the entries that match the globs of `drop`."""
+    for glob in patterns:
+        if not any(map(keys.matcher([glob], "drop"), saved.tree)):
+            top = some(repr(key) for key in saved.children(keys.ROOT))
+            raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
+    dropped = list(filter(keys.matcher(patterns, "drop"), saved.tree))
+    for key in set(map(keys.parent, dropped)).difference(dropped):
+        if isinstance(node := saved.tree[key], Branch) and node.type in (*SEQUENCES, "namedtuple"):
+            raise StateError(f"drop would leave a gap in {key!r}, which is a {node.type}. Drop all of it, or none.")
+    saved.remove(*dropped)
+    return saved
+
+
+def _find(saved: Mapping, name: str) -> tuple[Mapping, str]:
+    """Return the key of the container that `name` spells, with `/` or `.` between its parts.
+
+    If it spells the start of some names within a container, as of a submodule's, they get a container of their own.
+    """
+    branches = {keys.dotted(key): key for key, node in saved.tree.items() if isinstance(node, Branch)}
+    dotted = keys.dotted(name).rstrip(".")
+    key = name if name in saved.tree else branches.get(dotted)
+    if key is not None and isinstance(saved.tree[key], Branch):
+        return saved, key
+    for outer, parent in branches.items() if key is None else ():
+        if dotted.startswith(f"{outer}." if outer else ""):
+            start = dotted[len(outer) :].lstrip(".")
+            inner, below = keys.join(parent, start), saved.children(parent)
+            rests = {each: keys.last(each)[len(start) + 1 :] for each in below if each.startswith(f"{inner}.")}
+            if rests and inner not in saved.tree:
+                moved = saved.moved({each: keys.join(inner, keys.component(rest)) for each, rest in rests.items()})
+                moved.put(inner, Branch("module") if saved.tree[parent] == Branch("module") else Branch("dict"))
+                return moved, inner
+    problem = "There is no key" if key is None else "A single entry cannot be converted, and that is"
+    choices = some(repr(key) for key in branches.values() if key and "/" not in key)
+    advice = f"The containers at the top are {choices}." if choices else "Leave the key out."
+    raise StateError(f"{problem} {name!r} in {saved.source.location}. {advice}")
+
+
+def _is_training_state(saved: Mapping, key: str) -> bool:
+    """Whether an entry beside a model's weights is an optimizer's, a scheduler's or the like."""
+    node, name = saved.tree[key], keys.last(key)
+    if isinstance(node, Tensor):
+        return name.endswith((".exp_avg", ".exp_avg_sq", ".momentum_buffer")) or name.startswith("optimizer.state.")
+    is_stateful = isinstance(node, Branch) and node.type in ("optimizer", "object")
+    has_groups = any(keys.last(child).startswith("param_groups") for child in saved.children(key))
+    return is_stateful or has_groups or bool(_NOT_WEIGHTS.fullmatch(name))
+
+
 @dataclass
 class Conversion:
     """What a format's writer is given: the source as Python objects, the user's choices, and a directory to fill."""
@@ -134,12 +180,30 @@ class Conversion:
     key: str | None
     dtype: str | None
     shard_size: int
+    #: The local paths of files that the user has given, which replace the source's own of their names.
+    given_files: dict[str, str] = field(default_factory=dict)
+    drop: Sequence[str] = ()
     #: Flags that the writer leaves for the report.
     flags: tuple[str, ...] = ()
+    #: In an export: the model's own rules, and its active adapter.
+    rules: Rules | None = None
+    adapter: str | None = None
+    #: Logs a warning. Of several ranks that do the same, one is enough.
+    warn: Callable[..., None] = field(default_factory=lambda: log.warning)
 
     def __post_init__(self) -> None:
-        self.state, self.reader = LazyState(self.source, self.dtype), TensorReader(self.source)
-        self.root = self.state.find(self.key)
+        saved = _without(Mapping(self.source), self.drop)
+        saved, self.root = (saved, keys.ROOT) if self.key is None else _find(saved, self.key)
+        self.state, self.reader = LazyState(saved, self.dtype), TensorReader(self.source)
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.source.local_files | self.given_files
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Return the contents of one of the model's JSON files, or nothing if there is no such file."""
+        files = self.model_files()
+        return read_config(files[name]) if name in files else {}
 
     @property
     def from_megatron(self) -> bool:
@@ -147,32 +211,39 @@ class Conversion:
 
     @property
     def has_gpt(self) -> bool:
-        return keys.join(self.root, EMBEDDING.megatron) in self.source.tree
+        return keys.join(self.root, EMBEDDING.megatron) in self.state.saved.tree
 
     def model_files(self) -> dict[str, str]:
         """Return the user files by their base names. Megatron keeps a tokenizer in a folder, unlike Hugging Face."""
         files = self.source.local_files
         moved = {name.removeprefix(f"{TOKENIZER_FOLDER}/"): path for name, path in files.items()}
-        return moved if len(moved) == len(files) else dict(files)
+        return (moved if len(moved) == len(files) else files) | self.given_files
 
     def model_tensors(self) -> dict[str, MappedTensor]:
-        """Return the model's tensors by their dotted names."""
-        root = self._model_key()
-        flat: dict[str, Any] = flatten(self.state.mapping(root))
+        """Return the model's tensors by their dotted names, with no cast."""
+        root, saved = self.model_key, Mapping(self.state.saved)
+        if saved.tree[root] != Branch("module") and any(
+            isinstance(saved.tree[k], Tensor) for k in saved.children(root)
+        ):
+            saved.remove(*(key for key in saved.children(root) if _is_training_state(saved, key)))
+        flat: dict[str, Any] = flatten(LazyState(saved, None).mapping(root))
         tensors = {name: value for name, value in flat.items() if isinstance(value, MappedTensor)}
         if not tensors:
             raise StateError(f"There is no tensor in {keys.show(root)}.")
         if others := [repr(name) for name, value in flat.items() if name not in tensors and value is not None]:
-            log.warning("These entries are not tensors, and are left out: %s.", some(others))
+            self.warn("These entries are not tensors, and are left out: %s.", some(others))
         return tensors
 
-    def _model_key(self) -> str:
-        """Return the key of the model's container. That is the root if the state has only a model's tensors."""
+    @property
+    def model_key(self) -> str:
+        """The key of the model's container. That is the root if the state has a model's tensors at the top."""
         if self.key is not None:
             return self.root
-        if isinstance(self.source.tree.get("model"), Branch):
-            return "model"
-        tops = {top: self.source.tree[top] for top in self.state.saved.children(keys.ROOT)}
+        tree = self.state.saved.tree
+        for usual in "model", "state_dict":  # the second is Lightning's
+            if isinstance(tree.get(usual), Branch):
+                return usual
+        tops = {top: tree[top] for top in self.state.saved.children(keys.ROOT)}
         containers = [repr(top) for top, node in tops.items() if isinstance(node, Branch)]
         if containers and not self.from_megatron and not any(isinstance(node, Tensor) for node in tops.values()):
             raise StateError(f"{self.source.location} has no 'model'. Give one of these keys: {some(containers)}.")

@@ -280,7 +280,7 @@ def write(job: Conversion) -> None:
     values = ValuePickler(reader)
     write_entries(directory, entries, values, reader, {"planner_data": paths})
     values.warn()
-    job.add_files(job.source.local_files)
+    job.add_files(job.files)
 
 
 def _leaves(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:

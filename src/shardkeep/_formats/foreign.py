@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from shardkeep._io.source import Chunk, Conventions, Inventory, Source, Visitor
 from shardkeep._io.stored_file import FileSet, StoredFile, read_exactly
 from shardkeep._storage.base import ALIGN, align_down, align_up
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import PosixDirectory
 
 #: With no hashes to check, reads need be no coarser than this.
 BLOCK = ALIGN
@@ -36,8 +38,11 @@ _COMPANIONS = frozenset(
         "processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
         "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece.bpe.model",
         "tekken.json", "chat_template.jinja", "chat_template.json", "run_config.yaml", "special_tokens_map.json",
+        "video_preprocessor_config.json", "normalizer.json", "tiktoken.model", "bpe.codes",
     ]
 )  # fmt: skip
+_FOLDERS = (TOKENIZER_FOLDER, "additional_chat_templates")  # Megatron keeps a tokenizer in a folder
+_CODE = ("modeling", "configuration", "tokenization", "processing", "image_processing")
 
 
 class ForeignSource(Source):
@@ -195,12 +200,36 @@ class ForeignSource(Source):
         self._values.append(encode)
 
     def find_companions(self) -> None:
-        """List config and tokenizer files as user files. Megatron keeps a tokenizer in a folder."""
-        names = self.file_set.names()
-        found = [name for name in names if name in _COMPANIONS or name.endswith(".tiktoken")]
-        if TOKENIZER_FOLDER in names:
-            found += (f"{TOKENIZER_FOLDER}/{name}" for name in self.file_set.names(TOKENIZER_FOLDER))
+        """List config and tokenizer files as user files."""
+        found = _companions(self.file_set.names)
         self.user_files = {name: name for name in found if self.file_set.size(name) is not None}
+
+
+def _companions(names: Callable[[str], list[str]]) -> list[str]:
+    """Return the files that describe a model, given a function that lists a folder. Custom code is never run."""
+    top = names("")
+    has_code = any(name.startswith(_CODE) and name.endswith(".py") for name in top)
+    found = [name for name in top if name in _COMPANIONS or name.endswith((".tiktoken", ".spm", *[".py"] * has_code))]
+    return found + [f"{folder}/{name}" for folder in _FOLDERS if folder in top for name in names(folder)]
+
+
+def companions_in(folder: str) -> dict[str, str]:
+    directory = PosixDirectory(folder)
+    return {name: directory.path(name) for name in directory.sizes(_companions(directory.names))}
+
+
+def local_files(files: Any, required: bool = True) -> Any:
+    """Return the option `files` as a dict. It may also be one file, or a folder with a config or a tokenizer."""
+    if not isinstance(files, str | os.PathLike):
+        return files
+    directory = PosixDirectory(files)
+    if directory.kind() == "file":
+        return {os.path.basename(directory.location): directory.location}
+    if not required:  # rank 0's will do
+        return {}
+    if not (found := companions_in(directory.location)):
+        raise CheckpointError(f"{directory.location} has no config and no tokenizer. Give the model's local folder.")
+    return found
 
 
 def constant(value: Any) -> Callable[..., Any]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from math import prod
 from typing import Any
 
@@ -11,23 +9,15 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import whole
 from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
 from shardkeep._core.tree import Tensor
-from shardkeep._errors import CheckpointError, DamageError, StateError, log, some
-from shardkeep._formats.conversion import CONFIG, Conversion
+from shardkeep._errors import CheckpointError, DamageError, some
 from shardkeep._formats.foreign import BLOCK, ForeignSource, constant
-from shardkeep._formats.native.datafile import Entry, frame_header
 from shardkeep._formats.native.manifest import MAX_HEADER_BYTES, MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save.allow_list import extent
-from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.buffer_pool import run_each
 from shardkeep._io.source import Chunk, Conventions
 from shardkeep._io.stored_file import FileSet
-from shardkeep._mapping import gpt
-from shardkeep._mapping.families import EMBEDDING, HEAD
-from shardkeep._mapping.mapped_tensors import MappedTensor
-from shardkeep._mapping.model_config import is_plain_json, parse_json, read_config
-from shardkeep._mapping.streaming import TensorReader
+from shardkeep._mapping.model_config import CONFIG, parse_json
 from shardkeep._storage import concurrency
-from shardkeep._storage.directory import Directory
 
 _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
     "F8_E8M0": "float8_e8m0fnu",
@@ -37,8 +27,8 @@ _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
 }
 
 
-#: The names that the weights take, and so no other file may have.
-_WEIGHT_FILE = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?\Z")
+#: Names the note of a checkpoint whose tensors are as `save_pretrained` writes them, and not as a module has them.
+NOTE = "pretrained"
 
 
 class HfSource(ForeignSource):
@@ -54,6 +44,8 @@ class HfSource(ForeignSource):
             self._add_file(listing, self._read_header(listing), None)
         if location == files.path("") or listing.endswith(".json"):
             self.find_companions()
+        if CONFIG in self.user_files:
+            self.notes = {NOTE: True}
 
     def _add_indexed(self, index: str) -> None:
         with self.parsing(index):
@@ -122,73 +114,3 @@ def _node(name: str, entry: dict[str, Any]) -> Tensor:
     if prod(filter(None, shape)) * ITEMSIZE[dtype] > MAX_TENSOR_BYTES:
         raise ValueError(f"{name[:200]!r} has an impossible shape")
     return Tensor(dtype, shape)
-
-
-def write(job: Conversion) -> None:
-    files, dtype = job.model_files(), job.dtype
-    saved = read_config(files[CONFIG]) if CONFIG in files else {}
-    if job.has_gpt:
-        tensors, config = gpt.to_hf(job.state.mapping(job.root), files)
-        dtype = next(iter(tensors.values())).dtype
-    else:
-        if job.from_megatron:
-            log.warning("This Megatron checkpoint has no %r, so its tensors keep their names.", EMBEDDING.megatron)
-        tensors, config = job.model_tensors(), saved
-        (head,) = HEAD.parts
-        names_of_head = sum(view is tensors.get(head) for view in tensors.values())
-        if config and config.get("tie_word_embeddings", True) and names_of_head > 1:
-            del tensors[head]
-    if dtype and config:
-        names = [name for name in ("dtype", "torch_dtype") if name in config] or ["dtype", "torch_dtype"]
-        config = config | dict.fromkeys(names, dtype)
-    _write_tensors(job.directory, tensors, job.shard_size, job.reader)
-    extras: dict[str, str | bytes] = {n: path for n, path in files.items() if not _WEIGHT_FILE.match(n)}
-    if config != saved or (CONFIG in files and not is_plain_json(files[CONFIG])):
-        extras[CONFIG] = _as_json(config)
-    job.add_files(extras)
-
-
-def _as_json(document: dict[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _write_tensors(
-    directory: Directory, tensors: dict[str, MappedTensor], shard_size: int, reader: TensorReader
-) -> None:
-    """Write the weight files and any index. A tensor is never split: one over `shard_size` gets its own file."""
-    shards: list[dict[str, MappedTensor]] = []
-    room = 0
-    for name, view in tensors.items():
-        if view.dtype not in SAFETENSORS_NAME:
-            raise StateError(f"{name!r} has the dtype {view.dtype}, which safetensors lacks.")
-        if name == "__metadata__":
-            raise StateError("A tensor has the name '__metadata__', which safetensors keeps for itself.")
-        if not shards or view.nbytes > room:
-            shards.append({})
-            room = shard_size
-        shards[-1][name] = view
-        room -= view.nbytes
-    reader.expect(list(tensors.values()))
-    if len(shards) == 1:
-        _write_shard(directory, "model.safetensors", shards[0], reader)
-        return
-    homes: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _write_shard(directory, name, shard, reader)
-        homes |= dict.fromkeys(shard, name)
-    index = _as_json({"metadata": {"total_size": reader.total}, "weight_map": homes})
-    write_parts(directory, "model.safetensors.index.json", [Part.of_bytes(index)])
-
-
-def _write_shard(directory: Directory, file: str, tensors: dict[str, MappedTensor], reader: TensorReader) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    parts, at = [], 0
-    for name, view in sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype]):  # keeps each aligned
-        header[name] = Entry(SAFETENSORS_NAME[view.dtype], view.shape, (at, at + view.nbytes))
-        parts.append(Part(view.nbytes, reader.filler(view)))
-        at += view.nbytes
-    framed = frame_header(header)
-    if len(framed) - 8 > MAX_HEADER_BYTES:
-        raise StateError(f"{file} would have more tensors than its header can list. Choose smaller shards.")
-    write_parts(directory, file, [Part.of_bytes(framed), *parts])

@@ -14,7 +14,7 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Shape
 from shardkeep._errors import CheckpointError, DamageError, log
 from shardkeep._formats import dcp
-from shardkeep._formats.conversion import CONFIG, MEGATRON_NOTE, Conversion, add_once, flatten, holds_tensor
+from shardkeep._formats.conversion import MEGATRON_NOTE, Conversion, add_once, flatten, holds_tensor
 from shardkeep._formats.dcp import DcpSource, Range
 from shardkeep._formats.registry import TOKENIZER_FOLDER, TRACKER
 from shardkeep._formats.torch_save.allow_list import extent
@@ -28,7 +28,7 @@ from shardkeep._mapping import gpt
 from shardkeep._mapping.architecture import unrestored_flags
 from shardkeep._mapping.families import OBJECT_KEY
 from shardkeep._mapping.mapped_tensors import MappedTensor
-from shardkeep._mapping.model_config import read_config
+from shardkeep._mapping.model_config import CONFIG, read_config
 from shardkeep._mapping.streaming import TensorReader
 from shardkeep._storage.directory import Directory
 
@@ -156,7 +156,9 @@ def write(job: Conversion) -> None:
     top_names = (str(job.state.name(key)) for key in job.state.saved.children(keys.ROOT))
     is_megatron = job.from_megatron or job.has_gpt or any(map(OBJECT_KEY.match, top_names))
     if not is_megatron and CONFIG in files and "model_type" in read_config(files[CONFIG]):
-        state = gpt.to_megatron(job.model_tensors(), files[CONFIG], job.reader)
+        state = gpt.to_megatron(
+            {n: t.cast(job.dtype or t.dtype) for n, t in job.model_tensors().items()}, files[CONFIG], job.reader
+        )
         job.flags = unrestored_flags(state["args"])
     else:
         if not is_megatron and (CONFIG in files or any(name.endswith("embed_tokens.weight") for name in source.tree)):

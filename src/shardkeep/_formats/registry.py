@@ -35,6 +35,7 @@ class Format(NamedTuple):
         has_manifest: Whether a save commits with a manifest. Such a format can be written to any storage.
         has_ranks: Whether the format shows how many ranks saved it.
         takes_shard_size: Whether `max_shard_size` applies to its writer.
+        fits_buckets: Whether its writer needs no rename or link, and writes the listing last.
     """
 
     title: str
@@ -45,6 +46,7 @@ class Format(NamedTuple):
     has_manifest: bool = False
     has_ranks: bool = True
     takes_shard_size: bool = False
+    fits_buckets: bool = False
 
 
 def _native_listing(directory: Directory, names: list[str]) -> str | None:
@@ -96,12 +98,15 @@ FORMATS = {
     "hf": Format(
         "Hugging Face safetensors",
         "hf:HfSource",
-        "hf:write",
+        "hf_writer:write",
         _hf_listing,
         _is_hf_file,
         has_ranks=False,
         takes_shard_size=True,
+        fits_buckets=True,
     ),
+    # An adapter's folder is read as any other safetensors, so no path has this format.
+    "peft": Format("PEFT adapter", "hf:HfSource", "hf_writer:write_adapter", has_ranks=False, fits_buckets=True),
 }
 
 

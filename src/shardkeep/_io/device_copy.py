@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import prod
 from types import TracebackType
 from typing import Any
@@ -79,6 +79,17 @@ def wait_for_copies(tensors: Iterable[torch.Tensor]) -> None:
         # Asking an unused device for its stream would open a context on it.
         for device in filter(has_cuda_context, range(torch.cuda.device_count())):
             torch.cuda.current_stream(device).synchronize()
+
+
+@contextlib.contextmanager
+def finishing_on(device: torch.device) -> Iterator[None]:
+    """Wait, at the end of a `with` body, for the work that it has queued on a GPU."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):  # or else this thread would open a context on device 0
+        yield
+        torch.cuda.current_stream(device).synchronize()
 
 
 class Fence:

@@ -168,7 +168,7 @@ class Source(ABC):
     @cached_property
     def latency(self) -> float:
         """As `Directory.latency`. Ask once some of the checkpoint has been read."""
-        return max(directory.latency for directory in self.file_set.directories)
+        return max((directory.latency for directory in self.file_set.directories), default=0.0)
 
     def copies(self, name: str) -> dict[Directory, int]:
         """Return the directories whose copy of a file is worth reading, each with the size of that copy."""

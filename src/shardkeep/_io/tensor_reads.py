@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from shardkeep._core.boxes import Box, flat_boxes, flat_span, intersect, split_box
+from shardkeep._core.boxes import Box, flat_boxes, flat_span, intersect
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import Tensor
-from shardkeep._errors import StateError
 from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
-from shardkeep._io.buffer_pool import REQUEST, Buffer
-from shardkeep._io.device_copy import Copier, Fence, is_dense, is_flat
+from shardkeep._io.buffer_pool import REQUEST, Buffer, run_each
+from shardkeep._io.device_copy import Copier, Fence, finishing_on, is_dense, is_flat
 from shardkeep._io.source import Chunk, Source
 from shardkeep._io.torch_dtypes import DTYPES, torch_dtype
+from shardkeep._storage import concurrency
 
 STEP_BYTES = 8 << 20
 
@@ -25,12 +25,16 @@ _Copy = tuple[int, Box, Box, "ReadItem"]
 
 
 class ReadItem(NamedTuple):
-    """A box of a saved tensor, and the tensor of that shape which is to receive it."""
+    """A box of a saved tensor, and the tensor of that shape which is to receive it.
+
+    `adjust` changes the target in place, once this item and all that are read with it have arrived.
+    """
 
     key: str
     node: Tensor
     box: Box
     target: torch.Tensor
+    adjust: Callable[[torch.Tensor], None] | None = None
 
 
 class Reads:
@@ -41,7 +45,7 @@ class Reads:
         overlaps: dict[tuple[object, int], tuple[Chunk, list[ReadItem]]] = {}
         source.look_up([item[:3] for item in read_items])
         for item in read_items:
-            key, node, box, target = item
+            key, node, box, target, _ = item
             dtype = torch_dtype(key, node.dtype)
             for chunk in source.chunks(key, node, box):
                 if chunk.strides is not None:
@@ -60,7 +64,7 @@ class Reads:
         self.requests = merge(ranges, rank)
         self.bytes = sum(block_range.stop - block_range.start for block_range in ranges)
         self.touched = False
-        self._source = source
+        self._source, self._adjusted = source, [item for item in read_items if item.adjust]
 
     def check(self) -> None:
         """Read and verify everything, and touch no tensor."""
@@ -89,6 +93,14 @@ class Reads:
                         copier.to_box(shift + at, DTYPES[item.node.dtype], sub_box, part, item.target, item.box)
 
         run_reads(self.requests, scatter, self._source.latency, touch)
+        if self._adjusted:
+            run_each(self._adjusted, _adjust, concurrency.for_memory())
+
+
+def _adjust(item: ReadItem) -> None:
+    assert item.adjust is not None
+    with torch.inference_mode(), finishing_on(item.target.device):
+        item.adjust(item.target.detach())
 
 
 def _same_bytes(chunk: Chunk, box: Box, target: torch.Tensor) -> tuple[Chunk, torch.Tensor] | None:
@@ -154,16 +166,3 @@ def read_box(source: Source, key: str, node: Tensor, box: Box, dtype: torch.dtyp
     target = torch.empty(box.shape, dtype=dtype, device="cpu")
     Reads(source, [ReadItem(key, node, box, target)]).run(Fence())
     return target
-
-
-def check_equal(source: Source, expected: Sequence[ReadItem]) -> None:
-    """Raise unless tensors that were filled under another name also hold what was saved under this one."""
-    for key, node, box, target in expected:
-        for sub_box in split_box(box, STEP_BYTES // target.element_size()):
-            saved = read_box(source, key, node, sub_box, target.dtype)
-            held = torch.empty_like(saved).copy_(target.detach()[sub_box.within(box)])
-            if not torch.equal(saved.view(-1).view(torch.uint8), held.view(-1).view(torch.uint8)):
-                raise StateError(
-                    f"{key!r} shares its memory with another tensor of the target, but the two differ in the "
-                    "checkpoint. Untie them, or leave one out of the target."
-                )

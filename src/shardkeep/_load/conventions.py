@@ -18,8 +18,7 @@ from shardkeep._mapping.rename import Rename, Renamer
 from shardkeep._state import values
 from shardkeep._state.build import allocate
 from shardkeep._state.capture import Capture
-from shardkeep._state.flatten import Ties
-from shardkeep._state.held import HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldTensor, leaves_of, nodes_of
+from shardkeep._state.held import HeldBranch, HeldObject, HeldOptimizer, HeldParts, leaves_of, nodes_of
 from shardkeep._state.optimizers import GROUPS, NOT_OPTIONS, STATE, name_of
 from shardkeep._state.records import Classes
 
@@ -52,8 +51,6 @@ class _Fitter:
         for node in held:
             if conventions.torch_optimizers and isinstance(node, HeldOptimizer) and node.state is None:
                 self._name_optimizer(node, saved)
-        if conventions.drops_ties:
-            self._tie([node for node in held if isinstance(node, HeldTensor)], saved)
         return self._mapping
 
     def _move(self, moves: dict[str, str]) -> None:
@@ -83,23 +80,6 @@ class _Fitter:
         moves = {key: absent[_flat_name(key)] for key in spare if _flat_name(key) in absent} if absent else {}
         if moves := {old: new for old, new in moves.items() if saved.origin(old) == old and new not in self._tree}:
             self._move(moves)
-
-    def _tie(self, tensors: list[HeldTensor], saved: Mapping) -> None:
-        """Add the missing names of tied weights. Of weights that share their memory, safetensors stores one."""
-        ties = Ties()
-        groups: dict[int, list[HeldTensor]] = {}
-        for held in tensors:
-            first = (ties.earlier(held) if held.pieces else None) or held
-            groups.setdefault(id(first.obj), []).append(held)
-        for group in groups.values():
-            stored = next((held.key for held in group if isinstance(saved.tree.get(held.key), Tensor)), None)
-            if stored is None:
-                continue
-            node = saved.tree[stored]
-            assert isinstance(node, Tensor)
-            for held in group:
-                if held.key not in saved.tree and held.key not in self._tree:
-                    self._mapping.put_tensor(held.key, saved.tensor(stored, node))
 
     def _name_optimizer(self, held: HeldOptimizer, saved: Mapping) -> None:
         """Convert torch's `state` and `param_groups`, by number or by name, to state by parameter key."""

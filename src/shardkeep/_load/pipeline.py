@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, log, some
 from shardkeep._io.device_copy import Fence
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import ReadItem, Reads, check_equal
-from shardkeep._load import conventions
+from shardkeep._io.tensor_reads import ReadItem, Reads
+from shardkeep._load import conventions, pretrained
 from shardkeep._load.peer_files import PeerFiles
+from shardkeep._mapping.streaming import check_equal
 from shardkeep._state.capture import Capture
+from shardkeep._state.held import HeldTensor, nodes_of
+from shardkeep._state.markers import Shard
 from shardkeep._state.match import Match
+from shardkeep._state.meta import Allocator
 from shardkeep._state.options import LoadOptions
 from shardkeep._state.results import Restorer
 
@@ -56,6 +61,8 @@ class Load:
         self.call, self._verify_first = call, verify_first
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
+        self._allocator: Allocator | None = None
+        self._widened: pretrained.Widened = []
 
     def __enter__(self) -> Load:
         return self
@@ -63,26 +70,34 @@ class Load:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, CheckpointError):
             error.target_modified = self._touched()
+        if error and not self._touched():
+            for tensor, dtype in self._widened:
+                tensor.data = tensor.data.to(dtype)
+            if self._allocator:
+                self._allocator.undo()
 
     def run(
         self, state: Any, source: Source, peer_files: PeerFiles, options: LoadOptions, share_reads: bool | None = None
     ) -> LoadReport:
         call, doing = self.call, f"reading {source.location}"
-        capture = Capture(state, loading=True)
+        self._allocator = Allocator(options.device) if options.device else None
+        capture = Capture(state, loading=True, allocator=self._allocator)
 
         def read_now(read_items: list[ReadItem]) -> None:
             Reads(source, read_items).run(Fence())
 
         def match_target() -> Match:
             fitted = conventions.fit(source, capture, options.rename)
-            return Match(capture, fitted, options, call.rank, call.world_size, read_now)
+            arrange = partial(pretrained.arrange, capture, self._widened)
+            return Match(capture, fitted, options, call.rank, call.world_size, read_now, arrange)
 
         match = call.run(match_target, doing)
         asked_by_any = self._pool_requests(match)
 
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
-            skipped, reads = match.add_extras(asked_by_any), Reads(source, match.read_items, call.rank)
-            return skipped, reads, source.local_files
+            skipped = match.add_extras(asked_by_any)
+            self._initialize(match)
+            return skipped, Reads(source, match.read_items, call.rank), source.local_files
 
         skipped, reads, files = call.run(prepare, doing)
         if self._verify_first:  # the next round makes all ranks wait for this
@@ -113,17 +128,32 @@ class Load:
         peer_bytes = peer_files.peer_bytes
         return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
-    def _pool_requests(self, match: Match) -> Callable[[str], bool]:
-        """Return a test for the keys whose saved entries any rank asks for."""
-        stored_key, tree = match.saved.stored_key, match.saved.source.tree
-        asked = set(map(stored_key, match.asked))
+    def _initialize(self, match: Match) -> None:
+        """Give values to whatever was on the meta device and will not be read."""
+        if self._allocator is None:
+            return
+        findings, missing = match.findings, set(match.findings.missing)
+        held = [each for each in nodes_of(match.capture.root) if isinstance(each, HeldTensor)]
+        for each in held:
+            if each.key in findings.resized and self._allocator.holds(_tensor_of(each)):
+                for piece in each.pieces:
+                    piece.detach().zero_()
+        self._allocator.finish(
+            [_tensor_of(each) for each in held if each.key not in missing],
+            [_tensor_of(each) for each in held if each.key in missing and each.key not in findings.kept],
+        )
+
+    def _pool_requests(self, match: Match) -> set[str]:
+        """Return the keys of the source that any rank asks for."""
+        tree = match.saved.source.tree
+        asked = {stored for key in match.asked for stored in match.saved.stored_keys(key)}
         if self.call.world_size > 1:
             mine = np.packbits(np.fromiter(map(asked.__contains__, tree), bool, len(tree))).tobytes()
             pooled = self.call.gather(mine, _union, (bytes, bytes))
             if pooled != mine:
                 bits = np.unpackbits(np.frombuffer(pooled, np.uint8)).tolist()
                 asked.update(key for key, bit in zip(tree, bits, strict=False) if bit)
-        return lambda key: stored_key(key) in asked
+        return asked
 
     def _finish(self, match: Match) -> None:
         """The last round. Each distinct warning is logged once, by the first rank that has it."""
@@ -134,6 +164,10 @@ class Load:
         for line in lines:
             if speakers.get(line) == self.call.rank:
                 log.warning("%s", line)
+
+
+def _tensor_of(held: HeldTensor) -> object:
+    return held.obj.tensor if isinstance(held.obj, Shard) else held.obj
 
 
 def _first_with_each(warnings: list[list[str]]) -> dict[str, int]:

@@ -44,6 +44,12 @@ class Mapping:
         """Return an entry's key in the source."""
         return self._base.stored_key(self.origin(key)) if isinstance(self._base, Mapping) else self.origin(key)
 
+    def stored_keys(self, key: str) -> list[str]:
+        """Return the keys of all the source's entries that an entry is made of."""
+        if key in self._tensors:
+            return [each.key for each in self._tensors[key].saved()]
+        return self._base.stored_keys(self.origin(key)) if isinstance(self._base, Mapping) else [self.origin(key)]
+
     def tensor(self, key: str, node: Tensor) -> MappedTensor:
         """Return what the tensor at `key` is made of. The results for tied tensors are equal."""
         if key in self._tensors:
@@ -85,9 +91,13 @@ class Mapping:
         self.put(key, Value())
         self._values[key] = encoded
 
-    def remove(self, key: str) -> None:
-        self._forget(key)
-        self._children[keys.parent(key)].remove(key)
+    def remove(self, *removed: str) -> None:
+        """Remove entries, with all that is below them."""
+        for key in removed:
+            if key in self.tree:
+                self._forget(key)
+        for parent in set(map(keys.parent, removed)) & self._children.keys():
+            self._children[parent] = [key for key in self._children[parent] if key in self.tree]
 
     def children(self, key: str) -> list[str]:
         return self._children.get(key, [])

@@ -10,6 +10,7 @@ from typing import Any
 from shardkeep._errors import StateError
 from shardkeep._storage.posix import reporting
 
+CONFIG = "config.json"
 _LARGEST_CONFIG = 16 << 20
 
 
@@ -47,6 +48,12 @@ def is_plain_json(path: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def stated_vocabulary(config: Mapping[str, Any]) -> Any:
+    """Return a config's `vocab_size`, which a multimodal model keeps with its language model's settings."""
+    inner = config.get("text_config")
+    return (inner if isinstance(inner, dict) else {}).get("vocab_size") or config.get("vocab_size")
 
 
 class Config:

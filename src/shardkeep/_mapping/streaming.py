@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from shardkeep import _progress as progress
-from shardkeep._core.boxes import flat_boxes, split_box, whole
+from shardkeep._core.boxes import Box, flat_boxes, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE, is_lossless
 from shardkeep._errors import StateError
 from shardkeep._io.block_writes import Fill
 from shardkeep._io.device_copy import Fence, copy_memory
 from shardkeep._io.source import Source
-from shardkeep._io.tensor_reads import Reads
-from shardkeep._io.torch_dtypes import DTYPES
+from shardkeep._io.tensor_reads import STEP_BYTES, Reads
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._storage import buffers
 
 _WINDOW = 32 << 20
 _MOST_REQUESTS = 6  # for one piece of a large tensor; more means that its shards are narrow
 _CAST_STEP = 1 << 18
+
+
+class Expected(NamedTuple):
+    """A box of a mapped tensor, and a tensor of the target that must turn out to hold it."""
+
+    key: str
+    mapped: MappedTensor
+    box: Box
+    target: torch.Tensor
 
 
 class TensorReader:
@@ -92,7 +102,7 @@ class TensorReader:
         read_items, casts = [], []
         for box in flat_boxes(whole(view.shape), start // itemsize, (start + len(buffer)) // itemsize):
             for item in view.reads(box, target[: box.numel].view(box.shape)):
-                if not is_lossless(item.node.dtype, view.dtype):
+                if not is_lossless(item.node.dtype, DTYPE_NAMES[item.target.dtype]):
                     memory = buffers.allocate(item.box.numel * ITEMSIZE[item.node.dtype])
                     wide = torch.frombuffer(memory, dtype=DTYPES[item.node.dtype], count=item.box.numel)
                     part, item = item.target, item._replace(target=wide.view(item.box.shape))
@@ -103,13 +113,27 @@ class TensorReader:
             reads = Reads(self.source, read_items)
         if give_up and len(reads.requests) > _MOST_REQUESTS:
             return False
-        for request in list(reads.requests):  # one at a time: nested threads would each take a buffer of the pool
+        for request in reads.requests:
+            request.most_threads = 1  # nested threads would each take a buffer of the pool
             self.source.file_set.keep_open(request.file)  # opening it for each piece would cost more than the read
-            reads.requests = [request]
-            reads.run(Fence())
+        reads.run(Fence())
         for item, part in casts:
             _narrow(item.key, item.target, part, view.dtype)
         return True
+
+
+def check_equal(source: Source, expected: Iterable[Expected]) -> None:
+    """Raise unless tensors that were filled under another name also hold what was saved under this one."""
+    for key, mapped, box, target in expected:
+        for sub_box in split_box(box, STEP_BYTES // target.element_size()):
+            saved = torch.empty(sub_box.shape, dtype=target.dtype, device="cpu")
+            Reads(source, list(mapped.reads(sub_box, saved))).run(Fence())
+            held = torch.empty_like(saved).copy_(target.detach()[sub_box.within(box)])
+            if not torch.equal(saved.view(-1).view(torch.uint8), held.view(-1).view(torch.uint8)):
+                raise StateError(
+                    f"{key!r} shares its memory with another tensor of the target, but the two differ in the "
+                    "checkpoint. Untie them, or leave one out of the target."
+                )
 
 
 def _narrow(key: str, wide: torch.Tensor, target: torch.Tensor, dtype: str) -> None:

@@ -100,6 +100,22 @@ class UserFiles:
         for name, copiers in chosen.items():
             restarting(partial(self._copy_one, call, directory, f"{folder}/{name}", name, agreed[name], *copiers))
 
+    def bring_to_first(self, call: Collective, scratch: Directory) -> dict[str, str]:
+        """Return on rank 0 a local path for each file. Those that only other ranks have are copied to `scratch`."""
+
+        def decide(claims: list[Claims]) -> dict[str, tuple[int, UserFile]]:
+            def holder(name: str) -> int:
+                return next(rank for rank, each in enumerate(claims) if isinstance(each.get(name), UserFile))
+
+            return {name: (holder(name), record) for name, record in agree(claims).items()}
+
+        found = call.gather(call.run(self.claims, "reading files="), decide, (Claims, dict[str, tuple[int, UserFile]]))
+        for name, (holder, record) in found.items():
+            if holder:
+                self._copy_one(call, scratch, name, name, record, [holder], [0])
+        paths = found.items() if call.rank == 0 else ()
+        return {name: scratch.path(name) if holder else self._paths[name] for name, (holder, _) in paths}
+
     def _copy_one(
         self,
         call: Collective,

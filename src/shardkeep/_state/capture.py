@@ -28,6 +28,7 @@ from shardkeep._state.held import (
     is_module_state,
 )
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
+from shardkeep._state.meta import Allocator
 from shardkeep._state.modules import capture_module
 from shardkeep._state.records import Classes
 from shardkeep._state.tensors import Lowering
@@ -35,10 +36,10 @@ from shardkeep._state.values import Encoder, NotPlain, is_stateful, is_tensor_li
 
 
 class Capture:
-    """The state as a tree of `Held` nodes. No tensor is copied."""
+    """The state as a tree of `Held` nodes. No tensor is copied. With an `allocator`, meta tensors get memory."""
 
-    def __init__(self, state: Any, *, loading: bool) -> None:
-        self.lowering, self.classes = Lowering(), Classes()
+    def __init__(self, state: Any, *, loading: bool, allocator: Allocator | None = None) -> None:
+        self.lowering, self.classes, self.allocator = Lowering(), Classes(), allocator
         self.parameters: dict[int, list[Parameter]] = {}
         self.tensors: list[HeldTensor] = []
         self._loading = loading
@@ -71,6 +72,7 @@ class Capture:
 
     def walk(self, key: str, obj: Any, rule: Rule) -> Held:
         if isinstance(obj, torch.Tensor):
+            self._allocate(key, obj, rule)
             is_weight = rule == Rule.LOOSE and isinstance(obj, torch.nn.Parameter)
             held = self.lowering.tensor(key, obj, Rule.STRICT if is_weight else rule)
             self.tensors.append(held)
@@ -102,10 +104,16 @@ class Capture:
             held = self.walk(key, state, Rule.LOOSE)
         return HeldObject(key, obj, held, partial(loaders.load_state, obj))
 
+    def _allocate(self, key: str, obj: object, rule: Rule) -> None:
+        # What an object's `state_dict` gives may be a copy, which its own tensor would not follow.
+        if self.allocator and isinstance(obj, torch.Tensor) and (rule != Rule.LOOSE or type(obj) is torch.nn.Parameter):
+            self.allocator.tensor(key, obj)
+
     def _walk_other(self, key: str, obj: Any, rule: Rule) -> Held:
         if isinstance(obj, np.ndarray) and is_tensor_like(obj):
             return self.lowering.array(key, obj, rule)
         if isinstance(obj, Shard):
+            self._allocate(key, obj.tensor, rule)
             return self.lowering.shard(key, obj)
         if isinstance(obj, Parts):
             return HeldParts(key, obj, [self.walk(key, part, rule) for part in obj.parts])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,20 @@ import torch
 import xxhash
 
 from shardkeep._core import keys
+from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import can_cast, is_lossless
 from shardkeep._core.plans import Rule
 from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import StateError, some
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
+from shardkeep._io.torch_dtypes import DTYPE_NAMES
+from shardkeep._mapping import quantization
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.rename import Renamer
+from shardkeep._mapping.streaming import Expected
+from shardkeep._mapping.transformers_rules import VOCABULARY
 from shardkeep._state.build import NOTHING
 from shardkeep._state.capture import Capture
 from shardkeep._state.findings import Findings
@@ -44,6 +49,7 @@ from shardkeep._state.per_rank import RankChooser
 from shardkeep._state.results import KEEP, Filled, Result, Supplied
 
 _UNUSED_RULES = "These rules of rename= change no saved key: {}."
+_RESIZE = " If the vocabulary has grown or was padded, list it in allow_resized=."
 
 
 def hash_head(held: HeldUnsaved) -> str:
@@ -53,7 +59,10 @@ def hash_head(held: HeldUnsaved) -> str:
 
 
 class Match:
-    """A target matched with a checkpoint. `add_extras` ends the match, once the other ranks' keys are known."""
+    """A target matched with a checkpoint. `add_extras` ends the match, once the other ranks' keys are known.
+
+    `arrange` may change the checkpoint's entries, after `rename` has.
+    """
 
     def __init__(
         self,
@@ -63,6 +72,7 @@ class Match:
         rank: int,
         world_size: int,
         read: Callable[[list[ReadItem]], None],
+        arrange: Callable[[Mapping, Findings], None] | None = None,
     ) -> None:
         self.capture, self.options = capture, options
         rename = options.rename
@@ -70,23 +80,26 @@ class Match:
         self.saved = Mapping(source, renamer)
         per_rank = (key for key, node in source.tree.items() if isinstance(node, RankLocal))
         self._unused_rules = renamer.unused_rules(per_rank) if renamer else []
-        self.findings = Findings(options.may_miss)
+        self.findings = Findings(options.may_miss, options.may_resize)
+        if arrange:
+            arrange(self.saved, self.findings)
         if self._unused_rules:
             self.findings.notices[_UNUSED_RULES] = self._unused_rules
         self._ranks = RankChooser(self.saved, capture.classes, options, self.findings, rank, world_size, read)
         self.builder = self._ranks.builder
         #: What to read, and what must turn out equal although it shares memory with another tensor of the target.
         self.read_items = self.builder.read_items
-        self.expected: list[ReadItem] = []
+        self.expected: list[Expected] = []
         self.asked: set[str] = set()
         self._filled_options: dict[int, torch.Tensor] = {}
         self._ties = Ties()
         self._sources: dict[HeldTensor, MappedTensor] = {}
-        self._items_of: dict[HeldTensor, list[ReadItem]] = {}
         self._branches: list[tuple[HeldBranch, Filled, bool]] = []
         self.result = self.match(capture.root, 0)
-        for held in filter(overlapping(self._sources).__contains__, self._items_of):
-            self.expected += self._items_of[held]
+        for held in filter(overlapping(self._sources).__contains__, self._sources):
+            self.expected += (
+                Expected(held.key, self._sources[held], *part) for part in _parts(held, self._sources[held])
+            )
         self._raise_problems()
 
     def match(self, held: Held, depth: int) -> Result:
@@ -204,9 +217,13 @@ class Match:
         if node.shape != held.cut.shape:
             if is_data and (not held.pieces or node.shape[1:] == held.cut.shape[1:]):
                 return self._replace(held, node)  # an object's buffer that grows
-            return self.findings.problem(
-                f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
-            )
+            in_rows = bool(node.shape and held.cut.shape) and node.shape[1:] == held.cut.shape[1:]
+            if not (in_rows and (key in self.findings.resized or self.findings.may_resize(key))):
+                return self.findings.problem(
+                    f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
+                    + _RESIZE * bool(in_rows and VOCABULARY.search(keys.last(key)))
+                )
+            self.findings.resized.add(key)
         if node.dtype != held.dtype and not self._may_cast(held, node.dtype, "in the checkpoint"):
             return KEEP
         self.findings.loaded.append(key)
@@ -224,19 +241,26 @@ class Match:
             self._sources[held] = mapped
         elif self._sources[twin] == mapped:
             return KEEP
-        requests = self.read_items if twin is None else self.expected
-        for box, piece in zip(held.cut.boxes, held.pieces, strict=True):
-            items = list(mapped.reads(box, piece))
-            requests += items
+        for box, piece in _parts(held, mapped):
             if twin is None:
-                self._items_of.setdefault(held, []).extend(items)
+                self.read_items += mapped.reads(box, piece)
+            else:
+                self.expected.append(Expected(key, mapped, box, piece))
         return KEEP
 
     def _may_cast(self, held: HeldTensor, dtype: str, where: str) -> bool:
-        if is_lossless(dtype, held.dtype) or (self.options.cast and can_cast(dtype, held.dtype)):
+        if is_lossless(dtype, held.dtype):
+            return True
+        if self.options.cast and can_cast(dtype, held.dtype):
+            if held.key in self.findings.float32:
+                self.findings.notice(
+                    "These tensors are rounded, though transformers keeps them in float32: {}.", held.key
+                )
             return True
         both = f"{held.key!r} is {dtype} {where} and {held.dtype} in the target"
-        if can_cast(dtype, held.dtype):
+        if held.key in self.findings.float32:
+            self.findings.problem(f"{both}, and transformers keeps it in float32. Make it so before it is wrapped.")
+        elif can_cast(dtype, held.dtype):
             self.findings.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
         else:
             self.findings.problem(f"{both}, and one cannot be cast to the other.")
@@ -262,10 +286,14 @@ class Match:
             if isinstance(node, Tensor) and self.saved.source.shard_count(node) > 1:
                 yield leaf
 
-    def add_extras(self, asked_by_any: Callable[[str], bool]) -> list[str]:
-        """Deal with the saved entries that no rank asks for, and return the keys that stay unread."""
-        skipped: list[str] = []
+    def add_extras(self, asked_by_any: Container[str]) -> list[str]:
+        """Deal with the saved entries that no rank asks for, and return the keys that stay unread.
+
+        `asked_by_any` has the source's own keys.
+        """
+        skipped = list(self.findings.skipped)
         unplaced: list[str] = []
+        scales = self._scales()
         for held, filled, in_object in self._branches:
             unasked = [key for key in self.saved.children(held.key) if keys.last(key) not in held.children]
             for key in unasked:
@@ -274,11 +302,19 @@ class Match:
                 is_own = key in self.saved.own or (in_object and isinstance(node, Value))
                 if isinstance(node, Unsaved) or (key in self.asked and not in_object):
                     continue
-                if not is_own and asked_by_any(key):
+                if not is_own and all(stored in asked_by_any for stored in self.saved.stored_keys(key)):
                     continue
-                if self.options.extra == "ignore" or (held is self.capture.root):
+                is_skipped = self.options.extra == "ignore" or held is self.capture.root
+                is_created = not is_skipped and self.options.extra == "restore" and self._can_create(held, key)
+                if item := scales.get(keys.dotted(self.saved.stored_key(key))):
+                    is_raw = DTYPE_NAMES[item.target.dtype] == item.node.dtype
+                    if is_raw and held is self.capture.root:  # the user has chosen keys, and gets their very bytes
+                        self.findings.notice("These scales of quantized weights were not loaded: {}.", key)
+                    elif not (is_raw and is_created):
+                        raise StateError(quantization.refusal(item.key, key))
+                if is_skipped:
                     skipped += self.saved.leaves(key)
-                elif self.options.extra == "error" or not self._can_create(held, key):
+                elif not is_created:
                     unplaced += self.saved.leaves(key)
                 elif (value := self._create(key)) is not NOTHING:
                     filled.added[self.builder.name(key)] = value
@@ -289,6 +325,13 @@ class Match:
             )
         self._raise_problems()
         return skipped
+
+    def _scales(self) -> dict[str, ReadItem]:
+        """Return the dotted keys of the saved scales whose quantized weights are being read, each with such a read."""
+        items = {keys.dotted(item.key): item for item in self.read_items if item.node.dtype in quantization.QUANTIZED}
+        nodes = self.saved.source.tree.items() if items else ()
+        dtypes = {keys.dotted(key): node.dtype for key, node in nodes if isinstance(node, Tensor)}
+        return {scale: items[weight] for scale, weight in quantization.scales_in(dtypes).items() if weight in items}
 
     def _can_create(self, parent: HeldBranch, key: str) -> bool:
         def has_weights(key: str) -> bool:
@@ -317,6 +360,15 @@ class Match:
             if self._unused_rules:
                 message += " " + _UNUSED_RULES.format(some(map(repr, self._unused_rules)))
             raise StateError(message)
+
+
+def _parts(held: HeldTensor, mapped: MappedTensor) -> Iterable[tuple[Box, torch.Tensor]]:
+    """Return the boxes of a target with their tensors, as far as the saved tensor has rows for them."""
+    pairs = zip(held.cut.boxes, held.pieces, strict=True)
+    if mapped.shape == held.cut.shape:
+        return pairs
+    saved = whole(mapped.shape)
+    return [(part, piece.detach()[part.within(box)]) for box, piece in pairs if (part := intersect(box, saved))]
 
 
 def _is_loose(held: Held) -> bool:

@@ -31,7 +31,9 @@ def plain_name(name: str) -> str:
 
 
 def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
-    module = _without_fabric(given)
+    module = without_fabric(given)
+    if capture.allocator:
+        capture.allocator.module(key, module)
     flat = list(internals.flat_parameters(module))
     state = _gather_by_hand(module, flat) if flat else _state_dict(module)
     prefixes = {prefix + "." if prefix else "": sub for prefix, sub in module.named_modules(remove_duplicate=False)}
@@ -81,7 +83,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
     return HeldObject(key, given, branch, restore)
 
 
-def _without_fabric(module: nn.Module) -> nn.Module:
+def without_fabric(module: nn.Module) -> nn.Module:
     """Remove Fabric's wrapper, which has the model as two children. Its `state_dict` names neither; the first runs."""
     wrapper = next(module.children()) if type(module).__name__ == "OptimizedModule" else module
     return next(wrapper.children()) if type(wrapper).__name__ == "_FabricModule" else module

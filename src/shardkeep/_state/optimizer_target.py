@@ -128,8 +128,12 @@ class OptimizerTarget:
         # State saved in its parameter's dtype follows that dtype. Any other, as float32 beside bfloat16, is kept.
         follows = not is_scalar and isinstance(weight, Tensor) and weight.dtype == node.dtype
         dtype = DTYPE_NAMES[tensor.dtype] if follows else node.dtype
+        if isinstance(weight, Tensor) and node.shape == weight.shape != parameter.shape and dtype in DTYPES:
+            self._findings.resized.add(key)  # the weight itself is refused unless it may be resized
+            return self._like(torch.zeros_like, tensor, DTYPES[dtype])
         per_element = not is_scalar and node.shape == parameter.shape
         old = self._local.state.get(tensor, {}).get(slot)
+        old = None if getattr(old, "is_meta", False) else old
         shape = tensor.shape if per_element else node.shape
         if not is_scalar and isinstance(old, torch.Tensor) and old.shape == shape and old.dtype == DTYPES.get(dtype):
             return old

@@ -9,6 +9,7 @@ from shardkeep._core import keys
 from shardkeep._core.tree import Reason
 from shardkeep._errors import CheckpointError
 from shardkeep._mapping.rename import Rename, check_rename
+from shardkeep._state.meta import Device, check_device
 
 Extra = Literal["restore", "ignore", "error"]
 Policy = Literal["error", "first", "keep"] | Callable[[list[Any]], Any]
@@ -22,7 +23,10 @@ class LoadOptions:
         per_rank: Policy | Mapping[str, Policy] = "error",
         cast: bool = False,
         rename: Rename | None = None,
+        allow_resized: str | Iterable[str] = (),
+        device: Device = None,
     ) -> None:
+        self.may_resize, self.device = keys.matcher(allow_resized, "allow_resized"), check_device(device)
         self.may_miss = keys.matcher(allow_missing, "allow_missing")
         if extra not in ("restore", "ignore", "error"):
             raise CheckpointError(f"extra must be 'restore', 'ignore' or 'error', not {extra!r}.")

@@ -186,7 +186,7 @@ def plain(key: str, tensor: torch.Tensor) -> torch.Tensor:
             raise _error(key, f"is a {type(tensor).__name__}, a tensor subclass with no single dense tensor inside.")
         tensor = inner
     if tensor.is_meta:
-        raise _error(key, "is a meta tensor, which has no data. Give it memory first, for example with to_empty().")
+        raise _error(key, "is a meta tensor, which has no data. To load into a module that has such, pass device=.")
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise _error(key, f"is a {kind} tensor. Only dense tensors can be stored: convert it, or store its parts.")

@@ -8,6 +8,7 @@ import torch
 
 from shardkeep._core.plans import Rule
 from shardkeep._state.held import Held, HeldObject, HeldTensor, HeldValue, Parameter
+from shardkeep._state.meta import Allocator
 from shardkeep._state.tensors import Lowering
 
 
@@ -16,6 +17,7 @@ class Walker(Protocol):
 
     root: Held
     lowering: Lowering
+    allocator: Allocator | None
     parameters: dict[int, list[Parameter]]  # by the identity of the tensor that holds them
     tensors: list[HeldTensor]
 

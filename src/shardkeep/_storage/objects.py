@@ -187,7 +187,7 @@ class ObjectDirectory(Directory):
         self._delete([self._key(name)], name)
 
     def empty(self, name: str, last: str = "") -> None:
-        spared, seen = self._key(f"{name}/{last}"), False
+        spared, seen = self._key(f"{name}/{last}".lstrip("/")), False
         top, folders = self._key(name), set()
         for page in self._pages(name):
             keys = [meta["path"] for meta in page]

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
+from shardkeep._core import keys
 from shardkeep._errors import CheckpointError
-from shardkeep._formats.conversion import CONFIG, Conversion
+from shardkeep._formats.conversion import Conversion
+from shardkeep._formats.foreign import local_files
 from shardkeep._formats.registry import FORMATS, Paths, open_source, resolve
 from shardkeep._mapping.mapped_tensors import FLOATS
+from shardkeep._mapping.model_config import CONFIG
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import ConvertedPayload
 from shardkeep._save.pipeline import Save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
-from shardkeep._storage.posix import PosixDirectory
 from shardkeep._tools.output_directory import check_free, staged
 from shardkeep._tools.replacing import files_to_replace
 
-Format = Literal["shardkeep", "dcp", "megatron", "hf"]
+Format = Literal["shardkeep", "dcp", "megatron", "hf", "peft"]
 
 _SIZE = re.compile(r"\s*([0-9]{1,30}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*\Z", re.IGNORECASE)
 _DEFAULT_SHARD_SIZE = 5 * 10**9
@@ -58,7 +61,9 @@ def convert(
     *,
     to: Format,
     key: str | None = None,
+    drop: str | Iterable[str] = (),
     dtype: torch.dtype | str | None = None,
+    files: Mapping[str, Path] | Path | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -70,11 +75,14 @@ def convert(
 
     Args:
         src: A checkpoint of any format that `read` takes, or a list of the directories of all nodes.
-        dst: A directory that is absent or empty. It appears whole or not at all. Only shardkeep's own format can be
-            written to an object store.
-        to: "shardkeep", "dcp", "megatron" or "hf".
-        key: The subtree to convert. By default all, but "model" for a Hugging Face model in a larger state.
+        dst: A directory that is absent or empty. It appears whole or not at all. "dcp" and "megatron" cannot be written
+            to an object store.
+        to: "shardkeep", "dcp", "megatron", "hf" or "peft".
+        key: The subtree to convert, or a prefix inside a module. By default all, but "model" for a Hugging Face model
+            in a larger state.
+        drop: Glob patterns of saved keys that are left out.
         dtype: The type that floating-point tensors are cast to, such as "bfloat16".
+        files: A config, a tokenizer or other files that the checkpoint lacks: a folder, or a dict from names to paths.
         max_shard_size: For "hf", the most bytes of tensors in a file: a count, or such as "2GiB". By default "5GB".
         overwrite: Replace a checkpoint at `dst`, once the new one is whole. It is an error if `dst` holds the source
             or any other file, or is a step of a Checkpointer's or Megatron's run.
@@ -88,9 +96,11 @@ def convert(
         raise CheckpointError(f"key names a subtree, such as 'model', and cannot be {key!r}.")
     if max_shard_size is not None and not FORMATS[to].takes_shard_size:
         raise CheckpointError(f"A largest shard size applies to the format 'hf', and not to {to!r}.")
-    shard_size = _DEFAULT_SHARD_SIZE if max_shard_size is None else _parse_size(max_shard_size)
-    cast, target = _dtype_name(dtype), directory_at(dst, storage_options)
-    if not FORMATS[to].has_manifest and not isinstance(target, PosixDirectory):
+    shard_size = _DEFAULT_SHARD_SIZE if max_shard_size is None else parse_size(max_shard_size)
+    cast, target = dtype_name(dtype), directory_at(dst, storage_options)
+    patterns = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
+    keys.matcher(patterns, "drop")
+    if target.is_object_store and not (FORMATS[to].has_manifest or FORMATS[to].fits_buckets):
         raise CheckpointError(
             f"The format {to!r} can only be written to a filesystem, and {target.location} is not on one. "
             "Convert to a local directory, and upload that."
@@ -100,12 +110,12 @@ def convert(
         if not overwrite:
             return ()
         makes_config = to == "hf" and Conversion(source, target, key, cast, shard_size).has_gpt
-        return files_to_replace(target, source, [*source.user_files, *[CONFIG] * makes_config])
+        return files_to_replace(target, source, [*source.user_files, *given, *[CONFIG] * makes_config])
 
     def write(directory: Directory) -> ConvertReport:
-        job = Conversion(source, directory, key, cast, shard_size)
+        job = Conversion(source, directory, key, cast, shard_size, given, patterns)
         if converted := resolve(writer)(job):
-            options = SaveOptions(directory, files=UserFiles(source.local_files), clean_up_timeout=DEFAULT_TIMEOUT)
+            options = SaveOptions(directory, files=UserFiles(job.files), clean_up_timeout=DEFAULT_TIMEOUT)
             options.overwrite = bool(replaced)  # in an object store, the commit itself replaces the old save
             with Save(inner := Collective("convert", DEFAULT_TIMEOUT)) as saving, inner:
                 saving.run(ConvertedPayload(converted, target.label), options)
@@ -115,18 +125,18 @@ def convert(
     # The directory is renamed or removed on this thread, so that it happens after Ctrl-C too.
     with Collective("convert", DEFAULT_TIMEOUT) as call, contextlib.ExitStack() as stack:
         call.run(lambda: check_free(target, overwrite), f"examining {target.location}")
+        given = UserFiles(call.run(lambda: local_files(files), "reading files=")).bring_to_first(call, target)
         source = call.run(lambda: open_source(src, storage_options), f"opening {src}")
         stack.callback(source.close)
         replaced = call.run(replaceable, f"examining {target.location}")
         if dry_run:
             return ConvertReport(target.location, 0, 0, replaced=replaced)
-        directory = (
-            stack.enter_context(staged(target, bool(replaced))) if isinstance(target, PosixDirectory) else target
-        )
+        commits_itself = target.is_object_store and FORMATS[to].has_manifest
+        directory = target if commits_itself else stack.enter_context(staged(target, bool(replaced)))
         return call.run(lambda: write(directory), f"converting {src}")
 
 
-def _parse_size(size: object) -> int:
+def parse_size(size: object) -> int:
     count = size if type(size) is int else 0
     if isinstance(size, str) and (match := _SIZE.match(size)):
         power = " kmgt".index((match[2] or " ").lower())
@@ -138,7 +148,7 @@ def _parse_size(size: object) -> int:
     return count
 
 
-def _dtype_name(dtype: object) -> str | None:
+def dtype_name(dtype: object) -> str | None:
     name = str(dtype).removeprefix("torch.")
     name = _SHORT_DTYPES.get(name, name)
     if dtype is not None and name not in FLOATS:

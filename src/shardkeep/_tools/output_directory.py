@@ -14,9 +14,11 @@ from collections.abc import Iterator
 import xxhash
 
 from shardkeep._errors import CheckpointError, ExistsError, log
+from shardkeep._formats.registry import detect
 from shardkeep._storage.directory import TEMPORARY_PREFIX, Directory
 from shardkeep._storage.posix import PosixDirectory, reporting
 
+UNFINISHED = f"{TEMPORARY_PREFIX}unfinished"
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
 
@@ -34,12 +36,31 @@ def _taken(location: str, hint: str = "") -> ExistsError:
     return ExistsError(f"{location} exists, and is not an empty directory. Remove it, or choose another name.{hint}")
 
 
-@contextlib.contextmanager
-def staged(target: PosixDirectory, replace: bool) -> Iterator[Directory]:
-    """Yield a hidden sibling of `target`, and rename it to `target` at the end. Removes those of killed runs.
+def staged(target: Directory, replace: bool) -> contextlib.AbstractContextManager[Directory]:
+    """Give the directory to write to, with the listing last. With `replace`, what `target` holds is removed."""
+    return _renamed(target, replace) if isinstance(target, PosixDirectory) else _in_bucket(target, replace)
 
-    With `replace`, whatever `target` holds by then is removed.
-    """
+
+@contextlib.contextmanager
+def _in_bucket(target: Directory, replace: bool) -> Iterator[Directory]:
+    """A bucket has no rename. A marker keeps other writers out, and shows whose files a kill has left."""
+    if replace:
+        target.empty("", last=UNFINISHED)
+    if not target.publish(UNFINISHED, b"An export or a conversion is writing here, or was killed.\n"):
+        raise _taken(target.location)
+    try:
+        yield target
+    except BaseException:
+        if found := detect(target):
+            target.remove_file(found.listing)
+        target.empty("", last=UNFINISHED)
+        raise
+    target.remove_file(UNFINISHED)
+
+
+@contextlib.contextmanager
+def _renamed(target: PosixDirectory, replace: bool) -> Iterator[Directory]:
+    """Yield a hidden sibling of `target`, and rename it to `target` at the end. Removes those of killed runs."""
     final = os.path.realpath(target.location)
     parent = PosixDirectory(os.path.dirname(final))
     prefix = f"{TEMPORARY_PREFIX}convert-{xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(final)))}-"

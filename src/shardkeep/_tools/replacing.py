@@ -10,30 +10,34 @@ from collections.abc import Collection, Iterator
 from shardkeep import _progress as progress
 from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, ExistsError, some
+from shardkeep._formats.hf_writer import WEIGHT_FILE
 from shardkeep._formats.native import manifest
 from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, TRACKER, Detected, detect
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import FileSet
 from shardkeep._storage.directory import Directory
+from shardkeep._tools.output_directory import UNFINISHED
 
 _MARKERS = {"megatron": (TRACKER, "metadata.json", "integrity.json"), "dcp": (TRACKER,)}
 _MOST_NAMED = 5
 
 
-def files_to_replace(target: Directory, source: Source, coming: Collection[str]) -> tuple[str, ...]:
+def files_to_replace(target: Directory, source: Source | None, coming: Collection[str]) -> tuple[str, ...]:
     """Return the files at `target`, or raise if any must stay. `coming` names the new checkpoint's user files."""
     if not target.names():
         return ()
-    if _holds(target, source):
+    if source and _holds(target, source):
         raise _refusal(target, "the source is read from there")
     found = detect(target)
-    if found is None:
+    is_unfinished = found is None and target.is_object_store and UNFINISHED in target.names()
+    if found is None and not is_unfinished:
         raise _refusal(target, "it is not a checkpoint")
-    if target.is_object_store and not FORMATS[found.format].has_manifest:
+    if target.is_object_store and found and not FORMATS[found.format].has_manifest:
         raise _refusal(target, "in an object store, only a checkpoint in shardkeep's format can be replaced whole")
     if not (target.is_object_store or os.access(target.location, os.W_OK)):
         raise _refusal(target, "it is write-protected")
-    own, again = _own_files(target, found), set(map(_plain, coming))
+    own = _own_files(target, found) if found else {UNFINISHED, *filter(WEIGHT_FILE.match, target.names())}
+    again = set(map(_plain, coming))
     files, others = [], []
     for name in _walk(target, ""):
         files.append(name)

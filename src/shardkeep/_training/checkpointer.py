@@ -44,7 +44,7 @@ from shardkeep._training.step_save import SaveMetrics, Series, StepHooks
 from shardkeep._training.tiers import Tiers
 from shardkeep._training.uploads import Uploads
 
-_LOAD_OPTIONS = ("allow_missing", "extra", "per_rank", "cast", "rename", "share_reads")
+_LOAD_OPTIONS = ("device", "allow_missing", "allow_resized", "extra", "per_rank", "cast", "rename", "share_reads")
 
 
 class Checkpointer:
@@ -239,7 +239,7 @@ class Checkpointer:
     def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
         """Load the step that was committed last, or `step`, and return its number.
 
-        `options` are `allow_missing`, `extra`, `per_rank`, `cast`, `rename` and `share_reads`, as for `load`.
+        `options` are those of `load` from `device` to `share_reads`.
         Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if the root holds
         nothing that looks like a checkpoint; with `required` that is an error.
         """
@@ -275,7 +275,9 @@ class Checkpointer:
                 verify_first=verify_first,
             )
 
-        may_leave = bool(options.get("allow_missing")) or options.get("per_rank", "error") != "error"
+        may_leave = (
+            any(map(options.get, ("allow_missing", "allow_resized"))) or options.get("per_rank", "error") != "error"
+        )
         restored = Restore(self._tiers, open_call, load, number, may_leave).run(required)
         if restored is None:
             return None

@@ -54,8 +54,8 @@ class NativeSource(Source):
     checks = "every byte, against its hash"
     has_hashes = True
 
-    def __init__(self, manifest: Manifest, files: FileSet) -> None:
-        super().__init__(files, files.directories[0].location, manifest.tree)
+    def __init__(self, manifest: Manifest, files: FileSet, location: str = "") -> None:
+        super().__init__(files, location or files.directories[0].location, manifest.tree)
         self.manifest = manifest
         self.version, self.world_size, self.notes = manifest.version, manifest.world_size, manifest.notes
         self.data_files = {record.name: record.size for record in manifest.data_files}
@@ -259,7 +259,7 @@ class NativeSource(Source):
         def read(reader: Reader, where: str) -> bytes:
             data = read_exactly(reader, chunk.offset, chunk.size, where)
             for number, at in enumerate(range(0, chunk.size, chunk.block_size), chunk.first_block):
-                if xxhash.xxh3_64_intdigest(data[at : at + chunk.block_size]) != chunk.hashes[number]:
+                if chunk.hashes and xxhash.xxh3_64_intdigest(data[at : at + chunk.block_size]) != chunk.hashes[number]:
                     raise DamageError(f"{where} is damaged: the block at byte {chunk.offset + at:,} fails its hash.")
             return data
 

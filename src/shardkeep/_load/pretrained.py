@@ -1,0 +1,284 @@
+"""Arrange saved weights for a target as Hugging Face's loaders would: dequantized, converted, tied, and into adapters.
+
+This runs on the checkpoint as the match sees it, after the user's `rename`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep._core import keys
+from shardkeep._core.tree import Branch, Tensor, Unsaved
+from shardkeep._errors import StateError, some
+from shardkeep._formats.hf import NOTE
+from shardkeep._lazy import cached_property
+from shardkeep._mapping import adapters, quantization
+from shardkeep._mapping.mapped_tensors import FLOATS
+from shardkeep._mapping.mapping import Mapping
+from shardkeep._mapping.model_config import CONFIG, read_config
+from shardkeep._mapping.transformers_rules import Rules, Tensors, model_in
+from shardkeep._state.capture import Capture
+from shardkeep._state.findings import Findings
+from shardkeep._state.flatten import Ties
+from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldParts, HeldTensor, HeldUnsaved, nodes_of
+from shardkeep._state.meta import Initializer
+from shardkeep._state.modules import without_fabric
+from shardkeep._torch_internals import unwrapped_module
+
+_HALVES = ("float16", "bfloat16")
+_LARGEST_CHECKED = 1 << 24  # elements of a buffer that is computed again
+
+
+#: Tensors of the target that were made float32, with their old dtypes. That changes no value, and can be undone.
+Widened = list[tuple[torch.Tensor, torch.dtype]]
+
+
+def arrange(capture: Capture, widened: Widened, saved: Mapping, findings: Findings) -> None:
+    source = saved.source
+    for key, parts in _containers(capture.root, source.conventions.bare_weights or NOTE in source.notes).items():
+        if isinstance(saved.tree.get(key), Branch):
+            _Weights(key, parts, saved, findings).arrange(widened)
+    if source.conventions.drops_ties:
+        _add_ties([held for held in nodes_of(capture.root) if isinstance(held, HeldTensor)], saved)
+
+
+def _containers(root: Held, dicts_too: bool) -> dict[str, list[tuple[HeldBranch, nn.Module | None]]]:
+    """Return the modules of a target by key, and perhaps its dicts. Pipeline stages share a key."""
+    found: dict[str, list[tuple[HeldBranch, nn.Module | None]]] = {}
+    pending = [root]
+    while pending:
+        held = pending.pop()
+        if isinstance(held, HeldObject) and isinstance(held.state, HeldBranch) and isinstance(held.obj, nn.Module):
+            found.setdefault(held.key, []).append((held.state, without_fabric(held.obj)))
+        elif isinstance(held, HeldObject):
+            pending.append(held.state)
+        elif isinstance(held, HeldParts):
+            pending += held.parts
+        elif isinstance(held, HeldBranch):
+            if dicts_too:
+                found.setdefault(held.key, []).append((held, None))
+            pending += (child for child in held.children.values() if not isinstance(child, HeldTensor))
+    return found
+
+
+def _add_ties(tensors: list[HeldTensor], saved: Mapping) -> None:
+    """Add the missing names of tied weights. Of weights that share their memory, safetensors stores one."""
+    ties = Ties()
+    groups: dict[int, list[HeldTensor]] = {}
+    for held in tensors:
+        first = (ties.earlier(held) if held.pieces else None) or held
+        groups.setdefault(id(first.obj), []).append(held)
+    for group in groups.values():
+        for stored in group:
+            if isinstance(node := saved.tree.get(stored.key), Tensor):
+                for key in (held.key for held in group if held.key not in saved.tree):
+                    saved.put_tensor(key, saved.tensor(stored.key, node))
+                break
+
+
+class _Weights:
+    """One model of the target, and the saved tensors under its key. Names are the last parts of their keys."""
+
+    def __init__(
+        self, key: str, parts: list[tuple[HeldBranch, nn.Module | None]], saved: Mapping, findings: Findings
+    ) -> None:
+        self._key, self._parts, self._saved, self._findings = key, parts, saved, findings
+        self._module = parts[0][1]
+        children = (child for branch, _ in parts for child in branch.children.items())
+        self._wanted = {name: held for name, held in children if isinstance(held, HeldTensor)}
+        self._nodes = {keys.last(k): node for k in saved.children(key) if isinstance(node := saved.tree[k], Tensor)}
+        self._is_module = saved.tree[key] == Branch("module")
+        self._is_pretrained = NOTE in saved.source.notes and not self._is_module
+        self._configs = adapters.configs_of(self._module and unwrapped_module(self._module))
+
+    @cached_property
+    def _rules(self) -> Rules | None:
+        """The rules of the target's own class, or else those of the saved config."""
+        if self._module and model_in(self._module):
+            return Rules.of_module(self._module)
+        if self._is_pretrained and "transformers" in sys.modules and self._absent(self._nodes):
+            with contextlib.suppress(StateError):  # the target may have nothing to do with that config
+                return Rules.of_config(self._read(CONFIG), len(self._nodes), None)
+        return None
+
+    def _read(self, name: str) -> dict[str, Any]:
+        source = self._saved.source
+        return read_config(source.local_files[name]) if name in source.user_files else {}
+
+    def _absent(self, present: Any) -> list[str]:
+        return [name for name in self._wanted if name not in present and self._key_of(name) not in self._others]
+
+    @cached_property
+    def _others(self) -> set[str]:
+        """The saved keys that are no plain tensors, such as buffers that differed by rank."""
+        return {key for key in self._saved.children(self._key) if keys.last(key) not in self._nodes}
+
+    def _key_of(self, name: str) -> str:
+        return keys.join(self._key, name)
+
+    def arrange(self, widened: Widened) -> None:
+        has_fp8 = quantization.is_quantized([node.dtype for node in self._nodes.values()])
+        if self._wanted and (self._is_pretrained or has_fp8 or self._absent(self._nodes)):
+            before = {name: self._saved.tensor(self._key_of(name), node) for name, node in self._nodes.items()}
+            after = self._converted(self._dequantized(before))
+            self._saved.remove(*(self._key_of(name) for name in before if name not in after))
+            for name, tensor in after.items():
+                if before.get(name) is not tensor:
+                    self._saved.put_tensor(self._key_of(name), tensor)
+            self._refuse_quantized(after)
+        if self._module and model_in(self._module):
+            self._widen(widened)
+            self._check_buffers()
+
+    def _dequantized(self, tensors: Tensors) -> Tensors:
+        dtypes = Counter(held.dtype for held in self._wanted.values() if len(held.cut.shape) > 1)
+        has_scales = any(name.endswith(("_scale_inv", "weight_scale")) for name in self._wanted)
+        if quantization.is_quantized(dtypes) or has_scales or not (floats := [d for d in dtypes if d in FLOATS]):
+            return tensors
+        # As the narrowest type of the target, which no other loses by. Each tensor is scaled in its own.
+        dtype = next(each for each in FLOATS if each in floats)
+        tensors, dropped = quantization.dequantized(tensors, dtype, lambda: self._read(CONFIG))
+        self._findings.skipped += map(self._key_of, dropped)
+        return tensors
+
+    def _converted(self, tensors: Tensors) -> Tensors:
+        if adapters.is_adapter(tensors) and self._absent(tensors):
+            return self._into_adapter(tensors)
+        if not self._configs or adapters.is_wrapped(tensors) or any(map(adapters.slot_of, tensors)):
+            return self._as_from_pretrained(tensors, {name: name for name in self._wanted})
+        bases = {name: base for name in self._wanted if (base := adapters.base_name(name))}
+        if not (set(bases) & set(found := self._as_from_pretrained(tensors, bases))):
+            return tensors
+        for name in self._wanted.keys() - bases.keys():
+            self._keep_adapter(name)
+        return found
+
+    def _as_from_pretrained(self, files: Tensors, bases: dict[str, str]) -> Tensors:
+        """Return the tensors under the target's names. `bases` has the name of each in a model with no adapter."""
+        shapes = {base: self._wanted[name].cut.shape for name, base in bases.items()}
+        tensors, left = dict(files), dict[str, str]()
+        rules = None if self._is_module else self._rules
+        if rules:
+            converted, others = rules.to_module(files, shapes)
+            # Without a config, the names must show that these are a model's files, and not its `state_dict()`.
+            is_known = self._is_pretrained and self._module and model_in(self._module)
+            if is_known or len(converted.keys() & shapes) > len(files.keys() & shapes):
+                tensors, left = converted | {name: files[name] for name in others}, others
+            else:
+                left = {name: name for name in files if name not in shapes}
+            groups: dict[str, list[str]] = {}
+            for tied, stored in rules.ties.items():
+                groups.setdefault(stored, [stored]).append(tied)
+            for group in groups.values():
+                if present := [name for name in group if name in tensors]:
+                    stored_tensor, is_used = tensors[present[0]], not shapes.keys().isdisjoint(group)
+                    tensors |= {name: stored_tensor for name in group if name in shapes and name not in tensors}
+                    if is_used and present[0] not in shapes:  # another pipeline stage has that name
+                        del tensors[present[0]]
+            missing, unexpected = rules.ignored(shapes.keys() - tensors.keys(), left.values())
+            self._findings.optional.update(self._wanted[name].key for name, base in bases.items() if base in missing)
+            for name in (name for name, new in left.items() if new in unexpected and name in tensors):
+                self._findings.skipped.append(self._key_of(name))
+                del tensors[name]
+        placed = {name: tensors[base] for name, base in bases.items() if base in tensors}
+        return {name: tensor for name, tensor in tensors.items() if name not in shapes} | placed
+
+    def _keep_adapter(self, name: str) -> None:
+        slot = adapters.slot_of(name)
+        assert slot is not None
+        if option := adapters.starts_from_base(self._configs.get(slot.adapter, {})):
+            raise StateError(
+                f"With {option}, the adapter {slot.adapter!r} started from the weights that the model had then, and "
+                f"{self._saved.source.location} has only a base model. Load the base model first, and wrap it after."
+            )
+        self._findings.optional.add(self._wanted[name].key)
+
+    def _into_adapter(self, files: Tensors) -> Tensors:
+        """Fill the active adapter, and whatever else the files have. The rest of the model stays as it is."""
+        location = self._saved.source.location
+        if not self._configs:
+            raise StateError(
+                f"{location} is a PEFT adapter, and {keys.show(self._key)} has none. Load the base model, wrap it with "
+                "get_peft_model and this adapter's config, and then load the adapter."
+            )
+        assert self._module is not None
+        adapter = adapters.active_adapter(unwrapped_module(self._module))
+        own, stated = self._configs[adapter], self._read(adapters.CONFIG)
+        adapters.check_kind(own)
+        slots = {name: adapters.slot_of(name) for name in self._wanted}
+        active = {name for name, slot in slots.items() if slot and slot.adapter == adapter}
+        others = (name for name, slot in slots.items() if slot is None)
+        targets = {adapters.file_name(name): name for name in (*others, *active)}
+        absent = sorted(name for name in active if adapters.file_name(name) not in files)
+        if not all(self._findings.may_miss(self._wanted[name].key) for name in absent):
+            raise StateError(
+                f"The adapter in {location} lacks {some(map(repr, absent), 3)}. Wrap the model with the "
+                f"{adapters.CONFIG} that lies there."
+            )
+        for name in active:
+            slot = slots[name]
+            if stated and slot and slot.kind in ("lora_A", "lora_embedding_A") and adapters.file_name(name) in files:
+                rank = files[adapters.file_name(name)].shape[0]
+                scales = [adapters.scale_of(config, slot.module, rank) for config in (stated, own)]
+                if scales[0] != scales[1]:
+                    raise StateError(
+                        f"The adapter in {location} scales {slot.module!r} by {scales[0]:g}, and the target by "
+                        f"{scales[1]:g}. Give the target the lora_alpha and use_rslora of that {adapters.CONFIG}."
+                    )
+        self._findings.kept.update(held.key for name, held in self._wanted.items() if name not in active)
+        return {targets.get(name, name): tensor for name, tensor in files.items()}
+
+    def _refuse_quantized(self, tensors: Tensors) -> None:
+        """Explain a weight that seems to be missing because it is packed under other names."""
+        scales = quantization.scales_in({name: tensor.dtype for name, tensor in tensors.items()})
+        strays = {scale: weight for scale, weight in scales.items() if scale not in self._wanted}
+        absent = (name for name in self._absent(tensors) if not self._findings.may_stay(self._wanted[name].key))
+        for name in absent if strays else ():
+            module = (adapters.base_name(name) or name).rpartition(".")[0] + "."
+            if scale := next((each for each in strays if each.startswith(module)), None):
+                raise StateError(quantization.refusal(strays[scale], scale))
+
+    def _widen(self, widened: Widened) -> None:
+        """Make float32 of the tensors that `from_pretrained` gives so, whatever the rest of the model is."""
+        saved = {name: self._saved.tree.get(held.key) for name, held in self._wanted.items() if held.dtype in _HALVES}
+        names = [
+            name
+            for name, node in saved.items()
+            if isinstance(node, Tensor) and node.dtype in FLOATS and (self._is_pretrained or node.dtype == "float32")
+        ]
+        if not (names and self._rules):
+            return
+        assert self._module is not None
+        is_replicated = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in self._module.modules())
+        for name in self._rules.kept_in_float32(names, self._wanted[names[0]].dtype):
+            held = self._wanted[name]
+            if held.distributed or (is_replicated and isinstance(held.obj, nn.Parameter)):  # its wrapper knows its type
+                self._findings.float32.add(held.key)
+            else:
+                widened.append((held.obj, held.obj.dtype))
+                held.obj.data, held.dtype = held.obj.data.float(), "float32"
+
+    def _check_buffers(self) -> None:
+        """Warn of buffers that no file holds and that are not as the model computes them, as after `to_empty`."""
+        for branch, module in self._parts:
+            assert module is not None
+            initializer = Initializer(module)
+            for name, held in branch.children.items():
+                if not isinstance(held, HeldUnsaved) or isinstance(self._saved.tree.get(held.key), Unsaved):
+                    continue
+                if type(held.obj) is not torch.Tensor or held.obj.is_meta or held.obj.numel() > _LARGEST_CHECKED:
+                    continue
+                value = initializer.value(name)
+                if value is not None and not torch.allclose(held.obj.cpu().double(), value.double(), 0.01, 1e-7):
+                    self._findings.missing.append(held.key)
+                    self._findings.notice(
+                        "These non-persistent buffers are not in checkpoints, and are not as the model computes them: "
+                        "{}. If it was built on the meta device, leave out to_empty() and pass device= to the load.",
+                        held.key,
+                    )
