@@ -31,6 +31,24 @@ _SIZES = [
     (("lora_rank", "position_embeddings", "n_positions", "n_ctx", "max_seq_len"), 16),
 ]
 _LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers", "decoder_layers", "depth")
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 1, "mamba_d_state": 8, "mamba_d_ssm": None}
+#: What the rules above leave inconsistent, or a type's default config leaves out.
+_AMENDED = {
+    **dict.fromkeys(["bamba", "falcon_h1", "granitemoehybrid"], _MAMBA),
+    **{name: {"head_dim": 8} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 3},
+    },
+    "dots1": {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    **{name: {"per_layer_config": None} for name in ("dots3_note_text",)},
+    "kolibri1_1": {"index_layers": None},
+}
 _LARGEST = 60_000_000  # parameters
 
 
@@ -57,6 +75,7 @@ def _shrunk(values, layers):
 def tiny_config(model_type, auto=AutoModelForCausalLM, **changes):
     """The type's default config, made small. Some types need all their layers, and a few their own sizes."""
     config_class, error = CONFIG_MAPPING[model_type], None
+    changes = _AMENDED.get(model_type, {}) | changes
     defaults = config_class().to_dict()
     for values in _shrunk(defaults, 2), _shrunk(defaults, 6), _shrunk(defaults, None), defaults:
         if values.get("first_k_dense_replace"):

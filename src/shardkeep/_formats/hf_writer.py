@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,13 +10,13 @@ from shardkeep._core import keys
 from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
 from shardkeep._errors import StateError
 from shardkeep._formats import hf
-from shardkeep._formats.conversion import Conversion
+from shardkeep._formats.conversion import Conversion, LazyState
 from shardkeep._formats.native.datafile import Entry, frame_header
 from shardkeep._formats.native.manifest import MAX_HEADER_BYTES
 from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._mapping import adapters, gpt
 from shardkeep._mapping.families import EMBEDDING
-from shardkeep._mapping.model_config import CONFIG, is_plain_json, stated_vocabulary
+from shardkeep._mapping.model_config import CONFIG, encode_config, is_plain_json, stated_vocabulary
 from shardkeep._mapping.pretrained import Pretrained
 from shardkeep._mapping.transformers_rules import VOCABULARY, Tensors
 
@@ -61,11 +60,13 @@ def write_adapter(job: Conversion) -> None:
 def plan_model(job: Conversion) -> Folder:
     files, saved = job.model_files(), job.read(CONFIG)
     if job.has_gpt:
-        tensors, config = gpt.to_hf(job.state.mapping(job.root), files)
+        tensors, config = gpt.to_hf(LazyState(job.state.saved, None).mapping(job.root), files)
+        model = Pretrained(tensors, config, job.dtype, job.reader, job.root, True, None, job.warn)
+        tensors, config = model.tensors, model.config
     else:
         if job.from_megatron:
             job.warn("This Megatron checkpoint has no %r, so its tensors keep their names.", EMBEDDING.megatron)
-        tensors, config = model_of(job, job.dtype)
+        tensors, config = _model_of(job)
         if not config and not job.from_megatron:
             job.warn(
                 "There is no config.json, so from_pretrained cannot open this folder, and the weights' names are not "
@@ -75,17 +76,17 @@ def plan_model(job: Conversion) -> Folder:
         name: path for name, path in files.items() if not WEIGHT_FILE.match(name) and name != adapters.CONFIG
     }
     if config != saved or (CONFIG in files and not is_plain_json(files[CONFIG])):
-        others[CONFIG] = _as_json(config)
+        others[CONFIG] = encode_config(config)
     shards = _shards(job, tensors, job.shard_size)
     if len(shards) == 1:
         return Folder({_SINGLE: shards[0]}, others, _SINGLE)
     weights = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": each for number, each in enumerate(shards, 1)}
     homes = {tensor: name for name, shard in weights.items() for tensor in shard}
-    others[_INDEX] = _as_json({"metadata": {"total_size": job.reader.total}, "weight_map": homes})
+    others[_INDEX] = encode_config({"metadata": {"total_size": job.reader.total}, "weight_map": homes})
     return Folder(weights, others, _INDEX)
 
 
-def model_of(job: Conversion, dtype: str | None) -> tuple[Tensors, dict[str, Any]]:
+def _model_of(job: Conversion) -> tuple[Tensors, dict[str, Any]]:
     """Return a checkpoint's model as `save_pretrained` writes it, with any LoRA adapter merged, and its config."""
     tensors = job.model_tensors()
     if adapters.is_adapter(tensors):
@@ -97,7 +98,7 @@ def model_of(job: Conversion, dtype: str | None) -> tuple[Tensors, dict[str, Any
         tensors = _inside_wrappers(tensors)
         tensors = adapters.merged(tensors, _adapter_config(job), job.adapter or adapters.only_adapter(tensors))
     are_files, key = hf.NOTE in job.source.notes and job.model_key == keys.ROOT, keys.dotted(job.model_key)
-    model = Pretrained(tensors, job.read(CONFIG), dtype, job.reader, key, are_files, job.rules, job.warn)
+    model = Pretrained(tensors, job.read(CONFIG), job.dtype, job.reader, key, are_files, job.rules, job.warn)
     return model.tensors, model.config
 
 
@@ -114,7 +115,7 @@ def plan_adapter(job: Conversion) -> Folder:
         name: path for name, path in job.model_files().items() if not WEIGHT_FILE.match(name) and name != CONFIG
     }
     (weights,) = _shards(job, tensors, sum(tensor.nbytes for tensor in tensors.values()))
-    return Folder({adapters.WEIGHTS: weights}, others | {adapters.CONFIG: _as_json(config)}, adapters.WEIGHTS)
+    return Folder({adapters.WEIGHTS: weights}, others | {adapters.CONFIG: encode_config(config)}, adapters.WEIGHTS)
 
 
 def _adapter_config(job: Conversion) -> dict[str, Any]:
@@ -141,10 +142,6 @@ def _changed_embeddings(tensors: Tensors, base_config: dict[str, Any]) -> list[s
     rows = {name: tensor.shape[:1] for name, tensor in tensors.items() if VOCABULARY.search(name)}
     changed = (name for name, count in rows.items() if ".base_layer." in name or (size and count != (size,)))
     return list(filter(None, map(adapters.base_name, changed)))
-
-
-def _as_json(document: dict[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
 def _shards(job: Conversion, tensors: Tensors, shard_size: int) -> list[Tensors]:

@@ -24,11 +24,11 @@ from shardkeep._formats.torch_save.reader import Grafter
 from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.source import Conventions, Visitor
 from shardkeep._io.stored_file import FileSet
-from shardkeep._mapping import gpt
+from shardkeep._mapping import gpt, quantization
 from shardkeep._mapping.architecture import unrestored_flags
 from shardkeep._mapping.families import OBJECT_KEY
 from shardkeep._mapping.mapped_tensors import MappedTensor
-from shardkeep._mapping.model_config import CONFIG, read_config
+from shardkeep._mapping.model_config import CONFIG, encode_config, read_config
 from shardkeep._mapping.streaming import TensorReader
 from shardkeep._storage.directory import Directory
 
@@ -155,10 +155,12 @@ def write(job: Conversion) -> None:
         return
     top_names = (str(job.state.name(key)) for key in job.state.saved.children(keys.ROOT))
     is_megatron = job.from_megatron or job.has_gpt or any(map(OBJECT_KEY.match, top_names))
+    others: dict[str, bytes] = {}
     if not is_megatron and CONFIG in files and "model_type" in read_config(files[CONFIG]):
-        state = gpt.to_megatron(
-            {n: t.cast(job.dtype or t.dtype) for n, t in job.model_tensors().items()}, files[CONFIG], job.reader
-        )
+        saved = job.read(CONFIG)
+        tensors, config = quantization.dequantized_model(job.model_tensors(), saved, job.dtype or "bfloat16")
+        state = gpt.to_megatron(tensors, config, files[CONFIG], job.dtype, job.reader)
+        others = {} if config == saved else {CONFIG: encode_config(config)}
         job.flags = unrestored_flags(state["args"])
     else:
         if not is_megatron and (CONFIG in files or any(name.endswith("embed_tokens.weight") for name in source.tree)):
@@ -166,7 +168,7 @@ def write(job: Conversion) -> None:
         state = job.state.mapping(job.root)
     noted = source.notes.get(NOTE, {}).get("names", ()) if is_whole else ()
     _write_state(job.directory, state, job.reader, set(noted), nested_is_common=is_megatron)
-    job.add_files({f"{TOKENIZER_FOLDER}/{name}": path for name, path in files.items()})
+    job.add_files({f"{TOKENIZER_FOLDER}/{name}": each for name, each in (files | others).items()})
     _add_tracker(job.directory, state.get("iteration"))
 
 

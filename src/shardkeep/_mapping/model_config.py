@@ -40,6 +40,10 @@ def read_config(path: str) -> dict[str, Any]:
     return config
 
 
+def encode_config(config: Mapping[str, Any]) -> bytes:
+    return (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+
+
 def is_plain_json(path: str) -> bool:
     """Return whether transformers can open a JSON file. It takes UTF-8 with no byte order mark, and nothing else."""
     try:

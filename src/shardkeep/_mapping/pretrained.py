@@ -50,7 +50,7 @@ class Pretrained:
         self._dtype, self._reader, self._key, self._are_files, self._live = dtype, reader, key, are_files, live
         self._is_custom = "auto_map" in config
         if dtype:
-            self._dequantize(dtype)
+            self.tensors, self.config = quantization.dequantized_model(self.tensors, self.config, dtype)
         self._rules = self._build_rules()
         if not are_files:
             self._leave_wrappers()
@@ -58,16 +58,6 @@ class Pretrained:
             self._follow_vocabulary(self._rules)
         self._convert()
         self._follow_dtype()
-
-    def _dequantize(self, dtype: str) -> None:
-        tensors, _ = quantization.dequantized(self.tensors, dtype, lambda: self.config)
-        if tensors.keys() != self.tensors.keys():
-            for scale, weight in _scales(tensors).items():
-                raise StateError(quantization.refusal(weight, scale))
-            if stray := next((name for name, each in tensors.items() if each.dtype in quantization.FP8), None):
-                raise StateError(f"{stray!r} is FP8 and has no scale, unlike the other weights. Leave dtype out.")
-            self.tensors = tensors
-            self.config.pop(quantization.CONFIG_KEY, None)
 
     def _build_rules(self) -> Rules | None:
         if self.config.get(quantization.CONFIG_KEY) or _scales(self.tensors):

@@ -70,6 +70,21 @@ def dequantized(
     return result, dropped
 
 
+def dequantized_model(
+    tensors: dict[str, MappedTensor], config: dict[str, Any], dtype: str
+) -> tuple[dict[str, MappedTensor], dict[str, Any]]:
+    """Return a whole model in FP8 as one that is not quantized, with its config. Any other is returned as it is."""
+    plain, _ = dequantized(tensors, dtype, lambda: config)
+    if plain.keys() == tensors.keys():
+        return tensors, config
+    weights = {name: each.dtype for name, each in tensors.items() if each.dtype in QUANTIZED}
+    for scale, weight in scales_in({name: each.dtype for name, each in plain.items()} | weights).items():
+        raise StateError(refusal(weight, scale))
+    if stray := next((name for name, each in plain.items() if each.dtype in FP8), None):
+        raise StateError(f"{stray!r} is FP8 and has no scale, unlike the other weights, so they cannot be dequantized.")
+    return plain, {name: value for name, value in config.items() if name != CONFIG_KEY}
+
+
 def is_quantized(dtypes: Collection[str]) -> bool:
     return any(dtype in FP8 for dtype in dtypes)
 

@@ -32,7 +32,7 @@ class Traced(torch.Tensor):
         traced.mapped = mapped
         return traced
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({self.mapped.dtype}, {list(self.mapped.shape)})"
 
     @classmethod

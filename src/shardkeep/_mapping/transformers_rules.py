@@ -10,7 +10,6 @@ import contextlib
 import copy
 import importlib
 import importlib.util
-import json
 import os
 import re
 import sys
@@ -240,14 +239,11 @@ def _layer_counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
 
 
 def _build(model_class: Any, config: Mapping[str, Any], dtype: str | None) -> Any:
-    def without_kernels(values: dict[str, Any]) -> dict[str, Any]:  # these may name code to fetch from the hub
-        return {name: value for name, value in values.items() if not name.endswith("_implementation")}
-
-    values = json.loads(json.dumps(config), object_hook=without_kernels)
     config_class = model_class.config_class
     with contextlib.suppress(KeyError):  # a class may be built from a config of several kinds, such as a text model's
         config_class = _private("models.auto", "CONFIG_MAPPING")[config.get("model_type")]
-    parsed = config_class.from_dict(_attribute(config_class, "_decode_special_floats")(values))
+    parsed = config_class.from_dict(_attribute(config_class, "_decode_special_floats")(copy.deepcopy(config)))
+    parsed._attn_implementation = parsed._experts_implementation = "eager"  # others may be code to fetch from the hub
     with (
         torch.random.fork_rng(devices=[]),
         _private("modeling_utils", "local_torch_dtype")(DTYPES[dtype or "float32"]),
