@@ -24,6 +24,9 @@ import shardkeep as sk
 def outcome(model_type, folder):
     try:
         hf_models.tiny(model_type).save_pretrained(folder / "theirs")
+        # `from_pretrained` resets an element of Zaya's that training never changes, and that we have made random.
+        if model_type == "zaya":
+            hf_models.opened(folder / "theirs").save_pretrained(folder / "theirs")
         hf_models.AutoModelForCausalLM.from_pretrained(folder / "theirs")
         hf_models.on_meta(folder / "theirs")
     except Exception as error:

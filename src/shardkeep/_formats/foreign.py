@@ -42,7 +42,6 @@ _COMPANIONS = frozenset(
     ]
 )  # fmt: skip
 _FOLDERS = (TOKENIZER_FOLDER, "additional_chat_templates")  # Megatron keeps a tokenizer in a folder
-_CODE = ("modeling", "configuration", "tokenization", "processing", "image_processing")
 
 
 class ForeignSource(Source):
@@ -201,21 +200,32 @@ class ForeignSource(Source):
 
     def find_companions(self) -> None:
         """List config and tokenizer files as user files."""
-        found = _companions(self.file_set.names)
+
+        def head(name: str) -> bytes:
+            return next(self.contents(name), b"") if self.file_set.size(name) else b""
+
+        found = _companions(self.file_set.names, head)
         self.user_files = {name: name for name in found if self.file_set.size(name) is not None}
 
 
-def _companions(names: Callable[[str], list[str]]) -> list[str]:
-    """Return the files that describe a model, given a function that lists a folder. Custom code is never run."""
+def _companions(names: Callable[[str], list[str]], head: Callable[[str], bytes]) -> list[str]:
+    """Return the files that describe a model, given functions that list a folder and read the start of a file."""
     top = names("")
-    has_code = any(name.startswith(_CODE) and name.endswith(".py") for name in top)
-    found = [name for name in top if name in _COMPANIONS or name.endswith((".tiktoken", ".spm", *[".py"] * has_code))]
+    found = [name for name in top if name in _COMPANIONS or name.endswith((".tiktoken", ".spm"))]
+    code = [name for name in top if name.endswith(".py")]
+    if code and any(b'"auto_map"' in head(name) for name in found if name.endswith("config.json")):
+        found += code  # it is never run
     return found + [f"{folder}/{name}" for folder in _FOLDERS if folder in top for name in names(folder)]
 
 
 def companions_in(folder: str) -> dict[str, str]:
     directory = PosixDirectory(folder)
-    return {name: directory.path(name) for name in directory.sizes(_companions(directory.names))}
+
+    def head(name: str) -> bytes:
+        with open(directory.path(name), "rb") as file:
+            return file.read(_STEP)
+
+    return {name: directory.path(name) for name in directory.sizes(_companions(directory.names, head))}
 
 
 def local_files(files: Any, required: bool = True) -> Any:

@@ -140,7 +140,8 @@ def _changed_embeddings(tensors: Tensors, base_config: dict[str, Any]) -> list[s
     """Return the base's weights that PEFT puts with an adapter: embeddings that have one, or were resized."""
     size = stated_vocabulary(base_config)
     rows = {name: tensor.shape[:1] for name, tensor in tensors.items() if VOCABULARY.search(name)}
-    changed = (name for name, count in rows.items() if ".base_layer." in name or (size and count != (size,)))
+    adapted = {name for name in rows if ".base_layer." in name and ".token_adapter." not in name}
+    changed = (name for name, count in rows.items() if name in adapted or (size and count != (size,)))
     return list(filter(None, map(adapters.base_name, changed)))
 
 

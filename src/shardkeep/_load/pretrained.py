@@ -148,6 +148,8 @@ class _Weights:
         return tensors
 
     def _converted(self, tensors: Tensors) -> Tensors:
+        if self._module and self._configs:
+            adapters.check_unmerged(self._module)
         if adapters.is_adapter(tensors) and self._absent(tensors):
             return self._into_adapter(tensors)
         if not self._configs or adapters.is_wrapped(tensors) or any(map(adapters.slot_of, tensors)):

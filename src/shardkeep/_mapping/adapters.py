@@ -27,7 +27,7 @@ KINDS = ("LORA", "IA3", "LOHA", "LOKR")
 _SLOTS = r"lora_[A-Za-z_]+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
 _IN_MODEL = re.compile(rf"(.+?)\.(?:token_adapter\.)?({_SLOTS})\.([^.]+)(\..+)?")
 _IN_FILES = re.compile(rf".+\.(?:{_SLOTS})(?:\.weight|\.bias)?")
-_INNER_LAYERS = re.compile(r"(?<=\.)(?:base_layer|original_module)\.")
+_INNER_LAYERS = re.compile(r"(?<=\.)(?:(?:token_adapter\.)?base_layer|original_module)\.")
 _PAIRS = {"lora_A": "lora_B", "lora_embedding_A": "lora_embedding_B"}
 #: With these, the first values do not depend on the base's weights, and leave them as they are.
 _FREE_STARTS = (True, False, "gaussian", "orthogonal")
@@ -72,6 +72,11 @@ def active_adapter(module: Any) -> str:
     if len(names) != 1:
         raise StateError(f"The model has the active adapters {names}. Choose one with set_adapter().")
     return str(names[0])
+
+
+def check_unmerged(module: torch.nn.Module) -> None:
+    if any(getattr(each, "merged_adapters", None) for each in module.modules()):
+        raise StateError("PEFT has added this model's adapter to its base weights. Call unmerge_adapter() first.")
 
 
 def is_wrapped(names: Iterable[str]) -> bool:

@@ -12,7 +12,7 @@ from shardkeep._mapping import quantization
 from shardkeep._mapping.families import HEAD
 from shardkeep._mapping.mapped_tensors import FLOATS, MappedTensor
 from shardkeep._mapping.streaming import TensorReader
-from shardkeep._mapping.transformers_rules import Rules, Tensors
+from shardkeep._mapping.transformers_rules import Rules, Tensors, has_rules
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 #: A router's bias decides between experts by tiny differences. This keeps it in float32 where there are no rules.
@@ -54,6 +54,11 @@ class Pretrained:
         self._rules = self._build_rules()
         if not are_files:
             self._leave_wrappers()
+            if "architectures" in config and not has_rules():
+                warn(
+                    "The weights keep their saved names, and are not checked against config.json. Install transformers "
+                    "5 or later to get the names of save_pretrained, which differ for models with experts."
+                )
         if self._rules:
             self._follow_vocabulary(self._rules)
         self._convert()

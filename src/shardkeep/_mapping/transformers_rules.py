@@ -48,7 +48,7 @@ def _attribute(owner: object, name: str) -> Any:
     return getattr(owner, name)
 
 
-def _has_rules() -> bool:
+def has_rules() -> bool:
     """Whether transformers is installed, and converts weights. Before release 5, files had the modules' names."""
     return bool(
         importlib.util.find_spec("transformers") and importlib.util.find_spec("transformers.core_model_loading")
@@ -91,7 +91,7 @@ class Rules:
     def of_module(cls, module: nn.Module) -> Rules | None:
         """Return the rules of a live model. transformers chooses them by class, which FSDP2 changes."""
         model = model_in(module)
-        return None if model is None or not _has_rules() else cls(hollow_copy(model, lambda tensor: tensor))
+        return None if model is None or not has_rules() else cls(hollow_copy(model, lambda tensor: tensor))
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any], tensors: int, dtype: str | None) -> Rules | None:
@@ -104,7 +104,7 @@ class Rules:
         if not (isinstance(names, list) and names and isinstance(names[0], str)):
             return None
         with progress.waiting():
-            model_class: Any = _has_rules() and getattr(importlib.import_module("transformers"), names[0], None)
+            model_class: Any = has_rules() and getattr(importlib.import_module("transformers"), names[0], None)
             if not (
                 isinstance(model_class, type) and issubclass(model_class, _private("modeling_utils", "PreTrainedModel"))
             ):

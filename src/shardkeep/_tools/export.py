@@ -17,10 +17,11 @@ from torch import nn
 from shardkeep._comm.collective import Collective, run_alone_or_here
 from shardkeep._comm.interrupts import guarded
 from shardkeep._comm.process_groups import check_timeout, resolve_group
-from shardkeep._errors import CheckpointError, StateError, log, some
+from shardkeep._errors import CheckpointError, ExistsError, StateError, log, some
 from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import companions_in, local_files
+from shardkeep._formats.registry import detect
 from shardkeep._mapping import adapters, transformers_rules
 from shardkeep._mapping.model_config import CONFIG
 from shardkeep._mapping.transformers_rules import DEFAULT_GENERATION, Rules
@@ -70,7 +71,7 @@ def export(
         files: The tokenizer and other files that go along: a folder, or a dict from names to paths as in `save`. By
             default, those that lie beside the config that the model was made from.
         max_shard_size: The most bytes of tensors in a file: a count, or such as "2GiB". Each file has one writer.
-        overwrite: Replace a model at `path`, once the new one is whole. It is an error if `path` holds other files.
+        overwrite: Replace a model at `path`, once the new one is whole. It is an error if `path` holds anything else.
         storage_options: Settings for an object store, beyond those in the environment.
         timeout: Seconds without progress after which every rank raises.
         group: The ranks that take part. By default all, or this process alone if there is no process group.
@@ -113,10 +114,20 @@ class _Export:
     ) -> ConvertReport:
         call, local_plan = self._call, LocalPlan({"model": model})
         inner = _described_module(model)
+        if inner is not None and to == "hf":
+            adapters.check_unmerged(inner)
         gathered = self._gather_files(inner, to, files)
 
         def replaceable() -> tuple[str, ...]:
-            return files_to_replace(target, None, [*gathered, CONFIG]) if overwrite and call.rank == 0 else ()
+            if not overwrite:
+                return ()
+            if (old := detect(target)) and (old.format != "hf" or (old.listing == adapters.WEIGHTS) != (to == "peft")):
+                kind = "an adapter" if to == "peft" else "a Hugging Face model"
+                raise ExistsError(
+                    f"{target.location} is not overwritten: it has a checkpoint that is not {kind}, and an export "
+                    "would not replace what that holds. Choose another name."
+                )
+            return files_to_replace(target, None, [*gathered, CONFIG])
 
         def begin() -> tuple[Directory, tuple[str, ...]]:
             check_free(target, overwrite)
