@@ -60,7 +60,7 @@ class TorchCheckpointing:
     def save(self, state, path):
         self._manager.save(str(path), {"model": state.tensors})
         dist.barrier()  # one rank renames the directory
-        _sync(*sorted(path.iterdir())[dist.get_rank() :: dist.get_world_size()], path)
+        sync(*sorted(path.iterdir())[dist.get_rank() :: dist.get_world_size()], path)
 
     def load(self, state, path):
         self._manager.load(path, into={"model": state.tensors})
@@ -77,7 +77,7 @@ class FilePerRank:
     def save(self, state, path):
         path.mkdir(exist_ok=True)
         self._write(state.local, _own_file(path))
-        _sync(_own_file(path), path)
+        sync(_own_file(path), path)
 
     def load(self, state, path):
         for key, tensor in self._read(_own_file(path)).items():
@@ -99,7 +99,7 @@ class Raw:
     def save(self, state, path):
         path.mkdir(exist_ok=True)
         self._transfer(os.pwritev, state.nbytes, _own_file(path), os.O_WRONLY | os.O_CREAT)
-        _sync(_own_file(path), path)
+        sync(_own_file(path), path)
 
     def load(self, state, path):
         self._transfer(os.preadv, state.nbytes, _own_file(path), os.O_RDONLY)
@@ -135,7 +135,7 @@ def _own_file(path):
     return path / f"rank-{dist.get_rank()}"
 
 
-def _sync(*paths):
+def sync(*paths):
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -6,19 +6,16 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import machine
+from harness import llama, machine
 from harness.ranks import launch, timed
-from harness.states import State, llama_shapes
+from harness.states import State
 from harness.suite import Ratio, Row, interleave
 from harness.trials import on_first_rank
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import shardkeep
 
 SIZE = 2 << 30
 REPEATS = 5
-_SHARDS = 4
 
 
 def _shardkeep(model, path):
@@ -46,7 +43,7 @@ def _fastsafetensors(together):
         loader = SafeTensorsFileLoader(dist.group.WORLD if together else None, "cpu", nogds=True)
         loader.add_filenames({rank: _files(path)[rank::ranks] for rank in range(ranks)})
         buffers = loader.copy_files_to_device()
-        for key, shard in _local(model).items():
+        for key, shard in llama.local_tensors(model).items():
             shard.copy_(buffers.get_sharded(key, 0) if together else _own_rows(buffers.get_tensor(key)))
         buffers.close()
         loader.close()
@@ -61,7 +58,7 @@ def _runai(together):
         from runai_model_streamer import SafetensorsStreamer
 
         os.environ["RUNAI_STREAMER_DIST"] = str(int(together))  # by default it does not broadcast over Gloo
-        local = _local(model)
+        local = llama.local_tensors(model)
         with SafetensorsStreamer() as streamer:
             streamer.stream_files(_files(path), is_distributed=together, owned=False)
             for key, tensor in streamer.get_tensors():
@@ -74,7 +71,7 @@ def _from_pretrained(model, path):
     """It makes a model of its own, where the others fill one that exists."""
     from transformers import LlamaForCausalLM
 
-    return _sharded(LlamaForCausalLM.from_pretrained(path, dtype=torch.bfloat16))
+    return llama.sharded(LlamaForCausalLM.from_pretrained(path, dtype=torch.bfloat16))
 
 
 CONTENDERS = {
@@ -96,38 +93,11 @@ def measure(plan):
     return launch(plan.ranks, _rank, plan)
 
 
-def _shapes(plan):
-    shapes = llama_shapes(plan.scaled(SIZE))
-    return {key if key.startswith("lm_head") else f"model.{key}": shape for key, shape in shapes.items()}
-
-
-def _meta_model(shapes):
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    (vocabulary, hidden), (mlp, _) = shapes["lm_head.weight"], shapes["model.layers.0.mlp.up_proj.weight"]
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary, hidden_size=hidden, intermediate_size=mlp, num_attention_heads=4, dtype="bfloat16"
-    )
-    with torch.device("meta"):
-        return transformers.LlamaForCausalLM(config).bfloat16()
-
-
 def _save(plan):
-    model, state = _meta_model(_shapes(plan)), State(_shapes(plan), None).fill()
-    model.load_state_dict(state.tensors, assign=True)
-    model.save_pretrained(plan.directory, max_shard_size=state.nbytes // _SHARDS * 21 // 20)
-
-
-def _sharded(model):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-def _local(model):
-    return {key: tensor.to_local() for key, tensor in model.state_dict().items()}
+    size = plan.scaled(SIZE)
+    model = llama.on_meta(size)
+    model.load_state_dict(State(llama.shapes(size), None).fill().tensors, assign=True)
+    model.save_pretrained(plan.directory, max_shard_size=llama.shard_size(size))
 
 
 def _own_rows(tensor):
@@ -135,11 +105,10 @@ def _own_rows(tensor):
 
 
 def _rank(plan):
-    state = State(_shapes(plan))
-    model = _sharded(_meta_model(_shapes(plan))).to_empty(device="cpu")
+    model, state = llama.allocated(plan.scaled(SIZE))
 
     def turn(name):
-        state.local = _local(model)
+        state.local = llama.local_tensors(model)
         state.clear()
         gc.collect()
         on_first_rank(machine.evict, plan.directory)
@@ -147,7 +116,7 @@ def _rank(plan):
             machine.recycle_memory(state.nbytes * (dist.get_world_size() + 1) * 13 // 10)
         made = []
         seconds = timed(lambda: made.append(CONTENDERS[name](model, plan.directory)))
-        state.local = _local(made[0] or model)
+        state.local = llama.local_tensors(made[0] or model)
         state.check(name)
         return {"hf-cold-load": seconds}
 

@@ -31,8 +31,9 @@ def with_a_frozen_heap(function, *args):
         (["disk", "small"], ["shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"], 6),
         (["memory"], ["shardkeep"], 4),  # each contender takes four new jobs
         (["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1),
+        (["export"], ["shardkeep", "one-file", "save_pretrained", "dcp:every-rank", "raw"], 2),
     ],
-    ids=["speed", "memory", "hf"],
+    ids=["speed", "memory", "hf", "export"],
 )
 def test_the_core_suites_run_and_report_every_target(suites, contenders, count, tmp_path, monkeypatch, capsys):
     # In this process, and with the tests' fork server started first, so that nothing imports torch again.
