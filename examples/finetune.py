@@ -4,18 +4,19 @@
     torchrun --standalone --nproc-per-node 2 examples/finetune.py notes.txt ckpt --steps 20
     torchrun --standalone --nproc-per-node 3 examples/finetune.py notes.txt ckpt --steps 40
 
-The second run finds the checkpoint and takes everything from it, also the tokenizer and the model's configuration, so
-it needs no model hub. Each rank uses a GPU if there are any, and the CPU otherwise.
+The model is built on the meta device, so each rank only ever holds and reads its own part. The second run finds the
+checkpoint and takes everything from it, also the tokenizer and the model's configuration, so it needs no model hub.
+Each run ends by exporting a folder that `from_pretrained` opens. Each rank uses a GPU if there are any, or the CPU.
 """
 
 import argparse
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from huggingface_hub import snapshot_download
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -39,6 +40,7 @@ def parse_arguments(argv=None):
     add("text", type=Path, help="a UTF-8 text file to train on")
     add("checkpoint", type=Path, help="the directory to save to, and to resume from if it holds a checkpoint")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="name or folder to start from (%(default)s)")
+    add("--export", type=Path, help="the folder for the trained model (the checkpoint's name with -hf added)")
     add("--steps", type=positive, default=20, help="the step to stop at (%(default)s)")
     add("--save-every", type=positive, default=10, help="steps between saves (%(default)s)")
     add("--batch", type=positive, default=6, help="sequences a step, over all ranks (%(default)s)")
@@ -52,15 +54,17 @@ def say(line):
         print(line, flush=True)
 
 
-def saved_folder(checkpoint):
-    """The folder in the checkpoint with the tokenizer and configuration, or None if there is no checkpoint yet."""
-    try:
-        files = sk.inspect(checkpoint).files
-    except sk.NotFoundError:
-        return None
+def files_of(checkpoint):
+    """The tokenizer and the configuration that a checkpoint or a model's folder has."""
+    files = sk.inspect(checkpoint).files
     if "config.json" not in files:
-        raise UsageError(f"The checkpoint at {checkpoint} has no config.json. Give one that this script saved.")
-    return Path(files["config.json"]).parent
+        raise UsageError(f"{checkpoint} has no config.json. Give a model's folder, or what this script has saved.")
+    return files
+
+
+def base_folder(model):
+    wanted = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
+    return model if os.path.isdir(model) else snapshot_download(model, allow_patterns=wanted, ignore_patterns="*/*")
 
 
 def shard(model, device):
@@ -89,13 +93,8 @@ def train_step(model, optimizer, windows, step, batch_size, device):
     return total.item()
 
 
-def save(state, checkpoint, tokenizer, config):
-    with tempfile.TemporaryDirectory() as folder:
-        if dist.get_rank() == 0:  # one rank that has a file is enough
-            tokenizer.save_pretrained(folder)
-            config.save_pretrained(folder)
-        files = {str(path.relative_to(folder)): path for path in Path(folder).rglob("*") if path.is_file()}
-        report = sk.save(state, checkpoint, files=files, overwrite=True)
+def save(state, checkpoint, files):
+    report = sk.save(state, checkpoint, files=files, overwrite=True)
     seconds = sum(report.seconds.values())
     say(f"saved step {state['step']} to {checkpoint}: {report.bytes / 2**20:,.0f} MiB in {seconds:.1f} s")
 
@@ -108,31 +107,35 @@ def finetune(args, device):
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Cannot read {args.text} as UTF-8 text: {error}") from error
 
-    saved = saved_folder(args.checkpoint)
-    tokenizer = AutoTokenizer.from_pretrained(saved or args.model)
+    resumes = sk.exists(args.checkpoint)
+    source = args.checkpoint if resumes else base_folder(args.model)
+    folder = Path(files_of(source)["config.json"]).parent
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) <= args.length:
         raise UsageError(f"{args.text} has {len(tokens)} tokens. Give a longer text, or a --length below that.")
     windows = tokens.unfold(0, args.length + 1, 1)
 
-    if saved:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(saved), dtype=torch.float32)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     shard(model.train(), device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
     state = {"model": model, "optimizer": optimizer, "rng": sk.RNG(), "step": 0}
-    if saved:
-        report = sk.load(state, args.checkpoint)
-        say(f"resumed after step {state['step']} in {sum(report.seconds.values()):.1f} s, tokenizer from {saved}")
+    report = sk.load(state if resumes else model, source, device=device)
+    say(f"loaded step {state['step']} from {source} in {sum(report.seconds.values()):.1f} s")
     say(f"training to step {args.steps} on {len(tokens):,} tokens, world size {dist.get_world_size()}, {device.type}")
 
     for step in range(state["step"] + 1, args.steps + 1):
         say(f"step {step} loss {train_step(model, optimizer, windows, step, args.batch, device):.5f}")
         state["step"] = step
         if step % args.save_every == 0 or step == args.steps:
-            save(state, args.checkpoint, tokenizer, model.config)
+            save(state, args.checkpoint, files_of(source))
+            source = args.checkpoint
+
+    target = args.export or f"{args.checkpoint}-hf"
+    sk.export(model, target, to="hf", files=files_of(source), overwrite=True)
+    say(f"exported to {target}")
 
 
 def main():

@@ -3,6 +3,7 @@
 `tests/support/hf_sweep.py` does the same for every type.
 """
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import hf_models as hf
 import pytest
 import torch
 import transformers
+from folders import ROOT
 from huggingface_hub import snapshot_download
 from ranks import run_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -139,3 +141,13 @@ def test_a_hub_model_equals_from_pretrained(name, tmp_path):
     assert tokenizers[0]("Nothing is lost.") == tokenizers[1]("Nothing is lost.")
     assert tokenizers[0].chat_template == tokenizers[1].chat_template
     shutil.rmtree(tmp_path)
+
+
+def test_the_page(tmp_path, monkeypatch):
+    hf.tiny("llama").bfloat16().save_pretrained(tmp_path / "hub")
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/huggingface.md").read_text(), re.DOTALL))
+    code = re.sub(r"snapshot_download\(.*", '"hub"', code).replace('"cuda"', '"cpu"')
+    monkeypatch.chdir(tmp_path)
+    run_ranks(2, lambda rank: exec(code, {}))
+    for name in "tuned", "merged":
+        assert not hf.differences(hf.weights_in(tmp_path / name), hf.weights_in(tmp_path / "hub"))

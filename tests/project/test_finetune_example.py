@@ -66,7 +66,7 @@ def finetune(world_size, *args):
 def test_it_resumes_at_another_world_size_from_the_checkpoint_alone(tmp_path):
     hub, text, checkpoint = tmp_path / "model", tmp_path / "text.txt", tmp_path / "ckpt"
     text.write_text(" ".join(WORDS * 10))
-    expected = dict(unbroken_losses(build_model(hub), list(range(1, len(WORDS) + 1)) * 10, 6))
+    expected = dict(unbroken_losses(model := build_model(hub), list(range(1, len(WORDS) + 1)) * 10, 6))
 
     first = finetune(2, text, checkpoint, "--model", hub, "--steps", 3, "--lr", LR)
     shutil.rmtree(hub)
@@ -76,3 +76,6 @@ def test_it_resumes_at_another_world_size_from_the_checkpoint_alone(tmp_path):
     assert first | second == pytest.approx(expected, abs=1e-4)
     assert {"config.json", "tokenizer.json"} <= set(sk.inspect(checkpoint).files)
     assert sk.read(checkpoint, keys="step") == {"step": 6}
+    exported = LlamaForCausalLM.from_pretrained(tmp_path / "ckpt-hf")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=1e-3)
+    assert PreTrainedTokenizerFast.from_pretrained(tmp_path / "ckpt-hf")("save on").input_ids == [1, 2]

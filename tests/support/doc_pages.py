@@ -16,6 +16,7 @@ RUN_BY = {
     "docs/async.md": "project/test_docs_code.py::test_async",
     "docs/convert.md": "project/test_docs_code.py::test_convert",
     "docs/dcp.md": "integrations/test_dcp_api.py::test_the_page",
+    "docs/huggingface.md": "hf/test_hf_types.py::test_the_page",
     "docs/lightning.md": "integrations/test_lightning_docs.py::test_examples",
     "docs/megatron.md": "project/test_docs_code.py::test_megatron",
     "docs/node-local.md": "project/test_docs_code.py::test_node_local",
