@@ -3,6 +3,7 @@
 import inspect
 import random
 import re
+import sys
 
 import hf_models as hf
 import pytest
@@ -38,6 +39,17 @@ def test_a_name_that_has_moved_gives_an_error_that_says_so(tmp_path, monkeypatch
     monkeypatch.delattr(core_model_loading, "rename_source_key")
     with pytest.raises(sk.CheckpointError, match=f"transformers {transformers.__version__} lacks rename_source_key"):
         sk.load(model, tmp_path)
+
+
+def test_with_an_older_release_names_must_match_and_fused_experts_ask_for_a_newer_one(tmp_path, monkeypatch):
+    for model_type in "llama", "mixtral":
+        hf.tiny(model_type).save_pretrained(tmp_path / model_type)
+    dense, with_experts = hf.tiny("llama", seed=1), hf.tiny("mixtral", seed=1)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.2.0")
+    sk.load(dense, tmp_path / "llama")
+    assert not hf.differences(dense.state_dict(), hf.weights_in(tmp_path / "llama"))
+    with pytest.raises(sk.StateError, match=r"install transformers 5\.5"):
+        sk.load(with_experts, tmp_path / "mixtral", allow_missing="*")
 
 
 def test_a_conversion_that_computes_is_refused_by_name(tmp_path, monkeypatch):

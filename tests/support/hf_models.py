@@ -48,8 +48,6 @@ _AMENDED = {
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "deepseek_v3": {"num_key_value_heads": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"per_layer_config": None, "num_key_value_heads": 4},
-    "gemma4_assistant": {"hidden_size_per_layer_input": 0},
-    "kolibri1_1": {"index_layers": None, "head_dim": 16},
 }
 _LARGEST = 60_000_000  # parameters
 

@@ -22,7 +22,7 @@ from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.model_config import CONFIG, read_config
-from shardkeep._mapping.transformers_rules import Rules, Tensors, model_in
+from shardkeep._mapping.transformers_rules import TESTED, Rules, Tensors, has_rules, model_in
 from shardkeep._state.capture import Capture
 from shardkeep._state.findings import Findings
 from shardkeep._state.flatten import Ties
@@ -133,6 +133,7 @@ class _Weights:
                     self._saved.put_tensor(self._key_of(name), tensor)
             self._refuse_quantized(after)
         if self._module and model_in(self._module):
+            self._refuse_unfused()
             self._widen(widened)
             self._check_buffers()
 
@@ -245,6 +246,13 @@ class _Weights:
             module = (adapters.base_name(name) or name).rpartition(".")[0] + "."
             if scale := next((each for each in strays if each.startswith(module)), None):
                 raise StateError(quantization.refusal(strays[scale], scale))
+
+    def _refuse_unfused(self) -> None:
+        """Without its rules, a model's fused experts seem to be missing, and the usual advice would leave them random."""
+        fused = (name for name, held in self._wanted.items() if ".experts." in name and len(held.cut.shape) == 3)
+        name = next((name for name in fused if self._key_of(name) not in self._saved.tree), None)
+        if name and self._is_pretrained and not has_rules():
+            raise StateError(f"To fuse the saved experts into {name!r}, install transformers {TESTED}.")
 
     def _widen(self, widened: Widened) -> None:
         """Make float32 of the tensors that `from_pretrained` gives so, whatever the rest of the model is."""

@@ -57,7 +57,7 @@ class Pretrained:
             if "architectures" in config and not has_rules():
                 warn(
                     "The weights keep their saved names, and are not checked against config.json. Install transformers "
-                    "5 or later to get the names of save_pretrained, which differ for models with experts."
+                    "5.5 or later to get the names of save_pretrained, which differ for models with experts."
                 )
         if self._rules:
             self._follow_vocabulary(self._rules)

@@ -29,7 +29,7 @@ from shardkeep._mapping.model_config import read_config, stated_vocabulary
 from shardkeep._mapping.tracing import Inexpressible, Traced
 from shardkeep._torch_internals import hollow_copy, loaded_class, unwrapped_module
 
-TESTED = "5.0 to 5.27"
+_OLDEST, TESTED = (5, 5), "5.5 to 5.27"
 Tensors = dict[str, MappedTensor]
 #: Finds the names that models commonly give to tensors with a row for each token.
 VOCABULARY = re.compile(r"embed_(tokens|in|out)|(word|tok)_embeddings|lm_head|\b(wte|shared|output_layer)\b")
@@ -49,10 +49,11 @@ def _attribute(owner: object, name: str) -> Any:
 
 
 def has_rules() -> bool:
-    """Whether transformers is installed, and converts weights. Before release 5, files had the modules' names."""
-    return bool(
-        importlib.util.find_spec("transformers") and importlib.util.find_spec("transformers.core_model_loading")
-    )
+    """Whether a transformers is installed whose rules we can follow. With an older one, weights keep their names."""
+    if not importlib.util.find_spec("transformers"):
+        return False
+    release = re.findall("[0-9]+", importlib.import_module("transformers").__version__)[:2]
+    return tuple(map(int, release)) >= _OLDEST
 
 
 def is_model(module: object) -> bool:
