@@ -16,6 +16,7 @@ PLAIN = {
     "head": ("llama", {"modules_to_save": ["lm_head", "norm"]}),
     "embedding": ("llama", {"target_modules": ["embed_tokens", "o_proj"]}),
     "gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"}),
+    "conv-and-linear": ("gpt2", {"target_modules": ["attn.c_proj", "lm_head"]}),
     "experts": ("qwen3_moe", {"target_modules": ["q_proj"]}),
 }
 OTHERS = {
@@ -35,7 +36,9 @@ def config_of(name):
 
 def trained(name, root):
     """Saves the base model in `base`, and the adapter in `adapter`."""
-    hf.tiny(PLAIN.get(name, ["llama"])[0]).save_pretrained(root / "base")
+    hf.tiny(
+        PLAIN.get(name, ["llama"])[0], tie_word_embeddings=name in ("gpt2", "trainable_token_indices")
+    ).save_pretrained(root / "base")
     model = peft.get_peft_model(hf.opened(root / "base"), config_of(name)).eval()
     for weight in model.parameters():
         if weight.requires_grad:
@@ -141,16 +144,19 @@ def test_of_several_adapters_the_active_one_is_exported_and_a_conversion_asks_wh
 def test_a_load_that_would_give_another_model_is_refused(tmp_path):
     trained("linear", tmp_path)
     base, adapter = tmp_path / "base", tmp_path / "adapter"
+    peft.get_peft_model(hf.opened(base), peft.LoraConfig(init_lora_weights="pissa")).save_pretrained(tmp_path / "pissa")
     for config, folder, message in [
         (None, adapter, "is a PEFT adapter, and .* has none"),
         (peft.LoraConfig(target_modules="all-linear", lora_alpha=8), adapter, "by 2.5, and the target by 1"),
-        (peft.LoraConfig(target_modules=["lm_head"]), adapter, "lacks .*lm_head"),
-        (peft.LoraConfig(target_modules=["q_proj"], lora_alpha=20), adapter, "down_proj"),
+        (peft.LoraConfig(target_modules=".*(_proj|lm_head)"), adapter, "lacks .*lm_head"),
+        (peft.LoraConfig(target_modules=["q_proj"], lora_alpha=20), adapter, "no place for .*Wrap the model"),
+        (peft.LoraConfig(target_modules="all-linear", use_dora=True), adapter, "use_dora=False"),
+        (peft.LoraConfig(), tmp_path / "pissa", "init_lora_weights='pissa', unlike"),
         (peft.LoraConfig(init_lora_weights="pissa"), base, "init_lora_weights='pissa'"),
         (peft.LoraConfig(use_dora=True), base, "use_dora=True"),
     ]:
         with pytest.raises(sk.StateError, match=message) as raised:
-            sk.load(peft.get_peft_model(hf.opened(base), config) if config else hf.opened(base), folder)
+            sk.load(peft.get_peft_model(hf.opened(base), config) if config else hf.opened(base), folder, extra="ignore")
         assert not raised.value.target_modified
 
 
@@ -174,3 +180,10 @@ def test_an_adapter_whose_start_changed_the_base_opens_as_the_same_model(tmp_pat
     opened = peft.PeftModel.from_pretrained(hf.opened(tmp_path / "base"), tmp_path / "peft")
     torch.testing.assert_close(hf.logits(opened), hf.logits(model))
     assert json.loads((tmp_path / "peft/adapter_config.json").read_text())["init_lora_weights"] == "pissa"
+
+
+def test_a_module_with_a_lora_of_its_own_is_not_taken_for_pefts(tmp_path):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("base_layer", "lora_A", "lora_B")})
+    sk.save({"model": (model := torch.nn.ModuleDict({"block": model}))}, tmp_path / "saved")
+    sk.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+    assert not hf.differences(hf.weights_in(tmp_path / "out"), model.state_dict())

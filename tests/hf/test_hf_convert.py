@@ -128,3 +128,11 @@ sk.convert({str(tmp_path / "saved")!r}, {str(tmp_path / "out")!r}, to="hf")
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "Install transformers" in done.stderr, done.stderr
+
+
+def test_only_top_level_entries_are_taken_for_training_state_and_that_is_told(tmp_path, caplog):
+    weights = {"scaler": {"mean": torch.ones(2)}, "position": torch.zeros(2)}
+    for name, state, expected in ("inside", {"model": weights}, 2), ("top", weights, 1):
+        sk.save(state, tmp_path / name)
+        assert sk.convert(tmp_path / name, tmp_path / f"{name}-hf", to="hf").tensors == expected
+        assert ("left out: 'scaler'" in caplog.text) == (name == "top")

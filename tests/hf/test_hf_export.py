@@ -34,6 +34,7 @@ class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
 """
 COMPANIONS = {"tokenizer.json": "{}", "chat_template.jinja": "{{ é }}", "additional_chat_templates/tools.jinja": "x"}
+COMPANIONS |= dict.fromkeys(["spm.model", "entity_vocab.json", "vocab-src.json", "tokenizer.model.v3"], "{}")
 
 
 @pytest.fixture(scope="module")
@@ -214,3 +215,19 @@ def test_what_is_no_whole_model_is_refused(llama, tmp_path):
         with pytest.raises(sk.StateError, match=message):
             sk.export(state, tmp_path / "out", to="hf")
     assert not os.listdir(tmp_path)
+
+
+def test_the_generation_config_is_loaded_and_keeps_the_users_settings_through_an_export(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "hub")
+    settings = {"eos_token_id": [2, 7], "temperature": 0.3, "top_k": 9}  # which save_pretrained refuses: no do_sample
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    model = hf.on_meta(folder)
+    model.generation_config.top_k = 5
+    with pytest.raises(sk.StateError):
+        sk.load({"model": model, "absent": torch.ones(1)}, folder, device="cpu")
+    assert model.generation_config.eos_token_id == 2
+    sk.load(model, folder, device="cpu")
+    model.generation_config.pad_token_id = 1
+    sk.export(model, tmp_path / "out", to="hf", files={})
+    written = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert written.items() >= (settings | {"top_k": 5, "pad_token_id": 1}).items()

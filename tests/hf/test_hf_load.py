@@ -254,3 +254,39 @@ def test_only_rows_may_differ(tmp_path):
     sk.save({"w": torch.ones(4, 3)}, tmp_path / "saved")
     with pytest.raises(sk.StateError, match=r"\[4, 3\]"):
         sk.load({"w": torch.ones(4, 5)}, tmp_path / "saved", allow_resized="*")
+
+
+def test_a_compiled_module_loads_from_any_source(llama, tmp_path):
+    sk.load(model := torch.compile(hf.on_meta(llama)), llama, device="cpu")
+    sk.save({"model": model, "plain": torch.compile(nn.Linear(2, 2))}, tmp_path / "saved")
+    sk.load(
+        {"model": torch.compile(other := hf.tiny("llama")), "plain": torch.compile(nn.Linear(2, 2))}, tmp_path / "saved"
+    )
+    assert torch.equal(hf.logits(other), hf.logits(hf.opened(llama)))
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight.t(), lambda weight: weight.data[1:]])
+def test_meta_tensors_that_are_views_of_one_another_are_not_parted(view, tmp_path):
+    def build():
+        model = nn.Linear(3, 3)
+        model.other = nn.Parameter(view(model.weight))
+        return model
+
+    sk.save(build(), tmp_path / "saved")
+    with torch.device("meta"):
+        model = build()
+    with pytest.raises(sk.StateError, match="a view of the same memory"):
+        sk.load(model, tmp_path / "saved", device="cpu")
+    assert is_on_meta(model)
+
+
+def test_a_model_that_was_dequantized_is_exported_with_no_word_of_quantization(tmp_path):
+    hf.tiny("qwen3_moe").save_pretrained(plain := tmp_path / "plain")
+    values = hf.quantize(plain, fp8 := tmp_path / "fp8")
+    report = sk.load(model := hf.on_meta(fp8), fp8, device="cpu")
+    sk.export(model, tmp_path / "exported", to="hf")
+    sk.save({"model": model}, tmp_path / "saved", files=report.files)
+    sk.convert(tmp_path / "saved", tmp_path / "converted", to="hf")
+    for folder in tmp_path / "exported", tmp_path / "converted":
+        assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+        assert not hf.differences(hf.weights_in(folder), hf.weights_in(plain) | values)

@@ -13,6 +13,7 @@ from typing import Any
 from shardkeep._core import keys
 from shardkeep._core.tree import SEQUENCES, Branch, Tensor
 from shardkeep._errors import StateError, log, some
+from shardkeep._formats import hf
 from shardkeep._formats.registry import TOKENIZER_FOLDER
 from shardkeep._io.file_copy import write_small_file
 from shardkeep._io.source import Source
@@ -222,10 +223,11 @@ class Conversion:
     def model_tensors(self) -> dict[str, MappedTensor]:
         """Return the model's tensors by their dotted names, with no cast."""
         root, saved = self.model_key, Mapping(self.state.saved)
-        if saved.tree[root] != Branch("module") and any(
-            isinstance(saved.tree[k], Tensor) for k in saved.children(root)
-        ):
-            saved.remove(*(key for key in saved.children(root) if _is_training_state(saved, key)))
+        tops = saved.children(root) if root == keys.ROOT and saved.tree[root] != Branch("module") else []
+        if any(isinstance(saved.tree[key], Tensor) for key in tops) and hf.NOTE not in self.source.notes:
+            saved.remove(*(others := [key for key in tops if _is_training_state(saved, key)]))
+            if others:
+                self.warn("These entries are taken for training state, and are left out: %s.", some(map(repr, others)))
         flat: dict[str, Any] = flatten(LazyState(saved, None).mapping(root))
         tensors = {name: value for name, value in flat.items() if isinstance(value, MappedTensor)}
         if not tensors:

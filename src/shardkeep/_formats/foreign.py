@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import struct
 import threading
 from collections.abc import Callable, Iterator
@@ -32,15 +33,11 @@ _KEPT_READS = 512  # a few pages for each thread that reads headers
 _STEP = 4 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error)
 
-_COMPANIONS = frozenset(
-    [
-        "config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json",
-        "processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-        "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece.bpe.model",
-        "tekken.json", "chat_template.jinja", "chat_template.json", "run_config.yaml", "special_tokens_map.json",
-        "video_preprocessor_config.json", "normalizer.json", "tiktoken.model", "bpe.codes",
-    ]
-)  # fmt: skip
+_COMPANION = re.compile(
+    r"((generation|adapter|(video_)?preprocessor|processor)_)?config\.json|run_config\.yaml|chat_template\.(jinja|json)"
+    r"|(added_tokens|special_tokens_map|tekken|normalizer|emoji)\.json|bpe\.codes|.*\.(tiktoken|spm)"
+    r"|.*(tokenizer|tiktoken|vocab|merges|spm|piece).*\.(json|txt|model(\.v[0-9]+)?)"
+)
 _FOLDERS = (TOKENIZER_FOLDER, "additional_chat_templates")  # Megatron keeps a tokenizer in a folder
 
 
@@ -211,7 +208,7 @@ class ForeignSource(Source):
 def _companions(names: Callable[[str], list[str]], head: Callable[[str], bytes]) -> list[str]:
     """Return the files that describe a model, given functions that list a folder and read the start of a file."""
     top = names("")
-    found = [name for name in top if name in _COMPANIONS or name.endswith((".tiktoken", ".spm"))]
+    found = list(filter(_COMPANION.fullmatch, top))
     code = [name for name in top if name.endswith(".py")]
     if code and any(b'"auto_map"' in head(name) for name in found if name.endswith("config.json")):
         found += code  # it is never run

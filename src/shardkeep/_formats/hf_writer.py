@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from shardkeep._mapping import adapters, gpt
 from shardkeep._mapping.families import EMBEDDING
 from shardkeep._mapping.model_config import CONFIG, encode_config, is_plain_json, stated_vocabulary
 from shardkeep._mapping.pretrained import Pretrained
-from shardkeep._mapping.transformers_rules import VOCABULARY, Tensors
+from shardkeep._mapping.transformers_rules import VOCABULARY, Rules, Tensors
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 #: The names that weights take, and so no other file may have.
@@ -94,9 +95,12 @@ def _model_of(job: Conversion) -> tuple[Tensors, dict[str, Any]]:
             f"{job.source.location} has a PEFT adapter, and not its base model. Write it in the format 'peft', or load "
             "both into a model and export that."
         )
-    if adapters.is_wrapped(tensors) or any(map(adapters.slot_of, tensors)):
-        tensors = _inside_wrappers(tensors)
-        tensors = adapters.merged(tensors, _adapter_config(job), job.adapter or adapters.only_adapter(tensors))
+    if any(adapters.slot_of(name) or (adapters.PREFIX in name and adapters.is_wrapped([name])) for name in tensors):
+        tensors, config, rules = _inside_wrappers(tensors), _adapter_config(job), job.rules
+        with contextlib.suppress(StateError):  # `Pretrained` says what is wrong with the config
+            rules = rules or Rules.of_config(job.read(CONFIG), len(tensors), None)
+        adapter = job.adapter or adapters.only_adapter(tensors)
+        tensors = adapters.merged(tensors, config, adapter, rules.transposed_layers() if rules else None)
     are_files, key = hf.NOTE in job.source.notes and job.model_key == keys.ROOT, keys.dotted(job.model_key)
     model = Pretrained(tensors, job.read(CONFIG), job.dtype, job.reader, key, are_files, job.rules, job.warn)
     return model.tensors, model.config

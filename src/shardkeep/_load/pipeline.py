@@ -62,7 +62,7 @@ class Load:
         self._started = time.monotonic()
         self._touched: Callable[[], bool] = lambda: False
         self._allocator: Allocator | None = None
-        self._widened: pretrained.Widened = []
+        self._undo: pretrained.Undo = []
 
     def __enter__(self) -> Load:
         return self
@@ -71,8 +71,8 @@ class Load:
         if isinstance(error, CheckpointError):
             error.target_modified = self._touched()
         if error and not self._touched():
-            for tensor, dtype in self._widened:
-                tensor.data = tensor.data.to(dtype)
+            for undo in self._undo:
+                undo()
             if self._allocator:
                 self._allocator.undo()
 
@@ -88,7 +88,7 @@ class Load:
 
         def match_target() -> Match:
             fitted = conventions.fit(source, capture, options.rename)
-            arrange = partial(pretrained.arrange, capture, self._widened)
+            arrange = partial(pretrained.arrange, capture, self._undo)
             return Match(capture, fitted, options, call.rank, call.world_size, read_now, arrange)
 
         match = call.run(match_target, doing)

@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +24,16 @@ from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.model_config import CONFIG, read_config
-from shardkeep._mapping.transformers_rules import TESTED, Rules, Tensors, has_rules, model_in
+from shardkeep._mapping.transformers_rules import (
+    GENERATION,
+    TESTED,
+    Rules,
+    Tensors,
+    derived_generation_config,
+    has_rules,
+    model_in,
+    take_generation_config,
+)
 from shardkeep._state.capture import Capture
 from shardkeep._state.findings import Findings
 from shardkeep._state.flatten import Ties
@@ -35,15 +46,15 @@ _HALVES = ("float16", "bfloat16")
 _LARGEST_CHECKED = 1 << 24  # elements of a buffer that is computed again
 
 
-#: Tensors of the target that were made float32, with their old dtypes. That changes no value, and can be undone.
-Widened = list[tuple[torch.Tensor, torch.dtype]]
+#: Functions that take back what was changed in the target before the read, if the load is refused.
+Undo = list[Callable[[], None]]
 
 
-def arrange(capture: Capture, widened: Widened, saved: Mapping, findings: Findings) -> None:
+def arrange(capture: Capture, undo: Undo, saved: Mapping, findings: Findings) -> None:
     source = saved.source
     for key, parts in _containers(capture.root, source.conventions.bare_weights or NOTE in source.notes).items():
         if isinstance(saved.tree.get(key), Branch):
-            _Weights(key, parts, saved, findings).arrange(widened)
+            _Weights(key, parts, saved, findings).arrange(undo)
     if source.conventions.drops_ties:
         _add_ties([held for held in nodes_of(capture.root) if isinstance(held, HeldTensor)], saved)
 
@@ -82,6 +93,10 @@ def _add_ties(tensors: list[HeldTensor], saved: Mapping) -> None:
                 break
 
 
+def _retype(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    tensor.data = tensor.data.to(dtype)
+
+
 class _Weights:
     """One model of the target, and the saved tensors under its key. Names are the last parts of their keys."""
 
@@ -89,19 +104,20 @@ class _Weights:
         self, key: str, parts: list[tuple[HeldBranch, nn.Module | None]], saved: Mapping, findings: Findings
     ) -> None:
         self._key, self._parts, self._saved, self._findings = key, parts, saved, findings
-        self._module = parts[0][1]
+        self._module = parts[0][1]  # never take it for a truth value: a compiled one raises
+        self._model = None if self._module is None else model_in(self._module)
         children = (child for branch, _ in parts for child in branch.children.items())
         self._wanted = {name: held for name, held in children if isinstance(held, HeldTensor)}
         self._nodes = {keys.last(k): node for k in saved.children(key) if isinstance(node := saved.tree[k], Tensor)}
         self._is_module = saved.tree[key] == Branch("module")
         self._is_pretrained = NOTE in saved.source.notes and not self._is_module
-        self._configs = adapters.configs_of(self._module and unwrapped_module(self._module))
+        self._configs = {} if self._module is None else adapters.configs_of(unwrapped_module(self._module))
 
     @cached_property
     def _rules(self) -> Rules | None:
         """The rules of the target's own class, or else those of the saved config."""
-        if self._module and model_in(self._module):
-            return Rules.of_module(self._module)
+        if self._model is not None:
+            return Rules.of_module(self._model)
         if self._is_pretrained and "transformers" in sys.modules and self._absent(self._nodes):
             with contextlib.suppress(StateError):  # the target may have nothing to do with that config
                 return Rules.of_config(self._read(CONFIG), len(self._nodes), None)
@@ -122,7 +138,7 @@ class _Weights:
     def _key_of(self, name: str) -> str:
         return keys.join(self._key, name)
 
-    def arrange(self, widened: Widened) -> None:
+    def arrange(self, undo: Undo) -> None:
         has_fp8 = quantization.is_quantized([node.dtype for node in self._nodes.values()])
         if self._wanted and (self._is_pretrained or has_fp8 or self._absent(self._nodes)):
             before = {name: self._saved.tensor(self._key_of(name), node) for name, node in self._nodes.items()}
@@ -132,9 +148,10 @@ class _Weights:
                 if before.get(name) is not tensor:
                     self._saved.put_tensor(self._key_of(name), tensor)
             self._refuse_quantized(after)
-        if self._module and model_in(self._module):
+        if self._model is not None:
             self._refuse_unfused()
-            self._widen(widened)
+            self._widen(undo)
+            self._take_generation_config(undo)
             self._check_buffers()
 
     def _dequantized(self, tensors: Tensors) -> Tensors:
@@ -149,7 +166,7 @@ class _Weights:
         return tensors
 
     def _converted(self, tensors: Tensors) -> Tensors:
-        if self._module and self._configs:
+        if self._module is not None and self._configs:
             adapters.check_unmerged(self._module)
         if adapters.is_adapter(tensors) and self._absent(tensors):
             return self._into_adapter(tensors)
@@ -170,7 +187,7 @@ class _Weights:
         if rules:
             converted, others = rules.to_module(files, shapes)
             # Without a config, the names must show that these are a model's files, and not its `state_dict()`.
-            is_known = self._is_pretrained and self._module and model_in(self._module)
+            is_known = self._is_pretrained and self._model is not None
             if is_known or len(converted.keys() & shapes) > len(files.keys() & shapes):
                 tensors, left = converted | {name: files[name] for name in others}, others
             else:
@@ -218,12 +235,16 @@ class _Weights:
         active = {name for name, slot in slots.items() if slot and slot.adapter == adapter}
         others = (name for name, slot in slots.items() if slot is None)
         targets = {adapters.file_name(name): name for name in (*others, *active)}
-        absent = sorted(name for name in active if adapters.file_name(name) not in files)
+        advice = f"Wrap the model with the {adapters.CONFIG} that lies there."
+        if differing := adapters.differences(stated, own):
+            raise StateError(f"The adapter in {location} has {some(differing)}, unlike the target's. {advice}")
+        layers = {(adapters.base_name(name) or "").rpartition(".")[0] for name in self._wanted}
+        if strays := [repr(name) for name in files if name not in targets and adapters.layer_of(name) in layers]:
+            raise StateError(f"The target has no place for {some(strays, 3)} of the adapter in {location}. {advice}")
+        filled = {id(self._wanted[name].obj) for name in active if adapters.file_name(name) in files}
+        absent = sorted(name for name in active if id(self._wanted[name].obj) not in filled)
         if not all(self._findings.may_miss(self._wanted[name].key) for name in absent):
-            raise StateError(
-                f"The adapter in {location} lacks {some(map(repr, absent), 3)}. Wrap the model with the "
-                f"{adapters.CONFIG} that lies there."
-            )
+            raise StateError(f"The adapter in {location} lacks {some(map(repr, absent), 3)}. {advice}")
         for name in active:
             slot = slots[name]
             if stated and slot and slot.kind in ("lora_A", "lora_embedding_A") and adapters.file_name(name) in files:
@@ -248,13 +269,13 @@ class _Weights:
                 raise StateError(quantization.refusal(strays[scale], scale))
 
     def _refuse_unfused(self) -> None:
-        """Without its rules, a model's fused experts seem to be missing, and the usual advice would leave them random."""
+        """Without rules, fused experts seem to be missing, and the usual advice would leave them random."""
         fused = (name for name, held in self._wanted.items() if ".experts." in name and len(held.cut.shape) == 3)
         name = next((name for name in fused if self._key_of(name) not in self._saved.tree), None)
         if name and self._is_pretrained and not has_rules():
             raise StateError(f"To fuse the saved experts into {name!r}, install transformers {TESTED}.")
 
-    def _widen(self, widened: Widened) -> None:
+    def _widen(self, undo: Undo) -> None:
         """Make float32 of the tensors that `from_pretrained` gives so, whatever the rest of the model is."""
         saved = {name: self._saved.tree.get(held.key) for name, held in self._wanted.items() if held.dtype in _HALVES}
         names = [
@@ -271,8 +292,15 @@ class _Weights:
             if held.distributed or (is_replicated and isinstance(held.obj, nn.Parameter)):  # its wrapper knows its type
                 self._findings.float32.add(held.key)
             else:
-                widened.append((held.obj, held.obj.dtype))
-                held.obj.data, held.dtype = held.obj.data.float(), "float32"
+                undo.append(partial(_retype, held.obj, held.obj.dtype))
+                _retype(held.obj, torch.float32)
+                held.dtype = "float32"
+
+    def _take_generation_config(self, undo: Undo) -> None:
+        if GENERATION in self._saved.source.user_files and (old := derived_generation_config(self._model)):
+            with contextlib.suppress(StateError, ValueError, TypeError):  # as `from_pretrained` passes over a bad one
+                take_generation_config(self._model, self._read(GENERATION))
+                undo.append(partial(setattr, self._model, "generation_config", old))
 
     def _check_buffers(self) -> None:
         """Warn of buffers that no file holds and that are not as the model computes them, as after `to_empty`."""

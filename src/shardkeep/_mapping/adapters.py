@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,8 +26,9 @@ PREFIX = "base_model.model."
 KINDS = ("LORA", "IA3", "LOHA", "LOKR")
 _SLOTS = r"lora_[A-Za-z_]+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
 _IN_MODEL = re.compile(rf"(.+?)\.(?:token_adapter\.)?({_SLOTS})\.([^.]+)(\..+)?")
-_IN_FILES = re.compile(rf".+\.(?:{_SLOTS})(?:\.weight|\.bias)?")
+_IN_FILES = re.compile(rf"(.+?)\.(?:token_adapter\.)?(?:{_SLOTS})(?:\.weight|\.bias)?")
 _INNER_LAYERS = re.compile(r"(?<=\.)(?:(?:token_adapter\.)?base_layer|original_module)\.")
+_OWN = ("weight", "bias")  # no adapters' names: `lora_A.weight` is of a module that does without PEFT
 _PAIRS = {"lora_A": "lora_B", "lora_embedding_A": "lora_embedding_B"}
 #: With these, the first values do not depend on the base's weights, and leave them as they are.
 _FREE_STARTS = (True, False, "gaussian", "orthogonal")
@@ -41,6 +42,7 @@ _PLAIN_OPTIONS = frozenset(
         "megatron_core", "qalora_group_size", "ensure_weight_tying", "runtime_config",
     ]
 )  # fmt: skip
+_OF_TRAINING = frozenset(["init_weights", "init_ia3_weights", "rank_dropout", "module_dropout"])
 _STEP = 1 << 20  # elements
 
 
@@ -55,7 +57,13 @@ class Slot(NamedTuple):
 
 def slot_of(name: str) -> Slot | None:
     match = _IN_MODEL.fullmatch(name)
-    return Slot(match[1], match[2], match[3], match[4] or "") if match else None
+    return Slot(match[1], match[2], match[3], match[4] or "") if match and match[3] not in _OWN else None
+
+
+def layer_of(name: str) -> str:
+    """Return the base model's module that a tensor of an adapter's files belongs to."""
+    match = _IN_FILES.fullmatch(name)
+    return (match[1] if match else _INNER_LAYERS.sub("", name).rpartition(".")[0]).removeprefix(PREFIX)
 
 
 def configs_of(module: object) -> dict[str, dict[str, Any]]:
@@ -116,6 +124,19 @@ def starts_from_base(config: Mapping[str, Any]) -> str | None:
     return None if start in _FREE_STARTS else f"init_lora_weights={start!r}"
 
 
+def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """Return a saved adapter's options under which the same tensors give another model than under `own`."""
+
+    def meaning(config: Mapping[str, Any], name: str) -> object:
+        if name == "init_lora_weights":
+            return None if config[name] in _FREE_STARTS else config[name]
+        is_unordered = isinstance(config[name], list) and name.endswith(("modules", "parameters"))
+        return (sorted(config[name]) if is_unordered else config[name]) or None
+
+    deciding = (saved.keys() & own.keys()) - (_PLAIN_OPTIONS - {"peft_type", "init_lora_weights"}) - _OF_TRAINING
+    return [f"{name}={saved[name]!r:.60}" for name in sorted(deciding) if meaning(saved, name) != meaning(own, name)]
+
+
 def scale_of(config: Mapping[str, Any], module: str, rank: int) -> float:
     """Return the factor of a module's LoRA update."""
     given, patterns = Config(config, CONFIG), config.get("alpha_pattern") or {}
@@ -159,11 +180,18 @@ def to_files(
         is_trained = name.endswith(".bias") if bias == "all" else bias != "none" and name.endswith(".base_layer.bias")
         if (is_trained or base_name(name) in also) and _INNER_LAYERS.sub("", name) not in copied:
             own.add(name)
+    tokens = [name for name in slots if name in own and slots[name].kind == "trainable_tokens_delta"]
+    own -= {name for at, name in enumerate(tokens) if any(tensors[name] is tensors[each] for each in tokens[:at])}
     return {file_name(name): tensor for name, tensor in tensors.items() if name in own}
 
 
-def merged(tensors: Mapping[str, MappedTensor], config: Mapping[str, Any], adapter: str) -> dict[str, MappedTensor]:
-    """Return the base model's tensors, with a plain LoRA adapter added to them."""
+def merged(
+    tensors: Mapping[str, MappedTensor], config: Mapping[str, Any], adapter: str, transposed: Collection[str] | None
+) -> dict[str, MappedTensor]:
+    """Return the base model's tensors, with a plain LoRA adapter added to them.
+
+    `transposed` names the modules that keep their weights as GPT-2's do, if the model's class is known.
+    """
     unusual = [f"{name}={value!r:.60}" for name, value in config.items() if value and name not in _PLAIN_OPTIONS]
     if config.get("peft_type") != "LORA" or unusual:
         raise _not_plain(
@@ -183,18 +211,14 @@ def merged(tensors: Mapping[str, MappedTensor], config: Mapping[str, Any], adapt
             raise _not_plain(f"has {name!r}, which is not one of two matrices")
         if weight not in base:
             raise StateError(f"The checkpoint has {name!r}, but not the base model's {weight!r} to merge it into.")
-        is_transposed = slot.kind == "lora_embedding_A" or _is_transposed(base[weight], up, tensors[name], config)
+        is_transposed = bool(config.get("fan_in_fan_out"))  # of the last layer that PEFT wrapped, and so not of all
+        if transposed is not None:
+            is_transposed = any(f".{slot.module}".endswith(f".{each}") for each in transposed)
+        is_transposed |= slot.kind == "lora_embedding_A"
         scale = scale_of(config, slot.module, up.shape[1])
         factors = (tensors[name].transposed(0, 1), up.transposed(0, 1)) if is_transposed else (up, tensors[name])
         base[weight] = _Merged(weight, base[weight], *factors, scale)
     return base
-
-
-def _is_transposed(weight: MappedTensor, up: MappedTensor, down: MappedTensor, config: Mapping[str, Any]) -> bool:
-    """Whether a layer keeps its weight as GPT-2's do. PEFT sets `fan_in_fan_out` anew for each layer that it wraps."""
-    if up.shape[0] == down.shape[-1]:
-        return bool(config.get("fan_in_fan_out"))
-    return weight.shape == (down.shape[-1], up.shape[0])
 
 
 def _not_plain(what: str) -> StateError:

@@ -51,6 +51,8 @@ class Pretrained:
         self._is_custom = "auto_map" in config
         if dtype:
             self.tensors, self.config = quantization.dequantized_model(self.tensors, self.config, dtype)
+        for each in _nested(self.config) if not are_files and quantization.is_plain(self.tensors) else ():
+            each.pop(quantization.CONFIG_KEY, None)  # the model was dequantized when it was loaded
         self._rules = self._build_rules()
         if not are_files:
             self._leave_wrappers()

@@ -85,6 +85,11 @@ def dequantized_model(
     return plain, {name: value for name, value in config.items() if name != CONFIG_KEY}
 
 
+def is_plain(tensors: Mapping[str, MappedTensor]) -> bool:
+    """Whether no tensor is quantized, nor is a scale for quantizing one."""
+    return not any(each.dtype in QUANTIZED or "weight_scale" in name for name, each in tensors.items())
+
+
 def is_quantized(dtypes: Collection[str]) -> bool:
     return any(dtype in FP8 for dtype in dtypes)
 

@@ -30,6 +30,9 @@ from shardkeep._mapping.tracing import Inexpressible, Traced
 from shardkeep._torch_internals import hollow_copy, loaded_class, unwrapped_module
 
 _OLDEST, TESTED = (5, 5), "5.5 to 5.27"
+GENERATION = "generation_config.json"
+#: The name under which `write_description` puts a generation config that another one should replace.
+DEFAULT_GENERATION = "default_generation_config.json"
 Tensors = dict[str, MappedTensor]
 #: Finds the names that models commonly give to tensors with a row for each token.
 VOCABULARY = re.compile(r"embed_(tokens|in|out)|(word|tok)_embeddings|lm_head|\b(wte|shared|output_layer)\b")
@@ -134,6 +137,11 @@ class Rules:
             weight = self._model.get_input_embeddings().weight
             return next((name for name, each in self._model.named_parameters() if each is weight), None)
         return None
+
+    def transposed_layers(self) -> set[str]:
+        """Return the names of the linear layers whose weights have a row for each input, as GPT-2's do."""
+        layers = (name for name, each in self._model.named_modules() if type(each).__name__.endswith("Conv1D"))
+        return {name.removesuffix(".base_layer") for name in layers}
 
     def take_conversions_from(self, other: Rules) -> None:
         """Follow the files that `from_pretrained` read for `other`, as its `save_pretrained` would."""
@@ -257,8 +265,8 @@ def _build(model_class: Any, config: Mapping[str, Any], dtype: str | None) -> An
 def write_description(model: Any, folder: str) -> None:
     """Write the files other than weights that `save_pretrained` writes: the configs, and any custom code.
 
-    A generation config that only repeats the config is left out, since a model that was not built by
-    `from_pretrained` has such a one in place of its own.
+    A generation config that only repeats the config gets the name `DEFAULT_GENERATION`, since a model that was not
+    built by `from_pretrained` may have such a one in place of its own.
     """
     hollow, config = hollow_copy(model, lambda tensor: tensor), copy.deepcopy(model.config)
     config.architectures = [type(hollow).__name__]
@@ -268,11 +276,25 @@ def write_description(model: Any, folder: str) -> None:
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
     if generation is not None:
         is_default = generation == type(generation).from_model_config(model.config)
-        generation.save_pretrained(folder, DEFAULT_GENERATION if is_default else None)
+        # Its `save_pretrained` refuses settings that hub models have, which must not cost a run its export.
+        generation = copy.copy(generation)
+        generation.compile_config = None
+        generation.to_json_file(os.path.join(folder, DEFAULT_GENERATION if is_default else GENERATION))
 
 
-#: The name under which `write_description` puts a generation config that another one should replace.
-DEFAULT_GENERATION = "default_generation_config.json"
+def derived_generation_config(model: Any) -> Any:
+    """Return a model's generation config if it was made from the model's config, and not read from a file."""
+    generation = getattr(model, "generation_config", None)
+    return generation if getattr(generation, "_from_model_config", False) else None
+
+
+def take_generation_config(model: Any, saved: dict[str, Any]) -> None:
+    """Replace a derived generation config as `from_pretrained` does, but keep what the user has set in it."""
+    own = model.generation_config
+    default = vars(type(own).from_model_config(model.config))
+    new = type(own).from_dict(saved)
+    vars(new).update({k: v for k, v in vars(own).items() if not k.startswith("_") and v != default.get(k)})
+    model.generation_config = new
 
 
 def is_resized(model: Any, config_path: str | None) -> bool:

@@ -46,11 +46,20 @@ class Allocator:
         self._device = device
         self._allocated: dict[int, _Allocated] = {}
         self._filled: set[int] = set()
+        self._storages: set[torch.UntypedStorage] = set()
 
     def tensor(self, key: str, tensor: torch.Tensor, initializer: Initializer | None = None, name: str = "") -> None:
         if not tensor.is_meta:
             return
         is_sharded = isinstance(tensor, internals.dtensor_class())
+        shared = StateError(
+            f"{key!r} is on the meta device, and another tensor is a view of the same memory. device= would part the "
+            "two, so build this module on a real device."
+        )
+        if not is_sharded:
+            if (storage := tensor.untyped_storage()) in self._storages:
+                raise shared
+            self._storages.add(storage)
         try:
             new = torch.empty_like(internals.dtensor_parts(tensor)[0] if is_sharded else tensor, device=self._device)
         except (RuntimeError, AssertionError) as error:
@@ -62,7 +71,10 @@ class Allocator:
         elif not is_sharded:
             new.requires_grad_(tensor.requires_grad)
         vars(new).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, new)
+        try:
+            torch.utils.swap_tensors(tensor, new)
+        except RuntimeError as error:
+            raise shared from error
         self._allocated[id(tensor)] = _Allocated(key, tensor, new, initializer, name)
 
     def module(self, key: str, module: nn.Module) -> None:
@@ -161,7 +173,7 @@ def _reset(lineage: list[Any], name: str) -> None:
         configs = next(filter(None, map(adapters.configs_of, lineage)), {})
         layer = next((each for each in reversed(lineage) if hasattr(type(each), "reset_lora_parameters")), None)
         start = configs.get(slot.adapter, {}).get("init_lora_weights")
-        if layer and start in (True, "gaussian"):
+        if layer is not None and start in (True, "gaussian"):
             layer.reset_lora_parameters(slot.adapter, start)
         return
     for depth in reversed(range(len(lineage))):

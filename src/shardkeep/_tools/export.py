@@ -24,7 +24,7 @@ from shardkeep._formats.foreign import companions_in, local_files
 from shardkeep._formats.registry import detect
 from shardkeep._mapping import adapters, transformers_rules
 from shardkeep._mapping.model_config import CONFIG
-from shardkeep._mapping.transformers_rules import DEFAULT_GENERATION, Rules
+from shardkeep._mapping.transformers_rules import DEFAULT_GENERATION, GENERATION, Rules
 from shardkeep._save import user_files
 from shardkeep._save.async_save import open_after_pending
 from shardkeep._save.live_source import LiveSource
@@ -41,7 +41,6 @@ from shardkeep._torch_internals import unwrapped_module
 
 Format = Literal["hf", "peft"]
 
-_GENERATION = "generation_config.json"
 _CLEAN_UP_WAIT = 10.0
 
 
@@ -257,7 +256,7 @@ def _described_module(model: Any) -> nn.Module | None:
     found: dict[str, nn.Module] = {}
     for name, each in without_fabric(model).named_modules() if isinstance(model, nn.Module) else ():
         is_inside = any(not outer or name.startswith(f"{outer}.") for outer in found)
-        if not is_inside and (transformers_rules.model_in(each) or adapters.configs_of(each)):
+        if not is_inside and (transformers_rules.model_in(each) is not None or adapters.configs_of(each)):
             found[name] = unwrapped_module(each)
     if len(found) > 1:
         raise StateError(f"The module has several models, at {some(map(repr, found))}. Pass one of them to export.")
@@ -266,9 +265,9 @@ def _described_module(model: Any) -> nn.Module | None:
 
 def _describe(module: Any, to: Format, given: dict[str, str], by_default: bool, scratch: str) -> dict[str, str]:
     """Return all the files other than weights, from those that were `given` and from the live model."""
-    model, made = module and transformers_rules.model_in(module), PosixDirectory(scratch).child("made")
-    made.make()
-    files = dict(given)
+    model = None if module is None else transformers_rules.model_in(module)
+    (made := PosixDirectory(scratch).child("made")).make()
+    files, beside = dict(given), dict[str, str]()
     if model is not None:
         origin = transformers_rules.origin_of(model)
         beside = companions_in(origin) if origin else {}
@@ -294,7 +293,7 @@ def _describe(module: Any, to: Format, given: dict[str, str], by_default: bool, 
             _warn_of_trained_base(module, configs[adapters.active_adapter(module)])
     own = {name: made.path(name) for name in made.names()}
     if default := own.pop(DEFAULT_GENERATION, None):
-        files.setdefault(_GENERATION, default)
+        files.setdefault(GENERATION, beside.get(GENERATION, default))
     return files | own
 
 
