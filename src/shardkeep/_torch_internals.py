@@ -12,6 +12,7 @@ import itertools
 import math
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -90,11 +91,16 @@ def mesh_order(tensor: Any) -> list[tuple[int, int]]:
     _, mesh, placements, shape = dtensor_parts(tensor)
     order, in_strides = stated_order(tensor)
     strides = [stride_of(placement) or 1 for placement in placements]
-    if in_strides and max(strides, default=1) > 1:
-        axes = [each.dim % len(shape) if each.is_shard() or stride_of(each) else None for each in placements]
-        if decoded := _order_in_strides(axes, strides, mesh.shape):
-            return [(dim, 1) for dim in decoded]
-    stated = [dim for entry in order or () for dim in entry.mesh_dims]
+    axes = [each.dim % len(shape) if each.is_shard() or stride_of(each) else None for each in placements]
+    return cut_order(axes, strides, mesh.shape, [dim for entry in order or () for dim in entry.mesh_dims], in_strides)
+
+
+def cut_order(
+    axes: list[int | None], strides: list[int], sizes: tuple[int, ...], stated: list[int], in_strides: bool
+) -> list[tuple[int, int]]:
+    """`mesh_order`, from each mesh dimension's axis, stride and size, and from what `stated_order` gives."""
+    if in_strides and max(strides, default=1) > 1 and (decoded := _order_in_strides(axes, strides, sizes)):
+        return [(dim, 1) for dim in decoded]
     return [(dim, strides[dim]) for dim in stated + [dim for dim in range(len(strides)) if dim not in stated]]
 
 
@@ -133,9 +139,88 @@ def inner_tensor(tensor: Any) -> torch.Tensor | None:
             return torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
     if isinstance(tensor, loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")):
         return tensor.wait()  # type: ignore[attr-defined, no-any-return]
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    inner = getattr(tensor, names[0]) if len(names) == 1 else None
-    return inner if inner is not None and inner.shape == tensor.shape and inner.dtype == tensor.dtype else None
+    inner = list(subclass_parts(tensor)[0].values()) if hasattr(tensor, "__tensor_flatten__") else []
+    return inner[0] if len(inner) == 1 and (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype) else None
+
+
+#: Inner tensors that are computed from the others: torchao's scale for the next all-gather, and Transformer Engine's
+#: transposed copy. They are not stored, and a load clears them.
+CACHES = ("_precomputed_scale", "_transpose")
+
+
+def subclass_parts(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """Return the inner tensors of a subclass, and its context."""
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names if name not in CACHES}, context
+
+
+def clear_caches(tensor: Any) -> None:
+    local: Any = dtensor_parts(tensor)[0] if isinstance(tensor, dtensor_class()) else tensor
+    if hasattr(local, "__tensor_flatten__"):
+        vars(local).update({name: None for name in CACHES if name in vars(local)})
+        if "_transpose_invalid" in vars(local):
+            local._transpose_invalid = True
+
+
+#: As pickles have them: a DTensor's two attributes, the class of strided placements, and the module of `ShardedTensor`.
+LOCAL_TENSOR, DTENSOR_SPEC, STRIDED_SHARD = "_local_tensor", "_spec", "_StridedShard"
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor"
+
+_BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+SPARSE_PARTS = {
+    torch.sparse_coo: ("indices", "values"),
+    **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], _BY_ROWS),
+    **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], _BY_COLUMNS),
+}
+
+
+@uses_private_names
+def sparse_parts(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, bool]]:
+    tensor = tensor.detach()
+    if tensor.layout is torch.sparse_coo:  # `indices()` takes only a coalesced tensor
+        return {"indices": tensor._indices(), "values": tensor._values()}, {"coalesced": tensor.is_coalesced()}
+    return {name: getattr(tensor, name)() for name in SPARSE_PARTS[tensor.layout]}, {}
+
+
+def sparse_tensor(
+    layout_name: str, parts: dict[str, Any], shape: tuple[int, ...], context: dict[str, bool], check: bool = False
+) -> torch.Tensor:
+    """Undo `sparse_parts`. The result shares the parts' memory."""
+    layout = {str(each): each for each in SPARSE_PARTS}[f"torch.{layout_name}"]
+    given = [parts[name] for name in SPARSE_PARTS[layout]]
+    options = {"size": shape, "device": parts["values"].device, "check_invariants": check}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that these layouts are in beta
+        if layout is torch.sparse_coo:
+            return torch.sparse_coo_tensor(*given, is_coalesced=bool(context.get("coalesced")), **options)
+        return torch.sparse_compressed_tensor(*given, layout=layout, **options)
+
+
+def _own_load_hooks(module: nn.Module) -> dict[int, Any]:
+    """Return a module's hooks that run before it loads, but not those of FSDP and of activation checkpointing."""
+    hooks = module._load_state_dict_pre_hooks.items()
+    return {n: h for n, h in hooks if not str(getattr(h, "__module__", "")).startswith("torch.distributed")}
+
+
+@uses_private_names
+def changes_keys_on_load(module: nn.Module) -> bool:
+    """Whether this module itself may take other keys than those of its parameters and buffers."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict or bool(_own_load_hooks(module))
+
+
+@uses_private_names
+def without_load_side_effects(hollow: nn.Module) -> nn.Module:
+    """Leave a `hollow_copy` only the hooks that may change keys, and make those act on the copy."""
+    for module in hollow.modules():
+        hooks = _own_load_hooks(module)
+        bound = {n: type(h)(h.hook, module) if getattr(h, "with_module", False) else h for n, h in hooks.items()}
+        vars(module).update(_load_state_dict_pre_hooks=bound, _load_state_dict_post_hooks={})
+    return hollow
+
+
+@uses_private_names
+def set_current_versions(module: nn.Module, state_dict: Any) -> None:
+    state_dict._metadata = {name: {"version": each._version} for name, each in module.named_modules()}
 
 
 def has_metadata(state_dict: object) -> bool:
@@ -223,9 +308,11 @@ def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 @uses_private_names
-def tensor_without_data(cls: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+def tensor_without_data(
+    cls: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: Any = "cpu"
+) -> Any:
     """An instance of a subclass whose `__torch_dispatch__` gets every operation on it."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
 
 
 @uses_private_names

@@ -242,8 +242,10 @@ def test_a_transformers_model_with_tied_embeddings(shard_size, tmp_path):
     report = sk.diff(tmp_path / "hf", tmp_path / "ours")
     assert (report.only_in_a, report.only_in_b, report.changed) == ([], ["model/lm_head.weight"], [])
     fresh.lm_head.weight = nn.Parameter(torch.zeros(40, 16))
+    sk.load(fresh, tmp_path / "hf")  # its config still ties the two, as on a pipeline's last stage
+    same(fresh.state_dict(), model.state_dict())
     with pytest.raises(sk.StateError, match="lacks 'lm_head.weight'"):
-        sk.load(fresh, tmp_path / "hf")
+        sk.load(LlamaForCausalLM(LlamaConfig(vocab_size=40, tie_word_embeddings=False, **sizes)), tmp_path / "hf")
 
 
 @pytest.mark.parametrize("kind", ["dcp", "torch", "hf"])

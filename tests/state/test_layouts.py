@@ -212,7 +212,7 @@ def test_a_model_built_on_the_meta_device(tmp_path, caplog):
     sk.save({"model": original}, tmp_path)
     with torch.device("meta"):
         net = build()
-    with pytest.raises(sk.CheckpointError, match="model/embed.weight.*meta.*to_empty"):
+    with pytest.raises(sk.CheckpointError, match="model/embed.weight.*meta.*device="):
         sk.load({"model": net}, tmp_path)
     net.to_empty(device="cpu").first.scale.zero_()
     assert sk.load({"model": net}, tmp_path).missing == ["model/first.scale"]

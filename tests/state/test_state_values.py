@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import io
 import pathlib
 import struct
 import sys
@@ -234,7 +235,7 @@ def test_unknown_classes_give_records_that_save_again(tmp_path):
         assert sk.register(cls) is cls
     assert exact(sk.read(tmp_path / "b")) == exact(with_records())
     with pytest.raises(sk.StateError, match="register takes"):
-        sk.register(Holder)
+        sk.register(io.BytesIO)
 
 
 def test_the_target_supplies_classes_and_is_updated_in_place(tmp_path):

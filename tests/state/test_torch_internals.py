@@ -44,6 +44,10 @@ def require(obj, *names, user="_torch_internals.py"):
         ("torch", "_C.DisableTorchFunctionSubclass"),
         ("torch", "Tensor.__torch_dispatch__"),
         ("torch", "Tensor._version"),
+        ("torch", "Tensor._make_wrapper_subclass"),
+        ("torch", "Tensor._indices"),
+        ("torch", "Tensor._values"),
+        ("torch", "nn.Module._load_from_state_dict"),
         ("torch", "_utils._rebuild_tensor_v2"),
         ("torch", "_utils._rebuild_tensor_v3"),
         ("torch.distributed", "ProcessGroupGloo._Options._devices"),
@@ -247,6 +251,15 @@ def test_the_search_finds_each_way_to_name_one(text, expected):
     assert torch_names_in(text, {"_spec"}) == expected
 
 
+def test_a_modules_tables_and_load_hooks():
+    module = nn.Linear(1, 1)
+    module.register_load_state_dict_pre_hook(print)
+    require(module, "_parameters", "_buffers", "_modules", "_version", "_load_state_dict_post_hooks")
+    (hook,) = module._load_state_dict_pre_hooks.values()
+    assert hook.with_module and type(hook)(hook.hook, module).hook is print
+
+
 def test_each_private_name_is_checked_here():
     checked = set(names_in(ast.parse(Path(__file__).read_text()))) | set(internals.WRAPPER_ATTRIBUTES)
+    checked |= {*internals.CACHES, "_transpose_invalid"}  # these are torchao's and Transformer Engine's
     assert used_by_the_module() - checked == set()

@@ -235,8 +235,8 @@ def test_other_formats_load_and_convert_and_one_rank_lists(s3, tmp_path):
     with pytest.raises(sk.ExistsError):
         sk.convert(urls[0], ours, to="shardkeep")
     with pytest.raises(sk.CheckpointError, match="only be written to a filesystem"):
-        sk.convert(ours, s3.url("out/hf"), to="hf")
-    assert not s3.keys("out/hf")
+        sk.convert(ours, s3.url("out/dcp"), to="dcp")
+    assert not s3.keys("out/dcp")
 
 
 def test_ranks_with_different_urls_each_look_for_another_format(s3, tmp_path):

@@ -25,7 +25,7 @@ class Reader:
         assert raw[-32:] == b',"checksum":"%s"}\n' % xxhash.xxh3_64_hexdigest(raw[:-32]).encode()
         self.manifest = manifest = json.loads(raw)
         assert (manifest["format"], manifest["version"], manifest["hash"]) == ("shardkeep", 1, "xxh3_64")
-        assert not manifest["required_features"]
+        assert set(manifest["required_features"]) <= {"tensor_subclasses", "sparse_tensors"}
         self.entries = {}
         for record in manifest["data_files"]:
             self.entries.setdefault(record["rank"], {}).update(self._data_file(record))
@@ -60,6 +60,17 @@ class Reader:
         for rank in sorted({rank for start, stop in spans for rank in range(start, stop)}):
             own = self._leaves(json.loads(self.entries[rank]["per-rank"]))
             found |= {(key, rank): leaf for key, leaf in own.items()}
+        return found
+
+    def composites(self):
+        """For each tensor that is made of others: its type, its class or layout, its description, and its parts."""
+        leaves, found = self.leaves(), {}
+        for key, node in self.manifest["tree"].items():
+            if node["kind"] == "branch" and node["type"] in ("subclass", "sparse"):
+                feature = {"subclass": "tensor_subclasses", "sparse": "sparse_tensors"}[node["type"]]
+                assert feature in self.manifest["required_features"]
+                parts = {k[len(key) + 1 :]: each for k, each in leaves.items() if str(k).startswith(f"{key}/")}
+                found[key] = node["type"], node["detail"], dict(parts.pop("(spec)")["dict"]), parts
         return found
 
     def _leaves(self, holder):

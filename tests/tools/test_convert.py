@@ -204,7 +204,7 @@ def test_a_record_cannot_make_the_exported_pickle_call_anything(tmp_path, caplog
 @pytest.mark.parametrize(
     ("state", "options", "message"),
     [
-        (None, {"to": "onnx"}, "shardkeep, dcp, megatron, hf, not 'onnx'"),
+        (None, {"to": "onnx"}, "shardkeep, dcp, megatron, hf, peft, not 'onnx'"),
         (None, {"to": "hf", "dtype": "int8"}, "not 'int8'"),
         (None, {"to": "hf", "max_shard_size": "big"}, "not 'big'"),
         (None, {"to": "hf", "max_shard_size": 0}, "not 0"),

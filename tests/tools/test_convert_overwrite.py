@@ -11,7 +11,7 @@ from object_store import s3, seaweed  # noqa: F401
 from ranks import Died, Job
 
 import shardkeep as sk
-from shardkeep._formats import hf
+from shardkeep._formats import hf_writer
 from shardkeep._tools import output_directory
 
 # ruff: noqa: F811
@@ -89,8 +89,8 @@ def test_a_file_among_the_data_files_stops_it(tmp_path, old, new):
 
 
 def test_a_file_that_comes_during_the_conversion_stops_it(new, dst, monkeypatch):
-    write = hf.write
-    monkeypatch.setattr(hf, "write", lambda job: (dst / "late").touch() or write(job))
+    write = hf_writer.write
+    monkeypatch.setattr(hf_writer, "write", lambda job: (dst / "late").touch() or write(job))
     with pytest.raises(sk.ExistsError, match="holds late"):
         sk.convert(new, dst, to="hf", overwrite=True)
     assert number_at(dst) == 0 and (dst / "late").exists()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Annotated, Literal
 
@@ -18,12 +18,15 @@ Extent = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES)]
 
 BranchType = Literal[
     "dict", "ordered_dict", "defaultdict", "list", "tuple", "deque", "namespace", "simple_namespace",
-    "dataclass", "namedtuple", "module", "optimizer", "object",
+    "dataclass", "namedtuple", "module", "optimizer", "object", "subclass", "sparse",
 ]  # fmt: skip
 Reason = Literal["declared", "value", "buffer", "rng"]
 
 SEQUENCES = ("list", "tuple", "deque")
 STATEFUL = ("module", "optimizer", "object")
+#: Branches that are one tensor, each with the feature that a reader needs. `SPEC` is the child that describes one.
+COMPOSITES = {"subclass": "tensor_subclasses", "sparse": "sparse_tensors"}
+SPEC = "(spec)"
 
 
 class _Node(Struct, tag_field="kind", omit_defaults=True, frozen=True, gc=False):
@@ -138,3 +141,7 @@ def children_of(tree: Tree) -> dict[str, list[str]]:
 
 def ranks_with_own_state(tree: Tree) -> set[int]:
     return {rank for node in tree.values() if isinstance(node, RankLocal) for rank in node.holders()}
+
+
+def features_of(nodes: Iterable[object]) -> set[str]:
+    return {COMPOSITES[node.type] for node in nodes if isinstance(node, Branch) and node.type in COMPOSITES}

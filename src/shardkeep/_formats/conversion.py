@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep._core import keys
-from shardkeep._core.tree import SEQUENCES, Branch, Tensor
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, Tensor
 from shardkeep._errors import StateError, log, some
 from shardkeep._formats import hf
 from shardkeep._formats.registry import TOKENIZER_FOLDER
@@ -26,6 +26,7 @@ from shardkeep._mapping.model_config import read_config
 from shardkeep._mapping.streaming import TensorReader
 from shardkeep._mapping.transformers_rules import Rules
 from shardkeep._state.build import Builder
+from shardkeep._state.composites import kind_text
 from shardkeep._state.optimizers import GROUPS, STATE
 from shardkeep._state.records import Classes, Record
 from shardkeep._storage.directory import Directory
@@ -61,11 +62,18 @@ class LazyState(Builder):
         torch_dtype(key, node.dtype)
         if stored not in self._views:
             counts_steps = not node.shape and keys.dotted(key).rpartition(".")[2] == "step"  # bfloat16 rounds 257
-            stays = counts_steps or keys.dotted(stored.key) in self._scales
+            parent = self.saved.tree[keys.parent(key)]
+            is_inner = isinstance(parent, Branch) and parent.type in COMPOSITES
+            stays = counts_steps or is_inner or keys.dotted(stored.key) in self._scales
             self._views[stored] = SavedTensor(stored.key, stored.node, None if stays else self.dtype)
         return self._views[stored]
 
     def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
+        if node.type in COMPOSITES:
+            raise StateError(
+                f"{key!r} is {kind_text(node)}, which only shardkeep's format can hold. Leave it out with drop= or "
+                "--drop, or load the model and make it dense first."
+            )
         if node.type == "optimizer":
             return self._as_torch_optimizer(items)
         return super().container(key, node, items)
@@ -131,7 +139,7 @@ def _without(saved: Mapping, patterns: Sequence[str]) -> Mapping:
             raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
     dropped = list(filter(keys.matcher(patterns, "drop"), saved.tree))
     for key in set(map(keys.parent, dropped)).difference(dropped):
-        if isinstance(node := saved.tree[key], Branch) and node.type in (*SEQUENCES, "namedtuple"):
+        if isinstance(node := saved.tree[key], Branch) and node.type in (*SEQUENCES, *COMPOSITES, "namedtuple"):
             raise StateError(f"drop would leave a gap in {key!r}, which is a {node.type}. Drop all of it, or none.")
     saved.remove(*dropped)
     return saved

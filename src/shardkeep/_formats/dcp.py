@@ -17,16 +17,17 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Box, Shape, flat_boxes, intersect, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tiling import Tiling
-from shardkeep._core.tree import Branch, Tensor
+from shardkeep._core.tree import COMPOSITES, Branch, Tensor
 from shardkeep._errors import CheckpointError, DamageError
 from shardkeep._formats.conversion import Conversion, add_once
-from shardkeep._formats.foreign import ForeignSource
+from shardkeep._formats.foreign import ForeignSource, Unsupported
 from shardkeep._formats.native.manifest import MAX_RANKS, MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save import pickle_parser
 from shardkeep._formats.torch_save.allow_list import Converter, StorageView, count, dtype_name, extent
 from shardkeep._formats.torch_save.archive_reader import CRC, NO_CRC, Archive
 from shardkeep._formats.torch_save.archive_writer import ALIGNMENT, tensor_archive
 from shardkeep._formats.torch_save.pickler import ValuePickler
+from shardkeep._formats.torch_save.shards import Shard, add_shards
 from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._io.buffer_pool import run_each
 from shardkeep._io.source import Chunk, Conventions
@@ -34,7 +35,7 @@ from shardkeep._io.stored_file import FileSet
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.streaming import TensorReader
-from shardkeep._state.records import Classes
+from shardkeep._state.records import Classes, Record
 from shardkeep._state.values import Encoder
 from shardkeep._storage import concurrency
 from shardkeep._storage.directory import Directory
@@ -175,6 +176,11 @@ class DcpSource(ForeignSource):
         shape = extent(fields["size"])
         boxes = dict.fromkeys(Box(extent(c.state["offsets"]), extent(c.state["sizes"])) for c in fields["chunks"])
         parts = [_Shard(box, self._range(name, box.offset)) for box in boxes if box.numel]
+        is_small = [box.numel * ITEMSIZE[dtype] > stored.size for box, stored, _ in parts]
+        if any(is_small) and self._add_quantized(
+            name, shape, parts[is_small.index(True) :] + parts[: is_small.index(True)]
+        ):
+            return
         for box, stored, _ in parts:
             if not box.fits(shape) or box.numel * ITEMSIZE[dtype] > stored.size:
                 raise ValueError(f"the shard {list(box.shape)} of {name[:200]!r} does not fit its tensor or its bytes")
@@ -186,6 +192,28 @@ class DcpSource(ForeignSource):
         key, node = self.key_for(name), Tensor(dtype, shape)
         self._parts[key] = parts
         self.add_tensor(key, node, functools.partial(self._chunks, key, node), shards)
+
+    def _add_quantized(self, name: str, shape: Shape, parts: list[_Shard]) -> bool:
+        """Add a tensor if its first shard is of a subclass. The metadata does not say so, but such a shard is small."""
+
+        @functools.cache
+        def fetch(stored: Range) -> tuple[Archive, Any]:
+            with self.parsing(stored.name, name):
+                return (archive := self.archive(stored)), archive.load()
+
+        try:
+            sample = fetch(parts[0].stored)[1]
+        except DamageError:
+            if self.file_set.size(parts[0].stored.name) is None:
+                raise
+            return False
+        if not (isinstance(sample, Record) and sample.kind == "subclass"):
+            return False
+        if not all(part.box.fits(shape) for part in parts) or Tiling.of(shape, [part.box for part in parts]).fault():
+            raise ValueError(f"the shards of {name[:200]!r} do not fill its shape {list(shape)}")
+        shards = [Shard(part.box, part.stored.name, functools.partial(fetch, part.stored)) for part in parts]
+        add_shards(self, self.key_for(name), shape, shards, sample)
+        return True
 
     def _touching(self, key: str, node: Tensor, box: Box) -> list[_Shard]:
         parts = self._parts[key]
@@ -243,6 +271,8 @@ class DcpSource(ForeignSource):
 
 def _view_in(data: bytes) -> StorageView:
     view = Converter(len(data), lambda view: view).convert(pickle_parser.parse(data))
+    if isinstance(view, Record) and view.kind in COMPOSITES:
+        raise Unsupported(f"a shard that is {view.name:.200}, and no smaller than a dense one")
     if not isinstance(view, StorageView):
         raise ValueError("a shard is not a plain tensor")
     return view

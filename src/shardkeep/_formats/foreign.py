@@ -41,6 +41,10 @@ _COMPANION = re.compile(
 _FOLDERS = (TOKENIZER_FOLDER, "additional_chat_templates")  # Megatron keeps a tokenizer in a folder
 
 
+class Unsupported(Exception):
+    """A sound file that we cannot read. The message says what it has, and `parsing` adds the file's name."""
+
+
 class ForeignSource(Source):
     """The base of other libraries' formats, which have no block hashes. A subclass's constructor adds the entries.
 
@@ -53,7 +57,7 @@ class ForeignSource(Source):
         super().__init__(files, location, {keys.ROOT: Branch("dict")})
         #: The file that lists the entries, and a hash of all that `read_listing` has read.
         self.listing, self.digest = listing, xxhash.xxh3_64()
-        self._finders: dict[str, Callable[[Box], list[Chunk]]] = {}
+        self._finders: dict[tuple[str, int], Callable[[Box], list[Chunk]]] = {}
         self._shard_counts: dict[int, int] = {}  # by the identity of a node
         self._values: list[Callable[[], bytes]] = []
         self._kept: dict[tuple[str, int], bytes] = {}
@@ -75,7 +79,7 @@ class ForeignSource(Source):
         return self._shard_counts.get(id(node), 1)
 
     def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
-        return self._finders[node.same_as or key](box)
+        return self._finders[node.same_as or key, node.rank](box)
 
     def inventory(self) -> Inventory:
         sizes = {}
@@ -169,6 +173,8 @@ class ForeignSource(Source):
         """Turn any error from parsing the file `name` into a `DamageError` that names the file."""
         try:
             yield
+        except Unsupported as error:
+            raise CheckpointError(f"{self.path(name)} is unsupported: it has {error}.") from None
         except (*_MALFORMED, StateError) as error:
             if isinstance(error, CheckpointError):
                 raise DamageError(f"{self.path(name)} cannot be read: {str(error)[:300]}") from error
@@ -187,7 +193,7 @@ class ForeignSource(Source):
 
     def add_tensor(self, key: str, node: Tensor, find: Callable[[Box], list[Chunk]], shards: int = 1) -> None:
         self.add(key, node)
-        self._finders[key] = find
+        self._finders[key, node.rank] = find
         if shards > 1:
             self._shard_counts[id(node)] = shards
 
@@ -195,14 +201,19 @@ class ForeignSource(Source):
         self.add(key, Value(len(self._values)))
         self._values.append(encode)
 
-    def find_companions(self) -> None:
-        """List config and tokenizer files as user files."""
+    def find_companions(self, folder: str = "") -> None:
+        """List the config and tokenizer files in a folder as user files."""
 
         def head(name: str) -> bytes:
-            return next(self.contents(name), b"") if self.file_set.size(name) else b""
+            return (
+                next(self.contents(keys.join(folder, name)), b"")
+                if self.file_set.size(keys.join(folder, name))
+                else b""
+            )
 
-        found = _companions(self.file_set.names, head)
-        self.user_files = {name: name for name in found if self.file_set.size(name) is not None}
+        found = _companions(lambda name: self.file_set.names(keys.join(folder, name).rstrip("/")), head)
+        places = {name: keys.join(folder, name) for name in found}
+        self.user_files = {name: at for name, at in places.items() if self.file_set.size(at) is not None}
 
 
 def _companions(names: Callable[[str], list[str]], head: Callable[[str], bytes]) -> list[str]:

@@ -31,6 +31,19 @@ _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
 NOTE = "pretrained"
 
 
+def files_in_index(source: ForeignSource, index: str) -> dict[str, set[str]]:
+    """Return the names of the tensors that an index puts in each file."""
+    with source.parsing(index):
+        listed = parse_json(source.read_listing(index))
+        file_of = listed.get("weight_map") if type(listed) is dict else None
+        if type(file_of) is not dict or not file_of or not all(type(name) is str for name in file_of.values()):
+            raise ValueError("it has no weight_map from tensors to the names of files")
+    by_file: dict[str, set[str]] = {}
+    for tensor, name in file_of.items():
+        by_file.setdefault(name.removeprefix("./"), set()).add(tensor)
+    return by_file
+
+
 class HfSource(ForeignSource):
     format = "hf"
     checks = "the headers, the sizes, and that every byte can be read; with no hashes, changed values go unnoticed"
@@ -48,22 +61,16 @@ class HfSource(ForeignSource):
             self.notes = {NOTE: True}
 
     def _add_indexed(self, index: str) -> None:
-        with self.parsing(index):
-            listed = parse_json(self.read_listing(index))
-            file_of = listed.get("weight_map") if type(listed) is dict else None
-            if type(file_of) is not dict or not file_of or not all(type(name) is str for name in file_of.values()):
-                raise ValueError("it has no weight_map from tensors to the names of files")
-        by_file: dict[str, set[str]] = {}
-        for tensor, name in file_of.items():
-            by_file.setdefault(name.removeprefix("./"), set()).add(tensor)
+        by_file = files_in_index(self, index)
         held: dict[str, set[str]] = {}
+        listed = set().union(*by_file.values())
         names, threads = sorted(by_file), concurrency.for_headers(self.is_remote)
         for batch in (names[at : at + threads] for at in range(0, len(names), threads)):
             held |= {name: self._add_file(name, text, by_file[name]) for name, text in self._read_headers(batch)}
         for name, tensors in held.items():
             if absent := sorted(by_file[name] - tensors):
                 raise DamageError(f"{self.path(name)} lacks {some(map(repr, absent))}, which {index} puts there.")
-            if unlisted := sorted(tensors - file_of.keys()):
+            if unlisted := sorted(tensors - listed):
                 raise DamageError(f"{self.path(name)} has {some(map(repr, unlisted))}, which {index} does not list.")
 
     def _read_headers(self, names: list[str]) -> list[tuple[str, bytes]]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, NotFoundError, some
 from shardkeep._formats.native import discovery, manifest
 from shardkeep._io.source import Source
@@ -21,7 +23,14 @@ TRACKER = "latest_checkpointed_iteration.txt"
 TOKENIZER_FOLDER = "tokenizer"
 _INDEX = ".safetensors.index.json"
 _USUAL = ("model.safetensors", "model" + _INDEX)  # in the order in which transformers looks for them
-_OLD_TORCH = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+LEGACY_TORCH = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+
+VERL_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,7})_rank_[0-9]+\.pt")
+VERL_FOLDER = "huggingface"
+RANK_FILE = re.compile(r"(.+)_(0|[1-9][0-9]{0,5})\.pt")
+_BINS = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+_NUMBERED_BIN = re.compile(r"pytorch_model-[0-9]{5}-of-[0-9]{5}\.bin")
+_DEEPSPEED_FILE = re.compile(r"((bf16_)?zero_pp_rank_[0-9]+_)?mp_rank_[0-9]+_(model|optim)_states\.pt")
 
 
 class Format(NamedTuple):
@@ -79,12 +88,37 @@ def _is_hf_file(path: str, head: bytes) -> bool:
 
 
 def _is_torch_file(path: str, head: bytes) -> bool:
-    if _OLD_TORCH in head:
-        raise CheckpointError(
-            f"{path} is in the format that torch.save used before PyTorch 1.6, which cannot be read in place. "
-            "Load it with torch, and save it again."
-        )
-    return head.startswith(b"PK\x03\x04") and not path.endswith(".distcp")
+    return LEGACY_TORCH in head or (head.startswith(b"PK\x03\x04") and not path.endswith(".distcp"))
+
+
+def _bin_listing(directory: Directory, names: list[str]) -> str | None:
+    usual = (name for name in _BINS if name in names)
+    return next(usual, None) or min(filter(_NUMBERED_BIN.fullmatch, names), default=None)
+
+
+def _deepspeed_listing(directory: Directory, names: list[str]) -> str | None:
+    """A step's directory, or one whose file `latest` names a step. Rank 0's file is the listing even if it is lost."""
+    folder = _head(directory, "latest", 4096).decode("utf-8-sig", "replace").strip() if "latest" in names else ""
+    if folder:
+        names = directory.names(folder) if manifest.is_safe_name(folder) else []
+    found = [name for name in names if _DEEPSPEED_FILE.fullmatch(name)]
+    is_third = any(name.startswith("zero_") and name.endswith("model_states.pt") for name in found)
+    return keys.join(folder, "zero_pp_rank_0_" * is_third + "mp_rank_00_model_states.pt") if found else None
+
+
+def _verl_listing(directory: Directory, names: list[str]) -> str | None:
+    match = next(filter(None, map(VERL_FILE.fullmatch, sorted(names))), None)
+    return match and f"model_world_size_{match[2]}_rank_0.pt"
+
+
+def _rank_files_listing(directory: Directory, names: list[str]) -> str | None:
+    """Without their metadata, only a DTensor tells the files of ranks from `epoch_0.pt` and `epoch_1.pt`."""
+    if not any(map(RANK_FILE.fullmatch, names)):
+        return None
+    if "metadata.pkl" in names and b"nested_path_to_metadata" in _head(directory, "metadata.pkl", 1 << 16):
+        return "metadata.pkl"
+    firsts = sorted(name for name in names if name.endswith("_0.pt"))[:32]
+    return next((name for name in firsts if b"\nDTensor\n" in _head(directory, name, 1 << 16)), None)
 
 
 #: A path has the first format that recognizes it.
@@ -104,6 +138,12 @@ FORMATS = {
         has_ranks=False,
         takes_shard_size=True,
         fits_buckets=True,
+    ),
+    "hf-bin": Format("Hugging Face .bin", "hf_bin:HfBinSource", find_listing=_bin_listing, has_ranks=False),
+    "deepspeed": Format("DeepSpeed ZeRO", "deepspeed:DeepSpeedSource", find_listing=_deepspeed_listing),
+    "verl": Format("verl", "rank_files:VerlSource", find_listing=_verl_listing),
+    "torch-checkpointing": Format(
+        "torch-checkpointing", "rank_files:TorchCheckpointingSource", find_listing=_rank_files_listing
     ),
     # An adapter's folder is read as any other safetensors, so no path has this format.
     "peft": Format("PEFT adapter", "hf:HfSource", "hf_writer:write_adapter", has_ranks=False, fits_buckets=True),

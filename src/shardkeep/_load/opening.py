@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple, TypeVar
 import xxhash
 
 from shardkeep._comm.collective import Collective, ranks_by_value
+from shardkeep._core import keys
 from shardkeep._core.tree import as_ranges
 from shardkeep._errors import CheckpointError, NotFoundError, log, name_ranks, printable, some
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, Detected, detect, explain
+from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, VERL_FOLDER, Detected, detect, explain
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import record_of
 from shardkeep._load.locate import DirectoryContents, Located, locate
@@ -111,7 +112,7 @@ def _agree(call: Collective, path: Directory, *, looks: bool) -> tuple[_Next, De
         if not detected or FORMATS[detected.format].has_manifest or path.is_object_store or call.world_size == 1:
             return _Look(detected, path.label, True)
         directory = detected.directory(path)
-        names = xxhash.xxh3_64_hexdigest(repr(sorted(path.names())).encode())
+        names = xxhash.xxh3_64_hexdigest(repr(sorted(_names(path, detected))).encode())
         inode = directory.identity().split(":")[1:2]  # each host numbers its devices in its own way
         return _Look(detected, path.label, True, names, f"{inode} {directory.modified(detected.listing)}")
 
@@ -148,6 +149,13 @@ def _agree(call: Collective, path: Directory, *, looks: bool) -> tuple[_Next, De
     return step, own.detected or first
 
 
+def _names(directory: Directory, detected: Detected) -> list[str]:
+    """Return the names in a checkpoint's directory, and in those of its folders that have some of its files."""
+    names = directory.names()
+    folders = {TOKENIZER_FOLDER, VERL_FOLDER, keys.parent(detected.listing)}.intersection(names)
+    return names + [f"{folder}/{name}" for folder in sorted(folders) for name in directory.names(folder)]
+
+
 def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Located, set[str]]:
     """Find the ranks that have each file. Also return the names whose copies must be compared.
 
@@ -156,9 +164,7 @@ def _survey(call: Collective, path: Directory, detected: Detected) -> tuple[Loca
     directory = detected.directory(path)
 
     def look() -> _Files:
-        names = [detected.listing] if detected.is_file else directory.names()
-        if TOKENIZER_FOLDER in names:
-            names += (f"{TOKENIZER_FOLDER}/{name}" for name in directory.names(TOKENIZER_FOLDER))
+        names = [detected.listing] if detected.is_file else _names(directory, detected)
         sizes = directory.sizes(filter(str.isprintable, names))
         return _Files(sizes, detected.listing in sizes, (call.host, directory.identity()))
 

@@ -26,6 +26,7 @@ from shardkeep._state.match import Match
 from shardkeep._state.meta import Allocator
 from shardkeep._state.options import LoadOptions
 from shardkeep._state.results import Restorer
+from shardkeep._torch_internals import clear_caches
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Load:
         call.barrier()
         done = time.monotonic()
         self._touched = lambda: True
+        for tensor in match.filled_subclasses:
+            clear_caches(tensor)
         Restorer(match.builder).restore(capture.root, match.result)
         self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}

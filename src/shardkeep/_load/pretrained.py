@@ -20,6 +20,7 @@ from shardkeep._core.tree import Branch, Tensor, Unsaved
 from shardkeep._errors import StateError, some
 from shardkeep._formats.hf import NOTE
 from shardkeep._lazy import cached_property
+from shardkeep._load import module_hooks
 from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping
@@ -143,16 +144,31 @@ class _Weights:
         if self._wanted and (self._is_pretrained or has_fp8 or self._absent(self._nodes)):
             before = {name: self._saved.tensor(self._key_of(name), node) for name, node in self._nodes.items()}
             after = self._converted(self._dequantized(before))
-            self._saved.remove(*(self._key_of(name) for name in before if name not in after))
-            for name, tensor in after.items():
-                if before.get(name) is not tensor:
-                    self._saved.put_tensor(self._key_of(name), tensor)
+            self._replace(before, after)
             self._refuse_quantized(after)
+        if self._module is not None and len(self._parts) == 1:
+            self._run_hooks(self._module)
         if self._model is not None:
             self._refuse_unfused()
             self._widen(undo)
             self._take_generation_config(undo)
             self._check_buffers()
+
+    def _replace(self, before: Tensors, after: Tensors) -> None:
+        self._saved.remove(*(self._key_of(name) for name in before if name not in after))
+        for name, tensor in after.items():
+            if before.get(name) is not tensor:
+                self._saved.put_tensor(self._key_of(name), tensor)
+
+    def _run_hooks(self, module: nn.Module) -> None:
+        saved = self._saved
+        nodes = {keys.last(k): node for k in saved.children(self._key) if isinstance(node := saved.tree[k], Tensor)}
+        if nodes.keys() - self._wanted.keys() and module_hooks.has_hooks(module):
+            before = {name: saved.tensor(self._key_of(name), node) for name, node in nodes.items()}
+            self._replace(before, after := module_hooks.as_loaded(module, before, self._wanted))
+            used = {each.key for tensor in after.values() for each in tensor.saved()}
+            dropped = (name for name, tensor in before.items() if used.isdisjoint(each.key for each in tensor.saved()))
+            self._findings.skipped += map(self._key_of, dropped)
 
     def _dequantized(self, tensors: Tensors) -> Tensors:
         dtypes = Counter(held.dtype for held in self._wanted.values() if len(held.cut.shape) > 1)

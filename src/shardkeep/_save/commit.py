@@ -62,6 +62,7 @@ class Draft:
     user_files: dict[str, UserFile]
     notes: dict[str, Any] = field(default_factory=dict)
     not_before: float = 0.0
+    features: Iterable[str] = ()  # that a reader needs for the shared tree or for any rank's own
     #: Changes the finished manifest, for a save that stands for another one or for other ranks.
     amend: Callable[[Manifest], Manifest] | None = None
 
@@ -87,6 +88,7 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[CommitDecision]:
     older = [each.save_id for each in found if each.save_id]
     ancestors = [*dict.fromkeys(ancestor for each in found for ancestor in each.supersedes)][:_ANCESTORS]
     manifest = Manifest(
+        required_features=sorted(draft.features),
         save_id=draft.save_id,
         generation=found[0].generation + 1,
         committed_at=max(time.time(), draft.not_before + 1e-3, *(each.committed_at + 1e-3 for each in found)),

@@ -59,6 +59,8 @@ class LocalPlan:
         self.capture = Capture(state, loading=False)
         self.flat = flatten(self.capture)
         self.tensors = [held for held in self.flat.entries.values() if isinstance(held, HeldTensor)]
+        types = {held.type for held in self.flat.entries.values() if isinstance(held, HeldBranch)}
+        self.features = [feature for name, feature in tree.COMPOSITES.items() if name in types]
         self._heads = {key: hash_head(held) for key, held in self.flat.entries.items() if isinstance(held, HeldUnsaved)}
         self._twins: dict[str, str] = {}
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)

@@ -68,6 +68,7 @@ class _PlanRequest(NamedTuple):
     known: bytes  # the hash of the assignments that the rank has from its last save
     replicas: int
     claims: user_files.Claims
+    features: list[str]
     structure: bytes
     geometry: bytes
     contents: bytes
@@ -95,13 +96,14 @@ class StatePayload(Payload):
 
     def assign(self, call: Collective, replicas: int, claims: user_files.Claims) -> Draft:
         """Send this rank's local plan to rank 0, and fetch the assignments unless they are those of its last save."""
-        global_plan = Plan()
+        global_plan, features = Plan(), set[str]()
 
         def decide(requests: list[_PlanRequest]) -> Reply[_PlanReply]:
             nonlocal global_plan
             _check_same_replicas([request.replicas for request in requests])
+            features.update(*(request.features for request in requests))
             agreed = user_files.agree([request.claims for request in requests])
-            planned = plan_globally([request[3:] for request in requests], call.cache.get("planned"))
+            planned = plan_globally([request[4:] for request in requests], call.cache.get("planned"))
             call.cache["planned"], global_plan = planned, planned.plan
             is_known = all(request.known == planned.digest for request in requests)
             return Reply((secrets.token_hex(8), agreed, planned.digest), {} if is_known else planned.parts)
@@ -110,12 +112,15 @@ class StatePayload(Payload):
             lambda: self.local_plan.encode(call.world_size == 1), "describing the state"
         )
         known, self._assignments = call.cache.get("assignments", (b"", []))
-        request, types = _PlanRequest(known, replicas, claims, *encoded), (_PlanRequest, _PlanReply)
+        request, types = (
+            _PlanRequest(known, replicas, claims, self.local_plan.features, *encoded),
+            (_PlanRequest, _PlanReply),
+        )
         save_id, agreed, digest = call.gather(request, decide, types, split=True, cache_as="plan")
         if digest != known:
             self._assignments = [call.part(name, bytes) for name in part_names(encoded, call.rank)]
             call.cache["assignments"] = digest, self._assignments
-        return Draft(save_id, global_plan, agreed)
+        return Draft(save_id, global_plan, agreed, features=features)
 
     def writes(self, rank: int) -> LocalWrites:
         """Return the items that the plan assigns to this rank."""
@@ -165,7 +170,7 @@ class UploadPayload(Payload):
                 manifest = replace(manifest, world_size=original.world_size, hosts=original.hosts, places=places)
             return replace(manifest, committed_at=original.committed_at, notes=original.notes)
 
-        return Draft(original.save_id, plan, original.user_files, amend=amend)
+        return Draft(original.save_id, plan, original.user_files, features=original.required_features, amend=amend)
 
     def _writers(self, ranks: Ranges, call: Collective) -> Ranges:
         """Return the ranks of the original save whose data files `ranks` copy."""
@@ -221,7 +226,13 @@ class ConvertedPayload(Payload):
             hosts, places = {call.host: everyone}, [SavedDirectory(call.host, self._location, everyone)]
             return replace(manifest, world_size=converted.world_size, hosts=hosts, places=places, notes=converted.notes)
 
-        return Draft(secrets.token_hex(8), Plan(converted.tree, [], converted.values), files, amend=amend)
+        return Draft(
+            secrets.token_hex(8),
+            Plan(converted.tree, [], converted.values),
+            files,
+            features=converted.features,
+            amend=amend,
+        )
 
     def stage(self, call: Collective, options: SaveOptions) -> Iterator[Batch]:
         return (Batch(items, rank=rank) for rank, items in self._converted.items.items())

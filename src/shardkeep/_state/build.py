@@ -9,14 +9,14 @@ import torch
 
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
-from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import DamageError, StateError
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._io.torch_dtypes import torch_dtype
 from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.mapping import Mapping
-from shardkeep._state import values
+from shardkeep._state import composites, values
 from shardkeep._state.containers import make_container
 from shardkeep._state.records import Classes
 
@@ -37,6 +37,8 @@ class Builder:
         self.saved, self.classes = saved if isinstance(saved, Mapping) else Mapping(saved), classes
         self.read_items: list[ReadItem] = []
         self.differing_buffers: list[str] = []
+        #: The device for new tensors at or below some keys. Others are on the CPU.
+        self.devices: dict[str, torch.device] = {}
         self._per_rank = per_rank or self._for_no_rank
         self._tensors: dict[MappedTensor, torch.Tensor] = {}
 
@@ -51,7 +53,7 @@ class Builder:
             return self._per_rank(key, node)
         if isinstance(node, Unsaved):
             return NOTHING
-        inner = keep if node.type not in (*SEQUENCES, "dataclass", "namedtuple") else None
+        inner = keep if node.type not in (*SEQUENCES, *COMPOSITES, "dataclass", "namedtuple") else None
         children = {child: self.build(child, inner) for child in self.saved.children(key) if not inner or inner(child)}
         items = {self.name(child): value for child, value in children.items() if value is not NOTHING}
         return self.container(key, node, items)
@@ -80,13 +82,22 @@ class Builder:
         return name
 
     def container(self, key: str, node: Branch, items: dict[Any, Any]) -> Any:
-        return make_container(key, node, items, self.classes)
+        if node.type not in COMPOSITES:
+            return make_container(key, node, items, self.classes)
+        made = composites.assemble(key, node, items, self.classes)
+        if node.type == "sparse" and isinstance(made, torch.Tensor):
+            check = composites.checker(key, made)
+            if self.read_items and not self.read_items[-1].adjust:
+                self.read_items[-1] = self.read_items[-1]._replace(adjust=check)
+        return made
 
     def _tensor(self, key: str, node: Tensor) -> Any:
         mapped = self.saved.tensor(key, node)
         tensor = self._tensors.get(mapped)
         if tensor is None:
-            tensor = self._tensors[mapped] = allocate(key, node, node.dtype, torch.device("cpu"))
+            above = keys.lineage(key) if self.devices and not node.numpy else ()
+            device = next((self.devices[each] for each in above if each in self.devices), torch.device("cpu"))
+            tensor = self._tensors[mapped] = allocate(key, node, node.dtype, device)
             if tensor.numel():
                 self.read_items += mapped.reads(whole(node.shape), tensor)
         return tensor.numpy() if node.numpy else tensor

@@ -14,6 +14,7 @@ from shardkeep._core.plans import Rule
 from shardkeep._core.tree import BranchType
 from shardkeep._errors import CheckpointError, StateError
 from shardkeep._state import loaders, optimizers, rng
+from shardkeep._state.composites import capture_composite, is_composite, local_of
 from shardkeep._state.containers import is_always_opened, open_container
 from shardkeep._state.held import (
     Held,
@@ -42,7 +43,7 @@ class Capture:
         self.lowering, self.classes, self.allocator = Lowering(), Classes(), allocator
         self.parameters: dict[int, list[Parameter]] = {}
         self.tensors: list[HeldTensor] = []
-        self._loading = loading
+        self.loading = loading
         self._encoder, self._key_encoder = Encoder(self.classes, hollow=loading), Encoder(self.classes)
         self._open: set[int] = set()
         self.optimizers: list[HeldOptimizer] = []
@@ -74,6 +75,8 @@ class Capture:
         if isinstance(obj, torch.Tensor):
             self._allocate(key, obj, rule)
             is_weight = rule == Rule.LOOSE and isinstance(obj, torch.nn.Parameter)
+            if is_composite(local_of(obj)):
+                return capture_composite(self, key, obj, Rule.STRICT if is_weight else rule)
             held = self.lowering.tensor(key, obj, Rule.STRICT if is_weight else rule)
             self.tensors.append(held)
             return held
@@ -157,6 +160,6 @@ class Capture:
         return branch
 
     def component(self, key: str, name: Any) -> str:
-        if type(name) is str and not self._loading:
+        if type(name) is str and not self.loading:
             limits.check_key(key, name)  # now, since escaping it and repeating it in the keys below would be slow
         return self._key_encoder.component(key, name)

@@ -6,13 +6,13 @@ import argparse
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from shardkeep._core import keys
 from shardkeep._core.tree import SEQUENCES, Branch, BranchType
 from shardkeep._errors import StateError
 from shardkeep._state.records import Classes, Record
-from shardkeep._state.values import FACTORIES, factory_name
+from shardkeep._state.values import FACTORIES, as_builtin, factory_name
 
 _LARGE_DICT = 1024
 
@@ -27,7 +27,7 @@ def is_always_opened(obj: object) -> bool:
 
 def open_container(obj: object) -> Opened | None:
     if isinstance(obj, Record):
-        return "namedtuple" if obj.kind == "namedtuple" else "dataclass", obj.name, obj.data.items()
+        return cast(BranchType, "dataclass" if obj.kind == "enum" else obj.kind), obj.name, obj.data.items()
     if isinstance(obj, defaultdict):
         return "defaultdict", factory_name(obj), obj.items()
     if isinstance(obj, dict):
@@ -38,7 +38,7 @@ def open_container(obj: object) -> Opened | None:
         return "list" if isinstance(obj, list) else "tuple", "", enumerate(obj)
     if isinstance(obj, argparse.Namespace | types.SimpleNamespace):
         return "namespace" if isinstance(obj, argparse.Namespace) else "simple_namespace", "", vars(obj).items()
-    return None
+    return open_container(other) if isinstance(other := as_builtin(obj), dict | list) else None
 
 
 def make_container(key: str, node: Branch, items: dict[Any, Any], classes: Classes) -> Any:

@@ -13,7 +13,7 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import can_cast, is_lossless
 from shardkeep._core.plans import Rule
-from shardkeep._core.tree import SEQUENCES, STATEFUL, Branch, Node, RankLocal, Tensor, Unsaved, Value
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, SPEC, STATEFUL, Branch, Node, RankLocal, Tensor, Unsaved, Value
 from shardkeep._errors import StateError, some
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
@@ -24,6 +24,7 @@ from shardkeep._mapping.mapping import Mapping
 from shardkeep._mapping.rename import Renamer
 from shardkeep._mapping.streaming import Expected
 from shardkeep._mapping.transformers_rules import VOCABULARY
+from shardkeep._state import composites, values
 from shardkeep._state.build import NOTHING
 from shardkeep._state.capture import Capture
 from shardkeep._state.findings import Findings
@@ -43,6 +44,7 @@ from shardkeep._state.held import (
     nodes_of,
 )
 from shardkeep._state.loaders import splits_batches
+from shardkeep._state.modules import may_change_size
 from shardkeep._state.optimizer_target import OptimizerTarget
 from shardkeep._state.options import LoadOptions
 from shardkeep._state.per_rank import RankChooser
@@ -91,6 +93,8 @@ class Match:
         self.read_items = self.builder.read_items
         self.expected: list[Expected] = []
         self.asked: set[str] = set()
+        #: The tensors of the target that are of a subclass, or may hold one, and are being filled.
+        self.filled_subclasses: list[torch.Tensor] = []
         self._filled_options: dict[int, torch.Tensor] = {}
         self._ties = Ties()
         self._sources: dict[HeldTensor, MappedTensor] = {}
@@ -130,8 +134,12 @@ class Match:
                 return self.match(held.state, depth)
             target = OptimizerTarget(held, self.capture, self.builder, self.findings, self.match, self._filled_options)
             return target.result()
+        if isinstance(held, HeldBranch) and isinstance(held.obj, torch.Tensor):
+            return self._composite(held, node)
         if isinstance(held, HeldBranch) and isinstance(node, Branch):
-            if (held.type in SEQUENCES) == (node.type in SEQUENCES):
+            if (node.type not in COMPOSITES or node.type == held.type) and (held.type in SEQUENCES) == (
+                node.type in SEQUENCES
+            ):
                 return self._branch(held, node, depth)
         elif isinstance(held, HeldValue):
             return self._replace(held, node)
@@ -164,7 +172,8 @@ class Match:
 
     def _replace(self, held: Held, node: Node) -> Result:
         # Only `None` at a sharded tensor's own key asks for the whole tensor. Anything else would get it by accident.
-        if not (isinstance(node, Tensor) and held.obj is None):
+        is_tensor = isinstance(node, Tensor) or (isinstance(node, Branch) and node.type in COMPOSITES)
+        if not (is_tensor and held.obj is None):
             sharded = next(self._sharded_in(held.key), None)
             if sharded is not None:
                 return self.findings.problem(
@@ -197,10 +206,50 @@ class Match:
             if depth and held.type in SEQUENCES and self._was_popped(child, below):
                 children[name] = NOTHING
             else:
-                children[name] = self.match(child, 1 if has_weights and name.endswith("_extra_state") else below)
+                children[name] = self.match(child, 1 if has_weights and may_change_size(name) else below)
         filled = Filled(node, children)
         self._branches.append((held, filled, depth > 0))
         return filled
+
+    def _composite(self, held: HeldBranch, node: Node) -> Result:
+        """Match a tensor subclass, whose inner tensors are filled, or a sparse tensor, whose parts are replaced."""
+        key, own_spec = held.key, held.children[SPEC]
+        assert isinstance(own_spec, HeldValue)
+        if not (isinstance(node, Branch) and own_spec.key in self.saved.tree):
+            return self.findings.problem(
+                f"{key!r} is {composites.kind_text(held)} in the target, but {_describe(node)} in the checkpoint. Load "
+                "into the kind that was saved, and quantize or convert it afterwards."
+            )
+        classes, spec = self.capture.classes, self._create(own_spec.key)
+        problem = composites.mismatch(held, values.decode(own_spec.encoded, classes, key), node, spec, classes)
+        saved, own = ({keys.last(each) for each in self.saved.children(key)}, held.children.keys())
+        if problem is None and saved != own:
+            problem = (
+                f"has the inner tensors {sorted(saved - {SPEC})} in the checkpoint, but {sorted(own - {SPEC})} here"
+            )
+        if problem:
+            return self.findings.problem(f"{key!r} {problem}.")
+        if held.type == "sparse":
+            self.builder.devices[key] = held.obj.device
+            return Supplied(self._create(key))
+        for name, child in held.children.items():
+            inner = self.saved.tree[child.key]
+            if (
+                isinstance(child, HeldTensor)
+                and isinstance(inner, Tensor)
+                and (inner.dtype, inner.shape) != (child.dtype, child.cut.shape)
+            ):
+                return self.findings.problem(
+                    f"{key!r} is quantized in other blocks in the checkpoint: its {name} is {inner.dtype} "
+                    f"{list(inner.shape)} there, and {child.dtype} {list(child.cut.shape)} in the target. Load it with "
+                    "the settings and the layout that saved it."
+                )
+            if name != SPEC and isinstance(result := self.match(child, 0), Supplied):
+                return self.findings.problem(
+                    f"{child.key!r} differs by rank, and cannot take {type(result.value).__name__}."
+                )
+        self.filled_subclasses.append(held.obj)
+        return KEEP
 
     def _was_popped(self, held: Held, depth: int) -> bool:
         """Whether this is data at the end of an object's list, which was shorter when it was saved."""
@@ -227,6 +276,8 @@ class Match:
         if node.dtype != held.dtype and not self._may_cast(held, node.dtype, "in the checkpoint"):
             return KEEP
         self.findings.loaded.append(key)
+        if hasattr(held.obj, "__tensor_flatten__"):
+            self.filled_subclasses.append(held.obj)
         if not held.pieces:
             return KEEP
         if held.numpy and not (held.obj.flags.writeable and np.shares_memory(held.obj, held.pieces[0].numpy())):
@@ -395,5 +446,5 @@ def _is_empty_sequence(obj: object) -> bool:
 
 def _describe(node: Node) -> str:
     if isinstance(node, Branch):
-        return f"a {node.type}"
+        return composites.kind_text(node) if node.type in COMPOSITES else f"a {node.type}"
     return f"a tensor of shape {list(node.shape)}" if isinstance(node, Tensor) else "a Python value"

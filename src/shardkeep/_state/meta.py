@@ -70,7 +70,7 @@ class Allocator:
             new = nn.Parameter(new, tensor.requires_grad)
         elif not is_sharded:
             new.requires_grad_(tensor.requires_grad)
-        vars(new).update(vars(tensor))
+        vars(new).update(vars(tensor) | vars(new))  # a subclass has its inner tensors there
         try:
             torch.utils.swap_tensors(tensor, new)
         except RuntimeError as error:

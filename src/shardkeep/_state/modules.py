@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Any
 
@@ -59,10 +60,15 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
         if not flat or name in state:
             capture.name_parameter(parameter, child_key(name))
     buffers = {clean(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+    packed = {prefix: sub for prefix, sub in prefixes.items() if _is_quantized_layer(type(sub))}
+    if capture.loading and not flat:
+        known = buffers | {clean(name) for name, _ in module.named_parameters(remove_duplicate=False)}
+        made = (name for name in state if clean(name) not in known and not name.endswith(EXTRA_STATE))
+        _check_loadable(key, made, prefixes, packed)
     for name, value in state.items():
         cleaned = clean(name)
         names[cleaned] = name
-        rule = Rule.BUFFER if cleaned in buffers else Rule.LOOSE if name.endswith(EXTRA_STATE) else Rule.STRICT
+        rule = Rule.BUFFER if cleaned in buffers else Rule.LOOSE if may_change_size(name) else Rule.STRICT
         add(capture.walk(child_key(name), value, rule))
     for prefix, sub in prefixes.items():
         for name in sorted(internals.non_persistent_buffers(sub)):
@@ -73,6 +79,8 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
     def restore(loaded: dict[str, Any]) -> None:
         raw = OrderedDict((names.get(name, name), value) for name, value in loaded.items())
         internals.copy_metadata(state, raw)
+        for prefix, sub in packed.items() if not flat else ():
+            _restore_scales(sub, raw, plain_name(prefix) if prefix + "weight" not in raw else prefix)
         if not flat:
             module.load_state_dict(raw)  # the tensors are in place already; this runs the module's own hooks
             return
@@ -81,6 +89,44 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
                 prefixes[name.removesuffix(EXTRA_STATE)].set_extra_state(raw[name])
 
     return HeldObject(key, given, branch, restore)
+
+
+def may_change_size(name: str) -> bool:
+    """Whether an entry of a module's state is data, and no weight. bitsandbytes keeps some JSON in a tensor."""
+    return name.endswith(EXTRA_STATE) or ".quant_state.bitsandbytes__" in name
+
+
+@functools.lru_cache(256)
+def _is_quantized_layer(cls: Any) -> bool:
+    return any(base.__module__ == "bitsandbytes.nn.modules" for base in cls.__mro__)
+
+
+def _restore_scales(layer: Any, state: dict[str, Any], prefix: str) -> None:
+    """Take the scales of a layer of bitsandbytes out of its state, where it would refuse them."""
+    start, weight = prefix + "weight.", layer.weight
+    if parts := {name[len(start) :]: state.pop(name) for name in list(state) if name.startswith(start)}:
+        layer.quant_state = weight.quant_state = type(weight.quant_state).from_dict(parts, weight.device)
+    if getattr(weight, "SCB", None) is None:  # an 8-bit layer that has run keeps them elsewhere, and they are filled
+        state.pop(prefix + "SCB", None)
+
+
+def _check_loadable(key: str, made: Iterable[str], prefixes: dict[str, nn.Module], known: Container[str]) -> None:
+    """Refuse the entries that a module adds to its `state_dict()`, if nothing of its own would take them back."""
+
+    def may_take(prefix: str) -> bool:
+        module = prefixes[prefix]
+        is_own = type(module).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(module)
+        return prefix in known or is_own or internals.changes_keys_on_load(module)
+
+    made = list(made)
+    takers = {plain_name(prefix) for prefix in prefixes if made and may_take(prefix)}
+    for name in made:
+        cleaned = plain_name(name)
+        if takers.isdisjoint(["", *(cleaned[: at + 1] for at, character in enumerate(cleaned) if character == ".")]):
+            raise StateError(
+                f"The state_dict() of {keys.show(key)} has {name!r}, which its load_state_dict() would refuse. Give "
+                "that module a _load_from_state_dict that takes the entry."
+            )
 
 
 def without_fabric(module: nn.Module) -> nn.Module:

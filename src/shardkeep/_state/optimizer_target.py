@@ -9,9 +9,11 @@ import torch
 
 from shardkeep import _torch_internals as internals
 from shardkeep._core import keys
-from shardkeep._core.tree import Branch, Tensor
+from shardkeep._core.plans import Rule
+from shardkeep._core.tree import SPEC, Branch, Tensor
 from shardkeep._errors import some
-from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES, torch_dtype
+from shardkeep._state import composites
 from shardkeep._state.build import Builder, allocate
 from shardkeep._state.capture import Capture
 from shardkeep._state.findings import Findings
@@ -35,6 +37,11 @@ from shardkeep._state.values import Encoder
 # These choose kernels for the machine at hand, and are no part of what was learned.
 _EXECUTION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 _SCHEDULER_OPTIONS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def _counts_in_tensors(optimizer: Any) -> bool:
+    """Whether `step` must be a tensor. DeepSpeed's optimizers, and torch's before 1.12, saved a number."""
+    return type(optimizer).step.__module__.startswith("torch.optim") and algorithm_of(optimizer) != "SparseAdam"
 
 
 class OptimizerTarget:
@@ -117,8 +124,29 @@ class OptimizerTarget:
                 if slot not in tensors:
                     tensors[slot] = self._allocate(key, slot, node, group, tensor, parameter)
                 branch.children[keys.last(key)] = hold_slot(self._capture, key, tensors[slot], tensor, parameter)
+            elif isinstance(node, Branch) and node.type == "subclass":
+                made = self._tensors[id(tensor)]
+                made[slot] = made[slot] if slot in made else self._allocate_subclass(key, slot, node, tensor)
+                branch.children[keys.last(key)] = self._capture.walk(key, made[slot], Rule.STRICT)
             else:
+                self._builder.devices[key] = tensor.device
                 branch.children[keys.last(key)] = HeldValue(key, None, b"")
+                if isinstance(node, Branch) and node.type == "dataclass" and not self._knows(node, tensor, slot):
+                    self._findings.problem(f"{key!r} is a {node.detail}. Pass that class to sk.register first.")
+
+    def _knows(self, node: Branch, tensor: torch.Tensor, slot: Any) -> bool:
+        self._capture.classes.take_apart(self._local.state.get(tensor, {}).get(slot))
+        return self._capture.classes.find(node.detail) is not None
+
+    def _allocate_subclass(self, key: str, slot: Any, node: Branch, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(old := self._local.state.get(tensor, {}).get(slot), torch.Tensor):
+            self._capture.classes.know(type(composites.local_of(old)))
+        nodes = {self._builder.name(child): self._saved.tree[child] for child in self._saved.children(key)}
+        inner = {
+            name: (torch_dtype(key, each.dtype), each.shape) for name, each in nodes.items() if isinstance(each, Tensor)
+        }
+        spec = self._builder.build(keys.join(key, SPEC)) if SPEC in nodes else None
+        return composites.allocate_shard(key, node, spec, inner, tensor, self._capture)
 
     def _allocate(
         self, key: str, slot: Any, node: Tensor, group: dict[str, Any], tensor: torch.Tensor, parameter: Parameter
@@ -152,9 +180,14 @@ class OptimizerTarget:
         return new
 
     def _like(self, make: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if not isinstance(tensor, self._capture.lowering.dtensor):
-            return make(tensor.detach(), dtype=dtype)  # type: ignore[no-any-return]
-        return internals.dtensor_like(tensor, make(internals.dtensor_parts(tensor)[0].detach(), dtype=dtype))
+        local = composites.local_of(tensor)
+        is_plain = not composites.is_composite(local)
+        made = (
+            make(local.detach(), dtype=dtype)
+            if is_plain
+            else torch.zeros(local.shape, dtype=dtype, device=local.device)
+        )
+        return made if local is tensor else internals.dtensor_like(tensor, made)
 
     def _group_options(self, index: int, groups: Filled) -> dict[str, Any]:
         """Return the saved options for a group of the target. All its parameters must have had the same options."""
@@ -269,6 +302,10 @@ class OptimizerTarget:
             # `load_state_dict` would cast all state to its parameter's dtype, and takes quadratic time.
             for number, tensor in enumerate(tensors):
                 local.state.pop(tensor, None)
+                if type(step := state[number].get("step")) in (int, float) and _counts_in_tensors(local):
+                    on_device = any(group.get("fused") or group.get("capturable") for group in local.param_groups)
+                    device = tensor.device if on_device else "cpu"
+                    state[number]["step"] = torch.tensor(step, dtype=torch.float32, device=device)
                 if state[number]:
                     local.state[tensor] = state[number]
             for group, packed in zip(local.param_groups, groups, strict=True):

@@ -22,6 +22,7 @@ from shardkeep._errors import CheckpointError, StateError
 from shardkeep._state.build import NOTHING, Builder
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldOptimizer, HeldParts, HeldPerRank, HeldTensor
 from shardkeep._state.markers import RNG, PerRank
+from shardkeep._state.records import attributes_of, is_plain_class, kind_of
 
 #: The node stays what it is. A tensor may have been filled in place.
 KEEP: Any = object()
@@ -151,6 +152,8 @@ class Restorer:
             return self._container(held, result, in_place)
         elif isinstance(held, HeldTensor):
             return _assign(held, result.value)
+        elif isinstance(held.obj, torch.Tensor) and isinstance(result.value, torch.Tensor) and not self._handover:
+            _assign_sparse(held.obj, result.value)
         else:
             new = _refill(held.obj, result.value) if _lost_its_class(held.obj, result.value) else result.value
             return self._update(held.obj, new) if in_place else new
@@ -203,6 +206,10 @@ class Restorer:
         elif isinstance(old, argparse.Namespace | types.SimpleNamespace):
             vars(old).clear()
             vars(old).update(vars(new))
+        elif not kind_of(type(old)) and is_plain_class(type(old)) and self._builder.classes.take_apart(old):
+            getattr(old, "__dict__", {}).clear()
+            for name, value in attributes_of(new).items():
+                object.__setattr__(old, name, value)
         elif dataclasses.is_dataclass(old) and not old.__dataclass_params__.frozen:  # type: ignore[union-attr]
             getattr(old, "__dict__", {}).clear()
             for name in (*(each.name for each in dataclasses.fields(old)), *getattr(new, "__dict__", ())):
@@ -243,6 +250,14 @@ def _assign(held: HeldTensor, value: Any) -> Any:
             for box, piece in zip(held.cut.boxes, held.pieces, strict=True):
                 piece.copy_(torch.as_tensor(value)[box.within(whole(held.cut.shape))])
     return old
+
+
+def _assign_sparse(old: torch.Tensor, new: torch.Tensor) -> None:
+    if old.layout is torch.sparse_coo:
+        old.data = new
+    else:  # for these layouts, assigning `data` does nothing
+        with torch.no_grad():
+            old.resize_as_sparse_(new).copy_(new)
 
 
 def _guarded(key: str, restore: Callable[[Any], object], state: Any) -> None:

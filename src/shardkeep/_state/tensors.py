@@ -117,13 +117,18 @@ class Lowering:
         cut = Cut(shape, tuple(box for box in boxes if box.numel), family)
         return self._cuts.setdefault(cut, cut)
 
-    def _dtensor(self, key: str, obj: torch.Tensor, described: torch.Tensor | None = None) -> HeldTensor:
-        raw, mesh, placements, shape = internals.dtensor_parts(obj)
+    def placed(self, key: str, obj: torch.Tensor) -> tuple[Cut, Shape | None, list[Box] | None]:
+        """Return a DTensor's boxes, the shape of its local tensor, and where several boxes lie in that."""
+        _, mesh, placements, shape = internals.dtensor_parts(obj)
         signature = (id(mesh), placements, shape, internals.stated_order(obj))
         placed = self._placed.get(signature)
         if placed is None:
             placed = self._placed[signature] = self._place(key, obj)
-        cut, expected, local_parts = placed
+        return placed
+
+    def _dtensor(self, key: str, obj: torch.Tensor, described: torch.Tensor | None = None) -> HeldTensor:
+        raw, _, placements, shape = internals.dtensor_parts(obj)
+        cut, expected, local_parts = self.placed(key, obj)
         local = plain(key, raw)
         # Megatron-FSDP cuts flat buffers anywhere, and says where through this attribute.
         own_offsets = getattr(raw if described is None else described, "__create_chunk_list__", None)
@@ -183,13 +188,16 @@ def plain(key: str, tensor: torch.Tensor) -> torch.Tensor:
             raise _error(key, "is not initialized yet. Run its lazy module once first.")
         inner = internals.inner_tensor(tensor)
         if inner is None:
-            raise _error(key, f"is a {type(tensor).__name__}, a tensor subclass with no single dense tensor inside.")
+            advice = "" if hasattr(tensor, "__tensor_flatten__") else " Give its class __tensor_flatten__."
+            raise _error(
+                key, f"is a {type(tensor).__name__}, a tensor subclass with no single dense tensor inside.{advice}"
+            )
         tensor = inner
     if tensor.is_meta:
         raise _error(key, "is a meta tensor, which has no data. To load into a module that has such, pass device=.")
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-        raise _error(key, f"is a {kind} tensor. Only dense tensors can be stored: convert it, or store its parts.")
+        raise _error(key, f"is a {kind} tensor. That cannot be stored here: convert it, or store its parts.")
     if tensor.dtype not in DTYPE_NAMES:
         raise _error(key, f"has the dtype {tensor.dtype}, which cannot be stored. Store its integers and scales.")
     if tensor.numel() and not tensor.untyped_storage().nbytes():

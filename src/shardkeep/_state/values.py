@@ -9,8 +9,8 @@ import pathlib
 import re
 import struct
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, UserString, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -23,7 +23,7 @@ from shardkeep._errors import DamageError, StateError
 from shardkeep._io.device_copy import wait_for_copies
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._state.markers import RNG, Parts, PerRank, Shard
-from shardkeep._state.records import KINDS, Classes, Record
+from shardkeep._state.records import KINDS, Classes, Record, is_plain_class
 
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str, Counter, OrderedDict)}
 _PATHS = {"path": pathlib.Path, "posix_path": pathlib.PurePosixPath, "windows_path": pathlib.PureWindowsPath}
@@ -37,7 +37,7 @@ class NotPlain(Exception):
 
 
 def is_stateful(obj: object) -> bool:
-    owner = type(obj) if isinstance(obj, dict) else obj  # a dict with attribute access may raise, or gain an entry
+    owner = type(obj) if isinstance(obj, Mapping) else obj  # a dict with attribute access may raise, or gain an entry
     methods = (getattr(owner, "state_dict", None), getattr(owner, "load_state_dict", None))
     return not isinstance(obj, type) and all(map(callable, methods))
 
@@ -47,13 +47,24 @@ def is_tensor_like(array: np.ndarray[Any, Any]) -> bool:
     return type(array) in (np.ndarray, np.memmap) and array.dtype.isnative and array.dtype.name in ITEMSIZE
 
 
+def as_builtin(obj: Any) -> Any:
+    """Return another library's mapping, sequence or set, such as OmegaConf's, as one of Python's own."""
+    if isinstance(obj, Mapping):
+        return dict(obj.items())
+    if isinstance(obj, Sequence) and not isinstance(obj, str | bytes | bytearray | memoryview | range | UserString):
+        return tuple(obj) if isinstance(obj, tuple) else list(obj)
+    return set(obj) if isinstance(obj, Set) else obj
+
+
 def factory_name(mapping: defaultdict[Any, Any]) -> str:
     return next((name for name, cls in FACTORIES.items() if cls is mapping.default_factory), "")
 
 
 def _holds_dict(key: object) -> bool:
     """Whether a hashable value would lose its hash, as a frozen dict does by coming back as a plain one."""
-    return any(map(_holds_dict, key)) if isinstance(key, tuple) else isinstance(key, dict)
+    if isinstance(key, tuple):
+        return any(map(_holds_dict, key))
+    return not isinstance(key, frozenset) and isinstance(as_builtin(key), dict | list | set)
 
 
 def _b64(data: bytes | bytearray) -> str:
@@ -163,7 +174,9 @@ class Encoder:
             if not self._arrays:
                 raise NotPlain
         elif record := self._classes.take_apart(value):
-            return {record.kind: [record.name, self._pairs(record.data)]}
+            if record.kind not in KINDS and not self._arrays:
+                raise NotPlain
+            return {record.kind if record.kind in KINDS else "dataclass": [record.name, self._pairs(record.data)]}
         elif isinstance(value, defaultdict):
             return {"defaultdict": [factory_name(value), self._pairs(value)]}
         elif isinstance(value, dict):
@@ -171,9 +184,13 @@ class Encoder:
             return {tag: self._pairs(value)}
         elif cls is type(torch.__version__):
             return str(value)
+        elif (container := as_builtin(value)) is not value:
+            return self._compound(container, type(container))
+        by_attributes = "pass its class to sk.register to store its attributes, " * is_plain_class(cls)
         raise self._fail(
             f"is a {cls.__module__}.{cls.__qualname__}, which a checkpoint cannot hold: only data is stored, never "
-            "code. Convert it to plain data, give it state_dict and load_state_dict methods, or leave it out."
+            f"code. Convert it to plain data, give it state_dict and load_state_dict methods, {by_attributes}or leave "
+            "it out."
         )
 
     def _array(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from shardkeep._core.plans import Rule
 from shardkeep._state.held import Held, HeldObject, HeldTensor, HeldValue, Parameter
 from shardkeep._state.meta import Allocator
+from shardkeep._state.records import Classes
 from shardkeep._state.tensors import Lowering
 
 
@@ -16,6 +17,8 @@ class Walker(Protocol):
     """The part of `Capture` that the code for modules and optimizers calls back."""
 
     root: Held
+    loading: bool
+    classes: Classes
     lowering: Lowering
     allocator: Allocator | None
     parameters: dict[int, list[Parameter]]  # by the identity of the tensor that holds them

@@ -8,7 +8,7 @@ import msgspec
 
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
-from shardkeep._core.tree import SEQUENCES, Branch, RankLocal, Tensor, Tree, Value
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, RankLocal, Tensor, Tree, Value, features_of
 from shardkeep._errors import StateError
 from shardkeep._formats.conversion import MEGATRON_NOTE, Conversion, LazyState
 from shardkeep._formats.native.manifest import RankTree
@@ -29,6 +29,7 @@ class Converted(NamedTuple):
     items: dict[int, list[WriteItem]]
     world_size: int
     notes: dict[str, Any]
+    features: set[str]
 
 
 class _Plan:
@@ -90,12 +91,12 @@ def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
 def write(job: Conversion) -> Converted:
     """Return what the save pipeline is to write."""
     top = job.state.saved.tree[job.root]
-    if isinstance(top, Branch) and top.type in (*SEQUENCES, *_RECORDS):
+    if isinstance(top, Branch) and top.type in (*SEQUENCES, *_RECORDS, *COMPOSITES):
         raise StateError(f"{keys.show(job.root)} is a {top.type}. Only a dict or a module can be converted.")
     plan = _Plan(job.state, job.reader)
     plan.add(job.root, keys.ROOT)
     job.reader.expect([view for each in (plan, *plan.ranks.values()) for view in each.written])
     notes = _notes(job.source, job.dtype) if job.root == keys.ROOT else {}
-    return Converted(
-        plan.tree, list(plan.values), plan.items_by_rank(), job.source.world_size if plan.ranks else 1, notes
-    )
+    features = features_of(node for each in (plan, *plan.ranks.values()) for node in each.tree.values())
+    world_size = job.source.world_size if plan.ranks else 1
+    return Converted(plan.tree, list(plan.values), plan.items_by_rank(), world_size, notes, features)

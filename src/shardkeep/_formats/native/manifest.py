@@ -11,13 +11,13 @@ from msgspec import Meta, Raw, Struct
 
 from shardkeep._core import gc_pause, keys, limits
 from shardkeep._core.dtypes import ITEMSIZE
-from shardkeep._core.tree import Branch, Count, Layout, RankLocal, Tensor, Tree, Value
+from shardkeep._core.tree import COMPOSITES, Branch, Count, Layout, RankLocal, Tensor, Tree, Value
 from shardkeep._errors import CheckpointError, DamageError, StateError, some
 from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._io.stored_file import UserFile
 
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()
+FEATURES = frozenset(COMPOSITES.values())
 HASH = "xxh3_64"
 MAX_BYTES = limits.MAX_MANIFEST_BYTES
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

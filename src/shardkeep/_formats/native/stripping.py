@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
 from shardkeep._core.dtypes import SAFETENSORS_NAME
-from shardkeep._core.tree import SEQUENCES, Branch, Tensor, Tree, Value, ranks_with_own_state
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, Tensor, Tree, Value, ranks_with_own_state
 from shardkeep._errors import StateError
 from shardkeep._formats.native import datafile
 from shardkeep._formats.native.manifest import DataFile, RankTree
@@ -22,7 +22,7 @@ from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._io.source import Chunk
 
 _DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()}
-_INDIVISIBLE = (*SEQUENCES, "dataclass", "namedtuple", "optimizer")
+_INDIVISIBLE = (*SEQUENCES, *COMPOSITES, "dataclass", "namedtuple", "optimizer")
 
 
 class Stripped:

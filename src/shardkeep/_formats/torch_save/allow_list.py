@@ -9,7 +9,7 @@ import re
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -17,16 +17,19 @@ import numpy as np
 import torch
 
 from shardkeep._core import keys
-from shardkeep._core.boxes import Shape
+from shardkeep._core.boxes import Box, Shape
 from shardkeep._core.dtypes import ITEMSIZE
-from shardkeep._core.tree import MAX_AXES
+from shardkeep._core.tree import MAX_AXES, SPEC
 from shardkeep._formats.native.manifest import MAX_TENSOR_BYTES
+from shardkeep._formats.torch_save.distributed import Distributed
 from shardkeep._formats.torch_save.pickle_parser import PERSISTENT, Obj
 from shardkeep._io.torch_dtypes import DTYPES
-from shardkeep._state.records import BYTES_IO, Record
+from shardkeep._state.composites import described
+from shardkeep._state.records import BYTES_IO, Classes, Record
 from shardkeep._state.values import FACTORIES
+from shardkeep._torch_internals import CACHES, DTENSOR_SPEC, LOCAL_TENSOR, SPARSE_PARTS
 
-_STORAGES = {
+STORAGES = {
     "torch:BoolStorage": "bool",
     "torch:ByteStorage": "uint8",
     "torch:CharStorage": "int8",
@@ -42,6 +45,10 @@ _STORAGES = {
 }
 _TENSORS = ("torch._utils:_rebuild_tensor", "torch._utils:_rebuild_tensor_v2", "torch._utils:_rebuild_tensor_v3")
 _PARAMETERS = ("torch._utils:_rebuild_parameter", "torch._utils:_rebuild_parameter_with_state")
+_WRAPPER = "torch._utils:_rebuild_wrapper_subclass"
+_DTENSOR = re.compile(r"torch\.distributed\.[\w.]+:DTensor")
+_OF_MESH = ("mesh", "_layout", "_rank_map", "_coordinate_on_dim")
+_OF_SPEC = ("placements", "shard_order", "use_strided_shard_as_shard_order")
 _NUMPY_TYPE = re.compile(r"[biufcSU][0-9]{1,6}\Z")
 _PATH = re.compile(r"pathlib(\._local)?:(Pure)?(Posix|Windows)?Path\Z")
 
@@ -66,6 +73,12 @@ class StorageView:
         last = sum(step * (size - 1) for step, size in zip(self.strides, self.shape, strict=True))
         return (last + 1) * ITEMSIZE[self.dtype] if self.nbytes else 0
 
+    def narrowed(self, box: Box) -> StorageView:
+        if not box.fits(self.shape):
+            raise ValueError(f"a tensor of shape {list(self.shape)} has no part {box}")
+        skipped = sum(at * step for at, step in zip(box.offset, self.strides, strict=True))
+        return replace(self, offset=self.offset + skipped, shape=box.shape)
+
 
 def count(number: Any) -> int:
     if type(number) is not int or not 0 <= number <= MAX_TENSOR_BYTES:
@@ -77,7 +90,7 @@ def extent(sizes: Any) -> Shape:
     """A shape or an offset, from a sequence or a `torch.Size`."""
     if type(sizes) is Obj and sizes.name == "torch:Size" and sizes.args:
         sizes = sizes.args[0]
-    if type(sizes) not in (tuple, list) or len(sizes) > MAX_AXES:
+    if type(sizes) not in (tuple, list, torch.Size) or len(sizes) > MAX_AXES:
         raise ValueError("a shape is malformed")
     return tuple(map(count, sizes))
 
@@ -90,10 +103,14 @@ def dtype_name(obj: Any) -> str:
 
 
 class Converter:
-    """Turns a parsed pickle into data. A pickle can repeat an object, so the result is capped by its `size`."""
+    """Turns a parsed pickle into data. A pickle can repeat an object, so the result is capped by its `size`.
 
-    def __init__(self, size: int, tensor: Callable[[StorageView], Any]) -> None:
-        self._room, self._tensor = (8 << 20) + 64 * size, tensor
+    With `as_value`, the result is to be one value, so a tensor that is not dense stays an inert record.
+    """
+
+    def __init__(self, size: int, tensor: Callable[[StorageView], Any], as_value: bool = False) -> None:
+        self._room, self._tensor, self._as_value = (8 << 20) + 64 * size, tensor, as_value
+        self._meshes: dict[Obj, dict[str, Any]] = {}
         self._depth = 0
 
     def convert(self, obj: Any) -> Any:
@@ -130,6 +147,10 @@ class Converter:
             return self.convert(args[0])
         if name == "torch._tensor:_rebuild_from_type_v2" and args[0].name in _TENSORS:
             return self.convert(Obj(args[0].name, args[2]))
+        if name == "torch._tensor:_rebuild_from_type_v2" and args[0].name == _WRAPPER and not self._as_value:
+            return self._subclass(args[2], _attributes(args[3]))
+        if name == "torch._utils:_rebuild_sparse_tensor" and not self._as_value:
+            return self._sparse(args[0].args[0], args[1])
         if name == "_codecs:encode" and args[1] == "latin1":
             return str.encode(self.convert(args[0]), "latin1")
         if name == "collections:defaultdict":
@@ -141,6 +162,34 @@ class Converter:
             name, args = args[0].name, ()
         parts = map(self.convert, (args, obj.state, obj.items, obj.pairs))
         return _build(name, obj.is_new, *parts)
+
+    def _subclass(self, made: tuple[Any, ...], state: dict[str, Any]) -> Any:
+        name, dtype, shape = made[0].name, dtype_name(made[1]), extent(made[2])
+        if prod(filter(None, shape)) * ITEMSIZE[dtype] > MAX_TENSOR_BYTES:
+            raise ValueError("a tensor has an impossible shape")
+        if _DTENSOR.fullmatch(name):
+            spec = _attributes(state[DTENSOR_SPEC].state)
+            if (mesh := spec["mesh"]) not in self._meshes:  # every DTensor refers to it, and it lists all ranks
+                fields = _attributes(mesh.state)
+                self._meshes[mesh] = self.convert({each: fields[each] for each in _OF_MESH if each in fields})
+            spec = self.convert({each: spec[each] for each in _OF_SPEC if each in spec})
+            return Distributed(self.convert(state[LOCAL_TENSOR]), shape, self._meshes[mesh], spec)
+        state = self.convert({field: value for field, value in state.items() if field not in CACHES})
+        inner = {field: value for field, value in state.items() if _is_tensor(value)}
+        first, *others = inner.values() or [None]
+        if not others and isinstance(first, StorageView) and (first.dtype, first.shape) == (dtype, shape):
+            return first  # as a save stores it
+        attributes = described({field: each for field, each in state.items() if field not in inner}, Classes(), {})
+        return Record(
+            "subclass", name, inner | {SPEC: {"shape": list(shape), "dtype": DTYPES[dtype], "attributes": attributes}}
+        )
+
+    def _sparse(self, layout: str, data: tuple[Any, ...]) -> Record:
+        names = {str(each): parts for each, parts in SPARSE_PARTS.items()}[layout]
+        parts = dict(zip(names, self.convert(data[: len(names)]), strict=True))
+        context = {"coalesced": data[3:] == (True,)} if len(names) == 2 else {}
+        spec = {"shape": list(extent(data[len(names)])), "dtype": DTYPES[parts["values"].dtype], "context": context}
+        return Record("sparse", layout.removeprefix("torch."), parts | {SPEC: spec})
 
     def _numpy(self, obj: Obj, args: tuple[Any, ...]) -> Any:
         function = obj.name.partition(":")[2]
@@ -162,6 +211,16 @@ class Converter:
         return array[()] if function == "scalar" else array
 
 
+def _attributes(state: Any) -> dict[str, Any]:
+    """Return an object's pickled attributes, with those in its slots."""
+    own, slots = state if type(state) is tuple else (state, None)
+    return {**(own or {}), **(slots or {})}
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, StorageView) or (isinstance(value, Record) and value.kind == "subclass")
+
+
 def _numpy_dtype(obj: Obj) -> Any:
     if not (obj.args and _NUMPY_TYPE.match(obj.args[0])):
         return None
@@ -174,7 +233,7 @@ def _view(name: str, args: tuple[Any, ...]) -> StorageView:
     _, cls, storage, *_ = args[0].args[0]
     if type(storage) is not str or len(storage) > 256:
         raise ValueError("a storage has no name")
-    dtype = dtype_name(args[6]) if name.endswith("v3") else _STORAGES[cls.name]
+    dtype = dtype_name(args[6]) if name.endswith("v3") else STORAGES[cls.name]
     shape, strides = extent(args[2]), extent(args[3])
     if len(shape) != len(strides) or prod(filter(None, shape)) * ITEMSIZE[dtype] > MAX_TENSOR_BYTES:
         raise ValueError("a tensor has an impossible shape")

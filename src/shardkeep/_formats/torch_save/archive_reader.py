@@ -15,8 +15,7 @@ import torch
 from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box, Shape
 from shardkeep._core.dtypes import ITEMSIZE
-from shardkeep._errors import CheckpointError
-from shardkeep._formats.foreign import BLOCK, MAX_METADATA, ForeignSource
+from shardkeep._formats.foreign import BLOCK, MAX_METADATA, ForeignSource, Unsupported
 from shardkeep._formats.torch_save import pickle_parser
 from shardkeep._formats.torch_save.allow_list import Converter, StorageView
 from shardkeep._io.source import Chunk
@@ -37,7 +36,7 @@ _WIDE = 0xFFFFFFFF
 _STEP = 4 << 20
 
 
-class _Record(NamedTuple):
+class Member(NamedTuple):
     header: int
     size: int
     crc: int
@@ -48,7 +47,7 @@ class Archive:
 
     def __init__(self, source: ForeignSource, file: StoredFile, start: int, size: int) -> None:
         self._source, self.file, self._start, self.size = source, file, start, size
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, Member] = {}
         self._data_offsets: dict[str, int] = {}
         self._room = (256 << 20) + 16 * size
         self._list()
@@ -77,12 +76,12 @@ class Archive:
                 size, packed, header = _widened(listing[at : at + extra], [size, packed, header])
             if method:
                 raise ValueError("its archive is compressed, which torch.save never does")
-            self._records[name] = _Record(header, size, crc)
+            self._records[name] = Member(header, size, crc)
             at += extra + comment
         if "data.pkl" not in self._records:
             raise ValueError("its archive has no data.pkl, so torch.save did not write it")
         if "byteorder" in self._records and self._records["byteorder"].size == len("big"):
-            raise CheckpointError(f"{self._source.path(self.file.name)} is big-endian. Save it again with torch.")
+            raise Unsupported("big-endian tensors. Save it again with torch")
 
     def _data_offset(self, name: str) -> int:
         if name not in self._data_offsets:
@@ -104,7 +103,8 @@ class Archive:
     def load(self, *, inline: bool = False) -> Any:
         """Return the saved object. Its tensors are `StorageView`s, or with `inline` are read into memory."""
         data = self.pickle()
-        return Converter(len(data), self._tensor if inline else self.checked).convert(pickle_parser.parse(data))
+        converter = Converter(len(data), self._tensor if inline else self.checked, inline)
+        return converter.convert(pickle_parser.parse(data))
 
     def checked(self, view: StorageView) -> StorageView:
         record = self._records.get(f"data/{view.storage}")
@@ -129,6 +129,13 @@ class Archive:
             return torch.empty(view.shape, dtype=DTYPES[view.dtype], device="cpu")
         flat = torch.frombuffer(bytearray(self._read(self._first(view), view.reach)), dtype=DTYPES[view.dtype])
         return flat.as_strided(view.shape, view.strides)
+
+    def integers(self, view: StorageView) -> list[int]:
+        return [int(each) for each in self._tensor(view).flatten().tolist()]
+
+    def checksums(self) -> list[int]:
+        """Return the CRC-32s of the pickle and of the storages that are not empty. Zero stands for none."""
+        return [each.crc for name, each in self._records.items() if name.startswith("data") and each.size]
 
     def chunk(self, view: StorageView, box: Box) -> Chunk:
         """Return the chunk that holds a non-empty view as `box`. The two shapes may differ by axes of length 1."""

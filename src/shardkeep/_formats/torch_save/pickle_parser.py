@@ -8,18 +8,26 @@ from __future__ import annotations
 
 import pickle as op
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 _LARGEST_KEY = 256  # elements in a dict key or set member, which is hashed
 
 _CONSTANTS = {op.NONE[0]: None, op.NEWTRUE[0]: True, op.NEWFALSE[0]: False, op.EMPTY_TUPLE[0]: ()}
 _NUMBERS = {op.BININT2[0]: struct.Struct("<H"), op.BININT[0]: struct.Struct("<i"), op.BINFLOAT[0]: struct.Struct(">d")}
+_OPERANDS = {op.LONG_BINGET[0]: 4, op.BINGET[0]: 1, op.BININT1[0]: 1} | {
+    code: each.size for code, each in _NUMBERS.items()
+}
 _EMPTY: dict[int, Any] = {op.EMPTY_DICT[0]: dict, op.EMPTY_LIST[0]: list, op.EMPTY_SET[0]: set}
 _TUPLES = {op.TUPLE1[0]: 1, op.TUPLE2[0]: 2, op.TUPLE3[0]: 3}
 
 
 def _text(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
+
+
+def _old_text(data: bytes) -> str:
+    """Python 2's `str`, which may be text or bytes."""
+    return data.decode(errors="surrogateescape")
 
 
 def _integer(data: bytes) -> int:
@@ -31,6 +39,8 @@ _SIZED: dict[int, tuple[int, Any]] = {
     op.SHORT_BINUNICODE[0]: (1, _text),
     op.BINUNICODE[0]: (4, _text),
     op.BINUNICODE8[0]: (8, _text),
+    op.SHORT_BINSTRING[0]: (1, _old_text),
+    op.BINSTRING[0]: (4, _old_text),
     op.SHORT_BINBYTES[0]: (1, bytes),
     op.BINBYTES[0]: (4, bytes),
     op.BINBYTES8[0]: (8, bytes),
@@ -55,22 +65,45 @@ class Obj:
         self.pairs: dict[Any, Any] | None = None
 
 
+class Parsed(NamedTuple):
+    """A pickle's object, its size in bytes, and the persistent ids in it that are those of torch's storages."""
+
+    root: Any
+    size: int
+    storages: list[Any]
+
+
+class CutShort(ValueError):
+    """The bytes end before the pickle does."""
+
+
 def parse(data: bytes) -> Any:
     """Parse a pickle, in time and memory proportional to its size. Raises `ValueError` if it is malformed."""
+    return parse_start(data).root
+
+
+def parse_start(data: bytes) -> Parsed:
+    """Parse the pickle with which some bytes begin."""
     try:
         return _run(data)
     except (IndexError, KeyError, TypeError, AttributeError, struct.error) as error:
         raise ValueError("its pickle is malformed or cut short") from error
 
 
-def _run(data: bytes) -> Any:
+def _run(data: bytes) -> Parsed:
+    storages: list[Any] = []
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo: dict[int, Any] = {}
     at = 0
-    while True:
+    size = len(data)
+    while at < size:
         code = data[at]
         at += 1
+        if code == 0x2E:  # STOP
+            return Parsed(stack.pop(), at, storages)
+        if at + _OPERANDS.get(code, 0) >= size:
+            break
         if code == 0x94:  # MEMOIZE
             memo[len(memo)] = stack[-1]
         elif code == 0x68:  # BINGET
@@ -105,7 +138,8 @@ def _run(data: bytes) -> Any:
             width, make = _SIZED[code]
             start = at + width
             at = start + int.from_bytes(data[at:start], "little")
-            stack.append(make(data[start:at]))
+            if at < size:
+                stack.append(make(data[start:at]))
         elif code in b"ute\x90\x911":  # those that take everything since the mark
             items, stack = stack, marks.pop()
             _marked(code, stack, items)
@@ -113,10 +147,12 @@ def _run(data: bytes) -> Any:
             width = 1 if code == 0x71 else 4
             memo[int.from_bytes(data[at : at + width], "little")] = stack[-1]
             at += width
-        elif code == op.STOP[0]:
-            return stack.pop()
+        elif code == op.BINPERSID[0]:
+            storages += [stack[-1]] * (type(stack[-1]) is tuple and stack[-1][:1] == ("storage",))
+            stack[-1] = Obj(PERSISTENT, (stack[-1],))
         else:
             at = _rare(code, stack, data, at)
+    raise CutShort("its pickle is malformed or cut short")
 
 
 def _call(function: Any, args: Any, is_new: bool) -> Obj:
@@ -162,8 +198,10 @@ def _hashable(names: list[Any]) -> list[Any]:
 
 def _rare(code: int, stack: list[Any], data: bytes, at: int) -> int:
     if code == op.GLOBAL[0]:
-        middle = data.index(b"\n", at)
-        end = data.index(b"\n", middle + 1)
+        middle = data.find(b"\n", at)
+        end = data.find(b"\n", middle + 1)
+        if min(middle, end) < 0:
+            return len(data)
         stack.append(_global(_text(data[at:middle]), _text(data[middle + 1 : end])))
         return end + 1
     if code in (op.PROTO[0], op.FRAME[0]):
@@ -176,8 +214,6 @@ def _rare(code: int, stack: list[Any], data: bytes, at: int) -> int:
         _marked(op.SETITEMS[0], stack, [stack.pop(), value])
     elif code == op.APPEND[0]:
         _marked(op.APPENDS[0], stack, [stack.pop()])
-    elif code == op.BINPERSID[0]:
-        stack[-1] = Obj(PERSISTENT, (stack[-1],))
     elif code == op.NEWOBJ_EX[0]:
         named, args = stack.pop(), stack.pop()
         stack[-1] = _call(stack[-1], (args, named), True)

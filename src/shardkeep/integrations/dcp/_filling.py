@@ -24,12 +24,12 @@ _HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor"
 class _Registered(Classes):
     """Builds registered classes only. DCP blanks a target's objects first, and its users expect no `Record`."""
 
-    def build(self, record: Record) -> Any:
-        built = super().build(record)
+    def build(self, record: Record, with_safe_globals: bool = False) -> Any:
+        built = super().build(record, with_safe_globals)
         if isinstance(built, Record):
             raise StateError(
                 f"it holds a {record.name}, and a checkpoint stores no code. Give that class to shardkeep.register if "
-                "it is an enum, dataclass or named tuple, or get its data with shardkeep.read"
+                "its objects are plain data, or get its data with shardkeep.read"
             )
         return built
 
