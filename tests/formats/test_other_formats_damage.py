@@ -192,7 +192,10 @@ def test_what_is_refused_is_named(tmp_path):
     with pytest.raises(sk.NotFoundError, match="no .metadata"):
         sk.read(path)
     torch.save({}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    with pytest.raises(sk.CheckpointError, match="before PyTorch 1.6"):
+    (tmp_path / "old.pt").write_bytes(
+        (tmp_path / "old.pt").read_bytes().replace(b"endianq\x02\x88", b"endianq\x02\x89")
+    )
+    with pytest.raises(sk.CheckpointError, match="unsupported: it has big-endian"):
         sk.read(tmp_path / "old.pt")
 
 

@@ -309,7 +309,12 @@ UNSUPPORTED = [
     type("Name", (str,), {})("a"),
     {torch.ones(1)},
 ]
-UNSUPPORTED += [torch.eye(2).to_sparse(), torch.ones(1, device="meta"), np.array([print]), {object(): 1}]
+UNSUPPORTED += [
+    torch.nested.nested_tensor([[1], [2, 3]], layout=torch.jagged),
+    torch.ones(1, device="meta"),
+    np.array([print]),
+    {object(): 1},
+]
 
 
 @pytest.mark.parametrize("bad", UNSUPPORTED, ids=lambda bad: type(bad).__name__)

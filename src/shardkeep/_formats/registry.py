@@ -161,8 +161,10 @@ class Detected(NamedTuple):
         return path.parent() if self.is_file else path
 
     def open(self, files: FileSet, location: str) -> Source:
-        source: Source = resolve(FORMATS[self.format].reader)(files, self.listing, location)
-        source.close()
+        try:
+            source: Source = resolve(FORMATS[self.format].reader)(files, self.listing, location)
+        finally:
+            files.release()
         return source
 
 

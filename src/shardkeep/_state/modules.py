@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 from collections import OrderedDict
@@ -60,7 +59,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
         if not flat or name in state:
             capture.name_parameter(parameter, child_key(name))
     buffers = {clean(name) for name, _ in module.named_buffers(remove_duplicate=False)}
-    packed = {prefix: sub for prefix, sub in prefixes.items() if _is_quantized_layer(type(sub))}
+    packed = {prefix: sub for prefix, sub in prefixes.items() if capture.loading and _is_quantized_layer(type(sub))}
     if capture.loading and not flat:
         known = buffers | {clean(name) for name, _ in module.named_parameters(remove_duplicate=False)}
         made = (name for name in state if clean(name) not in known and not name.endswith(EXTRA_STATE))
@@ -96,7 +95,6 @@ def may_change_size(name: str) -> bool:
     return name.endswith(EXTRA_STATE) or ".quant_state.bitsandbytes__" in name
 
 
-@functools.lru_cache(256)
 def _is_quantized_layer(cls: Any) -> bool:
     return any(base.__module__ == "bitsandbytes.nn.modules" for base in cls.__mro__)
 
