@@ -219,6 +219,20 @@ def without_load_side_effects(hollow: nn.Module) -> nn.Module:
 
 
 @uses_private_names
+def may_excuse_keys(module: nn.Module) -> bool:
+    """Whether a module has a hook of its own that runs after it loads, which may accept keys that were not used."""
+    hooks = module._load_state_dict_post_hooks.values()
+    return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed") for hook in hooks)
+
+
+@uses_private_names
+def absent_submodules(module: nn.Module) -> list[str]:
+    """Return the prefixes of the submodules that have been set to None."""
+    parents = hollow_copy(module, lambda tensor: tensor).named_modules(remove_duplicate=False)
+    return [f"{at}.{name}.".lstrip(".") for at, each in parents for name, sub in each._modules.items() if sub is None]
+
+
+@uses_private_names
 def set_current_versions(module: nn.Module, state_dict: Any) -> None:
     state_dict._metadata = {name: {"version": each._version} for name, each in module.named_modules()}
 

@@ -141,3 +141,18 @@ def tolerant():
             return stand_in if module.startswith("deepspeed") else super().find_class(module, name)
 
     return types.SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
+
+
+def test_a_conversion_resumes_too_and_frozen_weights_may_be_in_the_optimizer(tmp_path):
+    sk.convert(FIXTURES / "zero3", tmp_path / "ours", to="shardkeep")
+    optimizer = optimizer_for(model := Model())
+    optimizer.param_groups[0]["params"].append(model.frozen.weight)
+    sk.load({"model": model, "optimizer": optimizer}, tmp_path / "ours")
+    assert torch.equal(optimizer.state[model.up.weight]["exp_avg"], expected("zero3", "exp_avg")["up.weight"])
+
+
+def test_a_trainers_folder_says_where_the_optimizer_is(tmp_path):
+    sk.convert(folder := shutil.copytree(FIXTURES / "zero3", tmp_path / "checkpoint-3"), tmp_path / "hf", to="hf")
+    shutil.copy(tmp_path / "hf/model.safetensors", folder)
+    with pytest.raises(sk.StateError, match="give the folder that the file 'latest' names"):
+        sk.load({"model": (model := Model()), "optimizer": optimizer_for(model)}, folder)

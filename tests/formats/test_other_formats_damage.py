@@ -71,7 +71,6 @@ def doubled(times):
         pytest.param(b"})" + b"\x85" * 20_000 + b"Ns.", id="a deep key"),
         pytest.param(b"}" + doubled(50) + b"Ns.", id="a key that doubles"),
         pytest.param(pickle.dumps([["x" * 1000] * 1000] * 1000, 2), id="a value that repeats"),
-        pytest.param(b"]q\x00h\x00a.", id="a cycle"),
         pytest.param(b"(S'true'\nios\nsystem\n.", id="protocol 0"),
     ],
 )
@@ -85,6 +84,11 @@ def test_a_small_pickle_cannot_take_much_memory(data, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_cycle_is_unsupported_and_no_damage(tmp_path):
+    with pytest.raises(sk.CheckpointError, match=r"a\.pt is unsupported: .* cycle"):
+        sk.read(archive(tmp_path / "a.pt", b"]q\x00h\x00a."))
 
 
 def test_a_tensor_cannot_be_far_larger_than_its_file(tmp_path):

@@ -220,3 +220,73 @@ def test_torchs_own_hook_takes_the_keys_of_the_old_weight_norm(tmp_path):
     torch.save((old := nn.utils.weight_norm(nn.Linear(3, 2))).state_dict(), tmp_path / "old.pt")
     sk.load(new := nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), tmp_path / "old.pt")
     assert torch.equal(new.weight, old.weight)
+
+
+def test_a_hook_that_renumbers_layers_replaces_names_that_the_checkpoint_has_too(tmp_path):
+    def shift(_, state, prefix, *__):
+        if "2.weight" in state:
+            state["0.weight"], state["1.weight"] = state.pop("1.weight"), state.pop("2.weight").t()
+
+    sk.save({"model": (old := {"1.weight": torch.randn(2, 2), "2.weight": torch.randn(2, 2)})}, tmp_path / "saved")
+    (model := nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in "ab"))).register_load_state_dict_pre_hook(shift)
+    sk.load({"model": model}, tmp_path / "saved")
+    assert bits(model.state_dict()) == bits({"0.weight": old["1.weight"], "1.weight": old["2.weight"].t()})
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_hook_that_keeps_a_saved_tensor_is_refused_and_leaves_no_trace(is_bound, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+
+    def keep(module, state, *_):
+        (model if is_bound else module).temperature = state.pop("temperature")
+
+    model.register_load_state_dict_pre_hook(keep)
+    sk.save({"model": {"weight": torch.ones(1, 1), "temperature": torch.tensor(5.0)}}, tmp_path / "saved")
+    with pytest.raises(sk.StateError, match="keeping a saved tensor"):
+        sk.load({"model": model}, tmp_path / "saved", extra="ignore")
+    assert not hasattr(model, "temperature")
+
+
+def test_hooks_leave_other_modules_as_strict_and_as_lenient_as_they_were(tmp_path):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(norm=torch.ones(1)))
+    model.register_load_state_dict_post_hook(lambda _, found: found.unexpected_keys.clear())
+    sk.save({"model": model}, tmp_path / "saved")
+    assert "model/norm" in sk.load({"model": model}, tmp_path / "saved").loaded
+    model.add_module("1", None)
+    with pytest.raises(sk.StateError, match=r"place for: 'model/1\.weight'"):
+        sk.load({"model": model}, tmp_path / "saved")
+
+
+def test_registered_classes_with_items_or_with_their_own_state(tmp_path):
+    @sk.register
+    class Batch(collections.UserDict):
+        def __init__(self, count):
+            super().__init__(x=torch.full((2,), count))
+            self.count = count
+
+    @sk.register
+    class Log:
+        def __init__(self, lines):
+            self.lines, self.lock = lines, threading.Lock()
+
+        def __getstate__(self):
+            return {"count": self.lines}
+
+        def __setstate__(self, state):
+            self.__init__(state["count"])
+
+    sk.save({"batch": Batch(3), "log": Log(4)}, tmp_path / "saved")
+    sk.load({"batch": (batch := Batch(0)), "log": (log := Log(0))}, tmp_path / "saved")
+    assert (batch.count, list(batch), batch["x"].tolist(), log.lines) == (3, ["x"], [3, 3], 4)
+
+
+def test_a_sequence_that_a_load_could_not_fill_is_refused(tmp_path):
+    ring = type("Ring", (collections.abc.Sequence,), {"__len__": lambda _: 0, "__getitem__": lambda *_: [][0]})()
+    with pytest.raises(sk.StateError, match=r"'ring' is a .*sk\.register"):
+        sk.save({"ring": ring}, tmp_path / "saved")
+
+
+def test_a_pickled_hydra_config_is_read_as_data(tmp_path):
+    torch.save({"config": OmegaConf.create(plain := {"betas": [0.8, 0.9], "a": {"b": None}})}, tmp_path / "saved.pt")
+    assert sk.read(tmp_path / "saved.pt") == {"config": plain}

@@ -49,6 +49,10 @@ def test_a_low_bit_optimizer_resumes_to_the_unbroken_runs_updates(name, tmp_path
         sk.load(resumed := training(name, seed=1), tmp_path / path)
         step(**resumed)
         assert bits(resumed["model"].state_dict()) == bits(state["model"].state_dict())
+    with pytest.raises(sk.StateError, match="which torch's AdamW cannot update"):
+        sk.load(
+            {"model": (model := two_layers(1)), "optimizer": torch.optim.AdamW(model.parameters())}, tmp_path / "saved"
+        )
     assert sk.diff(tmp_path / "saved", tmp_path / "again").changed == []
     assert features_of(tmp_path / "saved") == features_of(tmp_path / "converted") == ["tensor_subclasses"]
 

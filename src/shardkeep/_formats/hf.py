@@ -57,6 +57,8 @@ class HfSource(ForeignSource):
             self._add_file(listing, self._read_header(listing), None)
         if location == files.path("") or listing.endswith(".json"):
             self.find_companions()
+            if "latest" in files.names(""):
+                self.advice = " For DeepSpeed's state, give the folder that the file 'latest' names."
         if CONFIG in self.user_files:
             self.notes = {NOTE: True}
 

@@ -89,6 +89,8 @@ class Source(ABC):
     #: Whether chunks carry hashes, so that a read can take a block from any copy.
     has_hashes = False
     conventions = Conventions()
+    #: A sentence for the user whose target has entries that the checkpoint lacks.
+    advice = ""
 
     def __init__(self, file_set: FileSet, location: str, tree: Tree) -> None:
         self.file_set, self.location, self.tree = file_set, location, tree

@@ -16,8 +16,8 @@ from torch import nn
 from shardkeep import _torch_internals as internals
 from shardkeep._errors import StateError
 from shardkeep._mapping import quantization
-from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.tracing import Inexpressible, Traced
+from shardkeep._mapping.transformers_rules import Tensors
 from shardkeep._state.modules import EXTRA_STATE
 
 
@@ -25,8 +25,40 @@ def has_hooks(module: nn.Module) -> bool:
     return any(map(internals.changes_keys_on_load, module.modules()))
 
 
-def as_loaded(module: nn.Module, saved: dict[str, MappedTensor], wanted: Collection[str]) -> dict[str, MappedTensor]:
-    """Return the saved tensors with those that the hooks make for `wanted` names, and without those that they take."""
+def as_loaded(module: nn.Module, saved: Tensors, wanted: Collection[str]) -> Tensors:
+    """Return the saved tensors as the hooks would pass them on. `wanted` has the names of the module's own entries."""
+    own = {name for name, _ in _tensors(internals.hollow_copy(module, lambda tensor: tensor))}
+    try:
+        taken, unexpected = _run(module, saved)
+        changed = any(taken.get(name) is not saved.get(name) for name in own)
+        # The load ends with `load_state_dict`. A hook that also changes the module's own form would then act twice.
+        again = _run(module, taken)[0] if changed else taken
+    except Inexpressible as error:
+        if all(name in saved for name in wanted) and not isinstance(error, _Kept):
+            return saved
+        raise StateError(
+            f"The checkpoint's names are not the module's, and its load hooks need the operation {error}, which cannot "
+            "run on shards. Get the weights with read(), and pass them to load_state_dict()."
+        ) from None
+    except Exception:  # the match says what does not fit
+        return saved
+    if any(again.get(name) is not tensor for name, tensor in taken.items()):
+        return saved
+    scales = quantization.scales_in({name: each.dtype for name, each in saved.items()})
+    absent = tuple(internals.absent_submodules(module))  # torch passes over their entries without a word
+    stay = {name for name in saved if name in scales or name.endswith(EXTRA_STATE) or name.startswith(absent)}
+    stay |= set(wanted) - own  # what a module adds to its `state_dict()`
+    # An entry that a hook has renamed may have no place either.
+    stay |= unexpected if unexpected <= saved.keys() else saved.keys() - set(wanted)
+    return {name: each for name, each in saved.items() if name in stay} | taken
+
+
+class _Kept(Inexpressible):
+    """A hook has kept a saved tensor somewhere other than in a parameter or a buffer."""
+
+
+def _run(module: nn.Module, saved: Tensors) -> tuple[Tensors, set[str]]:
+    """Return what a copy of the module loads into its parameters and buffers, and the names with no place."""
 
     def placeholder(tensor: torch.Tensor) -> torch.Tensor:
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -35,25 +67,20 @@ def as_loaded(module: nn.Module, saved: dict[str, MappedTensor], wanted: Collect
     hollow = internals.without_load_side_effects(internals.hollow_copy(module, placeholder))
     state = OrderedDict((name, Traced(each)) for name, each in saved.items() if not name.endswith(EXTRA_STATE))
     internals.set_current_versions(hollow, state)
-    unexpected = None
-    with warnings.catch_warnings(), torch.inference_mode(False):
-        warnings.simplefilter("ignore")
-        try:
+    before = [(each, dict(vars(each))) for each in (*module.modules(), *hollow.modules())]
+    try:
+        with warnings.catch_warnings(), torch.inference_mode(False):
+            warnings.simplefilter("ignore")
             unexpected = nn.Module.load_state_dict(hollow, state, strict=False, assign=True).unexpected_keys
-        except Inexpressible as error:
-            if absent := next((name for name in wanted if name not in saved), None):
-                raise StateError(
-                    f"The checkpoint lacks {absent!r}, and the module's load hooks need the operation {error}, which "
-                    "cannot run on shards. Get the weights with read(), and pass them to load_state_dict()."
-                ) from None
-        except Exception:  # the match says what does not fit
-            pass
-    if unexpected is None:
-        return saved
-    tensors = (*hollow.named_parameters(remove_duplicate=False), *hollow.named_buffers(remove_duplicate=False))
-    made = {name: each.mapped for name, each in tensors if isinstance(each, Traced) and name not in saved}
-    scales = quantization.scales_in({name: each.dtype for name, each in saved.items()})
-    stay = {*wanted, *scales, *unexpected}
-    kept = {name: each for name, each in saved.items() if name in stay or name not in state}
-    # A hook may have given an entry a name for which the module has no place either.
-    return saved | made if set(unexpected) - saved.keys() else kept | made
+        if any(isinstance(value, Traced) for each, _ in before for value in vars(each).values()):
+            raise _Kept("of keeping a saved tensor in an attribute")
+    finally:
+        for each, attributes in before:  # a hook that is a bound method or a closure acts on the module itself
+            if vars(each).keys() != attributes.keys() or any(vars(each)[k] is not v for k, v in attributes.items()):
+                vars(each).clear()
+                vars(each).update(attributes)
+    return {name: each.mapped for name, each in _tensors(hollow) if isinstance(each, Traced)}, set(unexpected)
+
+
+def _tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]

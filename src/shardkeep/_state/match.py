@@ -400,6 +400,7 @@ class Match:
         if self.findings.absent:
             spare = [key for key in self.saved.children(keys.parent(self.findings.absent[0])) if key not in self.asked]
             hint = f" Beside the first, it has {some(map(repr, spare), 4)}." if spare else ""
+            hint += self.saved.source.advice
             self.findings.problems.insert(
                 0,
                 f"The checkpoint lacks {some(map(repr, self.findings.absent))}.{hint} To keep the target's own "

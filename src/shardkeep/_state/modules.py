@@ -114,7 +114,7 @@ def _check_loadable(key: str, made: Iterable[str], prefixes: dict[str, nn.Module
     def may_take(prefix: str) -> bool:
         module = prefixes[prefix]
         is_own = type(module).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(module)
-        return prefix in known or is_own or internals.changes_keys_on_load(module)
+        return prefix in known or is_own or internals.changes_keys_on_load(module) or internals.may_excuse_keys(module)
 
     made = list(made)
     takers = {plain_name(prefix) for prefix in prefixes if made and may_take(prefix)}

@@ -11,7 +11,7 @@ from shardkeep import _torch_internals as internals
 from shardkeep._core import keys
 from shardkeep._core.plans import Rule
 from shardkeep._core.tree import SPEC, Branch, Tensor
-from shardkeep._errors import some
+from shardkeep._errors import StateError, some
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES, torch_dtype
 from shardkeep._state import composites
 from shardkeep._state.build import Builder, allocate
@@ -88,7 +88,7 @@ class OptimizerTarget:
             for tensor, parameters in members:
                 found = [each for each in parameters if keys.join(groups.key, self._name(each)) in self._saved.tree]
                 if not found:
-                    self._miss(groups, parameters)
+                    self._miss(groups, parameters, tensor.requires_grad)
                     continue
                 names = self._names[id(tensor)] = [self._name(parameter) for parameter in found]
                 groups.children |= {name: HeldValue(keys.join(groups.key, name), None, b"") for name in names}
@@ -104,10 +104,10 @@ class OptimizerTarget:
     def _name(self, parameter: Parameter) -> str:
         return name_for_key(self._saved.origin(parameter.key))
 
-    def _miss(self, groups: HeldBranch, parameters: list[Parameter]) -> None:
+    def _miss(self, groups: HeldBranch, parameters: list[Parameter], is_trained: bool) -> None:
         key = keys.join(groups.key, self._name(parameters[0]))
-        if any(self._findings.may_miss(parameter.key) for parameter in parameters):
-            self._findings.missing.append(key)  # a weight that may be new has no optimizer state either
+        if not is_trained or any(self._findings.may_miss(parameter.key) for parameter in parameters):
+            self._findings.missing.append(key)  # a weight that is frozen or may be new has no optimizer state
         else:
             self._findings.miss(key)
 
@@ -139,6 +139,13 @@ class OptimizerTarget:
         return self._capture.classes.find(node.detail) is not None
 
     def _allocate_subclass(self, key: str, slot: Any, node: Branch, tensor: torch.Tensor) -> torch.Tensor:
+        if type(self._local).__module__.startswith("torch.optim") and not composites.is_composite(
+            composites.local_of(tensor)
+        ):
+            raise StateError(
+                f"{key!r} is {composites.kind_text(node)}, which torch's {type(self._local).__name__} cannot update. "
+                "Use the kind of optimizer that saved it, or leave the optimizer out of the target."
+            )
         if isinstance(old := self._local.state.get(tensor, {}).get(slot), torch.Tensor):
             self._capture.classes.know(type(composites.local_of(old)))
         nodes = {self._builder.name(child): self._saved.tree[child] for child in self._saved.children(key)}

@@ -141,7 +141,10 @@ class Classes:
         if kind == "namedtuple":
             return Record(kind, name, dict(zip(obj._fields, obj, strict=True)))
         if not dataclasses.is_dataclass(obj):
-            return Record(kind, name, attributes_of(obj))
+            has_own = getattr(type(obj), "__getstate__", None) is not getattr(object, "__getstate__", None)
+            if not isinstance(state := obj.__getstate__() if has_own else attributes_of(obj), dict):
+                raise ValueError(f"the __getstate__ of {name} does not give a dict")
+            return Record(kind, name, dict(state))
         fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj) if hasattr(obj, field.name)}
         # Attributes that `__post_init__` or later code added are state too.
         added = {name: value for name, value in getattr(obj, "__dict__", {}).items() if not name.startswith("__")}
@@ -178,6 +181,9 @@ def _build(cls: Any, record: Record) -> Any:
     if special := [name for name in data if name.startswith("__")]:
         raise ValueError(f"{some(special)} cannot be a field")
     obj = object.__new__(cls)  # the saved fields already hold what `__post_init__` made of them
+    if not dataclasses.is_dataclass(cls) and hasattr(cls, "__setstate__"):
+        obj.__setstate__(dict(data))
+        return obj
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         if field.name in data:
             continue

@@ -167,7 +167,8 @@ class Restorer:
                 items[held.names.get(component, component)] = value
         items |= filled.added
         obj = held.obj
-        if in_place and isinstance(obj, MutableMapping) and id(obj) not in self._updated:
+        has_items = held.type != "dataclass" or dataclasses.is_dataclass(obj)  # or it is stored by its attributes
+        if in_place and isinstance(obj, MutableMapping) and has_items and id(obj) not in self._updated:
             self._updated.add(id(obj))
             for name, value in items.items():
                 if name not in obj or obj[name] is not value:

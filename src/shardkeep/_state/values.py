@@ -9,8 +9,8 @@ import pathlib
 import re
 import struct
 import types
-from collections import Counter, OrderedDict, UserString, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, MutableSequence, Set
 from typing import Any
 
 import msgspec
@@ -51,7 +51,8 @@ def as_builtin(obj: Any) -> Any:
     """Return another library's mapping, sequence or set, such as OmegaConf's, as one of Python's own."""
     if isinstance(obj, Mapping):
         return dict(obj.items())
-    if isinstance(obj, Sequence) and not isinstance(obj, str | bytes | bytearray | memoryview | range | UserString):
+    # A sequence that cannot be changed through its items, such as a replay buffer, has its state elsewhere.
+    if isinstance(obj, MutableSequence | tuple) and not isinstance(obj, bytearray):
         return tuple(obj) if isinstance(obj, tuple) else list(obj)
     return set(obj) if isinstance(obj, Set) else obj
 

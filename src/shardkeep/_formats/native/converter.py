@@ -12,6 +12,7 @@ from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, RankLocal, Tenso
 from shardkeep._errors import StateError
 from shardkeep._formats.conversion import MEGATRON_NOTE, Conversion, LazyState
 from shardkeep._formats.native.manifest import RankTree
+from shardkeep._formats.native.reader import TORCH_OPTIMIZERS
 from shardkeep._formats.native.writer import WriteItem
 from shardkeep._io.source import Source
 from shardkeep._mapping.mapped_tensors import MappedTensor
@@ -81,6 +82,8 @@ class _Plan:
 
 def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
     notes = dict(source.notes)
+    if source.conventions.torch_optimizers and any("/param_groups" in key for key in source.tree):
+        notes[TORCH_OPTIMIZERS] = True
     if note := source.notes.get(MEGATRON_NOTE):
         notes[MEGATRON_NOTE] = (
             {"names": note.get("names", [])} if dtype else note

@@ -31,6 +31,8 @@ _Stored = list[tuple[int, Box, str, int]]
 
 #: Names the manifest's note for a state that DCP flattened, and that is therefore matched as DCP matches it.
 THROUGH_DCP = "through_dcp"
+#: Names the note for a conversion whose optimizers have the form of their `state_dict()`.
+TORCH_OPTIMIZERS = "torch_optimizers"
 
 
 def open_native(files: FileSet, listing: str, location: str) -> NativeSource:
@@ -63,6 +65,8 @@ class NativeSource(Source):
         self.records = manifest.user_files
         if manifest.notes.get(THROUGH_DCP):
             self.conventions = Conventions(torch_optimizers=True, flat_names=True)
+        elif manifest.notes.get(TORCH_OPTIMIZERS):
+            self.conventions = Conventions(torch_optimizers=True)
         self._by_name = manifest.records()
         self._by_rank: dict[int, list[DataFile]] = {}
         for record in manifest.data_files:

@@ -20,6 +20,7 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Box, Shape
 from shardkeep._core.dtypes import ITEMSIZE
 from shardkeep._core.tree import MAX_AXES, SPEC
+from shardkeep._formats.foreign import Unsupported
 from shardkeep._formats.native.manifest import MAX_TENSOR_BYTES
 from shardkeep._formats.torch_save.distributed import Distributed
 from shardkeep._formats.torch_save.pickle_parser import PERSISTENT, Obj
@@ -122,7 +123,9 @@ class Converter:
             return obj
         self._depth += 1
         if self._depth >= keys.MAX_DEPTH:
-            raise ValueError(f"its pickle has a cycle, or is nested more than {keys.MAX_DEPTH} deep")
+            raise Unsupported(
+                f"objects that refer to each other in a cycle, or are nested more than {keys.MAX_DEPTH} deep"
+            )
         if cls is dict:
             made = {self.convert(name): self.convert(value) for name, value in obj.items()}
         else:
@@ -151,6 +154,8 @@ class Converter:
             return self._subclass(args[2], _attributes(args[3]))
         if name == "torch._utils:_rebuild_sparse_tensor" and not self._as_value:
             return self._sparse(args[0].args[0], args[1])
+        if name.startswith("omegaconf.") and (held := {"_content", "_val"} & _attributes(obj.state).keys()):
+            return self.convert(_attributes(obj.state)[held.pop()])  # each of its nodes also refers to its parent
         if name == "_codecs:encode" and args[1] == "latin1":
             return str.encode(self.convert(args[0]), "latin1")
         if name == "collections:defaultdict":
