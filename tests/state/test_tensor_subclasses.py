@@ -248,3 +248,25 @@ def test_a_quantized_weight_that_is_trained_gets_dense_optimizer_state(tmp_path)
     sk.load((resumed := fresh(1)) | {"rng": sk.RNG()}, tmp_path / "saved")
     step(**resumed)
     assert bits(resumed["model"].state_dict()) == bits(state["model"].state_dict())
+
+
+def test_uneven_shards_are_stored_if_all_are_quantized_and_refused_by_key_if_only_some_are(tmp_path):
+    def job(rank):
+        def fresh(rows, columns):
+            torch.manual_seed(0)
+            model = sharded(torch.nn.Linear(columns, rows, bias=False))
+            return {"model": model, "optimizer": optim.AdamW8bit(model.parameters())}
+
+        torch.compiler.set_stance("force_eager")
+        step(**(even := fresh(37, 256)))
+        sk.save(even, tmp_path / "saved")
+        sk.load(loaded := fresh(37, 256), tmp_path / "saved")
+        moments = [
+            bits(each["optimizer"].state[each["model"].weight]["exp_avg"]._local_tensor) for each in (even, loaded)
+        ]
+        assert moments[0] == moments[1] and moments[0][0] == "OptimState8bit"
+        step(**(mixed := fresh(31, 256)))
+        return failure_of(sk.save, mixed, tmp_path / "mixed")
+
+    for error, message, *_ in run_ranks(2, job):
+        assert error == "StateError" and "model.weight/exp_avg'" in message and "divides it evenly" in message

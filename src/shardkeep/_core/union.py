@@ -25,6 +25,7 @@ DIFFER_ADVICE = (
     "If these are parts of one tensor, wrap each in Shard; if every rank has its own, wrap it in PerRank; "
     "if they belong to different pipeline stages, give the stages distinct names."
 )
+_QUANTIZED_ADVICE = "All shards of a tensor must be of one class. Use a number of ranks that divides it evenly."
 
 
 @dataclass(eq=False)
@@ -93,7 +94,9 @@ class Union:
                 kinds = "; ".join(
                     f"{_describe(item)} on {name_ranks(rank_group.ranks)}" for rank_group, item in holders[:4]
                 )
-                raise StateError(f"{keys.show(key)} is {kinds}. {DIFFER_ADVICE}", ranks=ranks_of(holders))
+                is_quantized = any(getattr(item, "type", "") == "subclass" for _, item in holders)
+                advice = _QUANTIZED_ADVICE if is_quantized else DIFFER_ADVICE
+                raise StateError(f"{keys.show(key)} is {kinds}. {advice}", ranks=ranks_of(holders))
             return "buffer" if isinstance(first, TensorItem) and first.rule == Rule.BUFFER else "value"
         if isinstance(first, RankLocalItem):
             return first.reason
