@@ -154,8 +154,13 @@ def subclass_parts(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     return {name: getattr(tensor, name) for name in names if name not in CACHES}, context
 
 
-def clear_caches(tensor: Any) -> None:
-    local: Any = dtensor_parts(tensor)[0] if isinstance(tensor, dtensor_class()) else tensor
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a DTensor's local tensor, or any other tensor itself."""
+    return dtensor_parts(tensor)[0] if isinstance(tensor, dtensor_class()) else tensor
+
+
+def clear_caches(tensor: torch.Tensor) -> None:
+    local: Any = local_of(tensor)
     if hasattr(local, "__tensor_flatten__"):
         vars(local).update({name: None for name in CACHES if name in vars(local)})
         if "_transpose_invalid" in vars(local):
@@ -196,23 +201,23 @@ def sparse_tensor(
         return torch.sparse_compressed_tensor(*given, layout=layout, **options)
 
 
-def _own_load_hooks(module: nn.Module) -> dict[int, Any]:
-    """Return a module's hooks that run before it loads, but not those of FSDP and of activation checkpointing."""
-    hooks = module._load_state_dict_pre_hooks.items()
-    return {n: h for n, h in hooks if not str(getattr(h, "__module__", "")).startswith("torch.distributed")}
+def _own_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
+    """Return a module's hooks, but not those of FSDP and of activation checkpointing."""
+    return {n: h for n, h in hooks.items() if not str(getattr(h, "__module__", "")).startswith("torch.distributed")}
 
 
 @uses_private_names
 def changes_keys_on_load(module: nn.Module) -> bool:
     """Whether this module itself may take other keys than those of its parameters and buffers."""
-    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict or bool(_own_load_hooks(module))
+    is_overridden = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return is_overridden or bool(_own_hooks(module._load_state_dict_pre_hooks))
 
 
 @uses_private_names
 def without_load_side_effects(hollow: nn.Module) -> nn.Module:
     """Leave a `hollow_copy` only the hooks that may change keys, and make those act on the copy."""
     for module in hollow.modules():
-        hooks = _own_load_hooks(module)
+        hooks = _own_hooks(module._load_state_dict_pre_hooks)
         bound = {n: type(h)(h.hook, module) if getattr(h, "with_module", False) else h for n, h in hooks.items()}
         vars(module).update(_load_state_dict_pre_hooks=bound, _load_state_dict_post_hooks={})
     return hollow
@@ -221,8 +226,7 @@ def without_load_side_effects(hollow: nn.Module) -> nn.Module:
 @uses_private_names
 def may_excuse_keys(module: nn.Module) -> bool:
     """Whether a module has a hook of its own that runs after it loads, which may accept keys that were not used."""
-    hooks = module._load_state_dict_post_hooks.values()
-    return any(not str(getattr(hook, "__module__", "")).startswith("torch.distributed") for hook in hooks)
+    return bool(_own_hooks(module._load_state_dict_post_hooks))
 
 
 @uses_private_names

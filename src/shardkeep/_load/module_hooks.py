@@ -18,6 +18,7 @@ from shardkeep._errors import StateError
 from shardkeep._mapping import quantization
 from shardkeep._mapping.tracing import Inexpressible, Traced
 from shardkeep._mapping.transformers_rules import Tensors
+from shardkeep._state.meta import meta_like
 from shardkeep._state.modules import EXTRA_STATE
 
 
@@ -59,12 +60,7 @@ class _Kept(Inexpressible):
 
 def _run(module: nn.Module, saved: Tensors) -> tuple[Tensors, set[str]]:
     """Return what a copy of the module loads into its parameters and buffers, and the names with no place."""
-
-    def placeholder(tensor: torch.Tensor) -> torch.Tensor:
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
-
-    hollow = internals.without_load_side_effects(internals.hollow_copy(module, placeholder))
+    hollow = internals.without_load_side_effects(internals.hollow_copy(module, meta_like))
     state = OrderedDict((name, Traced(each)) for name, each in saved.items() if not name.endswith(EXTRA_STATE))
     internals.set_current_versions(hollow, state)
     before = [(each, dict(vars(each))) for each in (*module.modules(), *hollow.modules())]

@@ -133,7 +133,7 @@ class Rules:
 
     def embedding(self) -> str | None:
         """Return the name of the weight that has a row for each token."""
-        with contextlib.suppress(NotImplementedError, AttributeError):
+        with contextlib.suppress(NotImplementedError, AttributeError):  # as transformers says that there is none
             weight = self._model.get_input_embeddings().weight
             return next((name for name, each in self._model.named_parameters() if each is weight), None)
         return None

@@ -14,7 +14,7 @@ from shardkeep._core.plans import Rule
 from shardkeep._core.tree import BranchType
 from shardkeep._errors import CheckpointError, StateError
 from shardkeep._state import loaders, optimizers, rng
-from shardkeep._state.composites import capture_composite, is_composite, local_of
+from shardkeep._state.composites import capture_composite, is_composite
 from shardkeep._state.containers import is_always_opened, open_container
 from shardkeep._state.held import (
     Held,
@@ -34,6 +34,7 @@ from shardkeep._state.modules import capture_module
 from shardkeep._state.records import Classes
 from shardkeep._state.tensors import Lowering
 from shardkeep._state.values import Encoder, NotPlain, is_stateful, is_tensor_like
+from shardkeep._torch_internals import local_of
 
 
 class Capture:

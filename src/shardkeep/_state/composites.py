@@ -32,10 +32,6 @@ _DATA = (int, float, str, bytes, type(None), enum.Enum, torch.dtype, np.generic,
 _NOT_COMPARED = ("requires_grad", "_is_param", "_is_hf_initialized")
 
 
-def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return internals.dtensor_parts(tensor)[0] if isinstance(tensor, internals.dtensor_class()) else tensor
-
-
 def is_composite(tensor: torch.Tensor) -> bool:
     """Whether a local tensor has no single dense tensor inside, and can be taken apart."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
@@ -76,7 +72,7 @@ def spec_of(dtype: torch.dtype, layout: InnerLayout, **rest: Any) -> dict[str, A
 
 
 def capture_composite(capture: Walker, key: str, obj: torch.Tensor, rule: Rule) -> HeldBranch:
-    local, shape = local_of(obj), tuple(obj.shape)
+    local, shape = internals.local_of(obj), tuple(obj.shape)
     if local.layout in internals.SPARSE_PARTS:
         if local is not obj:
             raise StateError(f"{key!r} is a sparse DTensor, which cannot be stored. Make it dense.")
@@ -126,7 +122,7 @@ def mismatch(held: HeldBranch, own: dict[str, Any], node: Branch, saved: Any, cl
         return f"was saved in shards of {theirs}, and its blocks cannot be cut into the target's of {ours}"
     pairs = {name: (saved.get(name), own[name]) for name in ("shape", "dtype")}
     if isinstance(attributes := saved.get("attributes"), dict):  # it comes from a pickle
-        local = local_of(held.obj)
+        local = internals.local_of(held.obj)
         resized = {tuple(local.shape): tuple(held.obj.shape)}
         pairs |= {
             name: (each, described(vars(local)[name], classes, resized))
@@ -226,7 +222,7 @@ def allocate_shard(
     capture: Walker,
 ) -> torch.Tensor:
     """Make an empty tensor for a saved subclass, placed as the parameter `like` is."""
-    local = local_of(like)
+    local = internals.local_of(like)
     if not isinstance(spec, dict) or spec.get("shape") != list(like.shape):
         raise StateError(f"{key!r} is {kind_text(node)} that does not have its parameter's shape.")
     shard = tuple(spec["shard"]) if "shard" in spec else None

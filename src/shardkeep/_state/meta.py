@@ -61,7 +61,7 @@ class Allocator:
                 raise shared
             self._storages.add(storage)
         try:
-            new = torch.empty_like(internals.dtensor_parts(tensor)[0] if is_sharded else tensor, device=self._device)
+            new = torch.empty_like(internals.local_of(tensor), device=self._device)
         except (RuntimeError, AssertionError) as error:
             cause = str(error).partition("\n")[0]
             raise StateError(f"{key!r} cannot be given memory on {self._device}: {cause}") from error
@@ -159,9 +159,14 @@ class Initializer:
         return values[0] if is_filled else None
 
 
-def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a plain tensor or parameter on the meta device, with the whole shape of `tensor`."""
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    placeholder = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+    return nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
+    placeholder = meta_like(tensor)
     transformers_rules.mark_initialized(placeholder)
     return placeholder
 

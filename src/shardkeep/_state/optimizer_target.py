@@ -140,14 +140,14 @@ class OptimizerTarget:
 
     def _allocate_subclass(self, key: str, slot: Any, node: Branch, tensor: torch.Tensor) -> torch.Tensor:
         if type(self._local).__module__.startswith("torch.optim") and not composites.is_composite(
-            composites.local_of(tensor)
+            internals.local_of(tensor)
         ):
             raise StateError(
                 f"{key!r} is {composites.kind_text(node)}, which torch's {type(self._local).__name__} cannot update. "
                 "Use the kind of optimizer that saved it, or leave the optimizer out of the target."
             )
         if isinstance(old := self._local.state.get(tensor, {}).get(slot), torch.Tensor):
-            self._capture.classes.know(type(composites.local_of(old)))
+            self._capture.classes.know(type(internals.local_of(old)))
         nodes = {self._builder.name(child): self._saved.tree[child] for child in self._saved.children(key)}
         inner = {
             name: (torch_dtype(key, each.dtype), each.shape) for name, each in nodes.items() if isinstance(each, Tensor)
@@ -187,7 +187,7 @@ class OptimizerTarget:
         return new
 
     def _like(self, make: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        local = composites.local_of(tensor)
+        local = internals.local_of(tensor)
         is_plain = not composites.is_composite(local)
         made = (
             make(local.detach(), dtype=dtype)
@@ -267,14 +267,13 @@ class OptimizerTarget:
 
     def _undo_casts(self, tensors: list[torch.Tensor]) -> None:
         """Restore the state that torch's `load_state_dict` cast to the parameter's dtype. An override may call that."""
-        dtensor = self._capture.lowering.dtensor
         casts, lossy = [], set()
         for tensor in tensors:
             slots = self._local.state.get(tensor, {})
             for slot, loaded in self._tensors.get(id(tensor), {}).items():
                 kept = slots.get(slot)
                 if isinstance(kept, torch.Tensor) and kept.dtype == tensor.dtype != loaded.dtype:
-                    a, b = (internals.dtensor_parts(t)[0] if isinstance(t, dtensor) else t for t in (kept, loaded))
+                    a, b = internals.local_of(kept), internals.local_of(loaded)
                     if torch.equal(a, b.to(a)):
                         casts.append((slots, slot, loaded))
                         if not (loaded.is_floating_point() and torch.equal(a.to(b), b)):
