@@ -16,10 +16,10 @@ $(BASE): pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Megatron Core, which the tests compare with, goes in without the GPU libraries that it asks for.
+# Megatron Core and torchtitan, which the tests compare with, go in without the GPU libraries that they ask for.
 $(READY): $(BASE)
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 torchtitan==0.4.0
 	touch $@
 
 demo: $(BASE)

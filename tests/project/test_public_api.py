@@ -5,8 +5,10 @@ import sys
 
 import pytest
 from folders import TESTS
+from public_api import NOT_INSTALLED
 
-RELEASED = set((TESTS / "public_api.txt").read_text().splitlines())
+_ABSENT = tuple(f"shardkeep.integrations.{name}" for name in NOT_INSTALLED)
+RELEASED = {line for line in (TESTS / "public_api.txt").read_text().splitlines() if not line.startswith(_ABSENT)}
 
 
 @pytest.fixture(scope="module")

@@ -25,10 +25,16 @@ RUN_BY = {
     "docs/runs.md": "project/test_docs_code.py::test_runs",
     "docs/state.md": "project/test_docs_code.py::test_state",
     "docs/tiers.md": "project/test_docs_code.py::test_tiers",
+    "docs/torchtitan.md": "integrations/test_torchtitan.py::test_the_page_and_the_way_back",
+    "docs/trainer.md": "integrations/test_trainer_docs.py::test_the_page",
     "docs/training.md": "project/test_docs_code.py::test_training",
 }
 
 BLOCK = re.compile(r"^( *)```(?:python|py|pycon)\n.*?(?=^ *```)", re.DOTALL | re.MULTILINE)
+
+
+def blocks_of(page):
+    return [block[0].partition("\n")[2] for block in BLOCK.finditer((ROOT / page).read_text())]
 
 
 def pages_run_by(file, function):

@@ -3,7 +3,7 @@
 import dataclasses
 import dis
 import enum
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -13,6 +13,8 @@ import shardkeep
 from shardkeep._cli import app
 from shardkeep._lazy import cached_property
 
+#: Integrations whose libraries need a recent torch, and so are absent from some environments of `make compat`.
+NOT_INSTALLED = [name for name in ("torchtitan", "torchft") if importlib.util.find_spec(name) is None]
 _DUNDERS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__bool__"}
 
 
@@ -27,7 +29,7 @@ def describe():
 def _public_modules(package):
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", ())):
-        if not found.name.startswith("_"):
+        if not found.name.startswith("_") and found.name not in NOT_INSTALLED:
             yield from _public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
 
 

@@ -4,6 +4,7 @@ Ranks are forked from a server that has imported torch already, so a job starts 
 may be a closure. Every job has a deadline, and leaves no process behind.
 """
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -13,7 +14,9 @@ import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -22,9 +25,19 @@ import torch.distributed as dist
 from shardkeep._save import folder
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ranks", "preload"])
+_PRELOAD = ["ranks", "preload"]
+_context.set_forkserver_preload(_PRELOAD)
+_connect = forkserver.connect_to_new_process
 # Starting a process polls all the others, and of two threads that poll one process, one gets a wrong exit code.
 _processes = threading.RLock()
+
+
+@functools.cache
+def _server_with(modules):
+    """Another fork server, for jobs whose ranks would each take seconds to import a library."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([*_PRELOAD, *modules])
+    return server
 
 
 @dataclass
@@ -47,7 +60,7 @@ class Job:
     """For tests that kill or freeze ranks.
 
     The Store is served by this process, as torchrun's agent does it, or by rank 0 with `store_in_rank0`, or by
-    the `StoreProcess` at `port`.
+    the `StoreProcess` at `port`. The modules in `preload` are imported before the ranks are forked.
     """
 
     def __init__(
@@ -61,6 +74,7 @@ class Job:
         init=True,
         port=None,
         backend="gloo",
+        preload=(),
     ):
         self._deadline = time.monotonic() + deadline
         self._results = {}
@@ -74,7 +88,8 @@ class Job:
             own_listener = listener if store_in_rank0 and rank == 0 else None
             settings = (rank, world_size, self.port, own_listener, group_timeout, init and backend, dict(os.environ))
             self.processes.append(_context.Process(target=_main, args=(payload, sender, *settings)))
-            with _processes:
+            connect = _server_with(preload).connect_to_new_process if preload else _connect
+            with _processes, mock.patch.object(forkserver, "connect_to_new_process", connect):
                 self.processes[-1].start()
             self._pipes.append(receiver)
             sender.close()

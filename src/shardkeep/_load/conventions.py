@@ -43,6 +43,8 @@ class _Fitter:
     def fit(self, capture: Capture, rename: Rename | None) -> Mapping:
         held, conventions = list(nodes_of(capture.root)), self._mapping.source.conventions
         new_key = None if rename is None else Renamer(rename, {node.key for node in held})
+        if conventions.torch_optimizers:
+            self._mount_optimizer([node.key for node in held if isinstance(node, HeldOptimizer)])
         if conventions.bare_weights:
             self._mount(capture, Mapping(self._mapping, new_key))
         if conventions.flat_names:
@@ -55,6 +57,12 @@ class _Fitter:
 
     def _move(self, moves: dict[str, str]) -> None:
         self._mapping = self._mapping.moved(moves)
+
+    def _mount_optimizer(self, optimizers: list[str]) -> None:
+        """Put a file of one optimizer's `state_dict()` under the key of the target's only optimizer."""
+        top = self._mapping.children(keys.ROOT)
+        if set(top) == {STATE, _PARAM_GROUPS} and len(optimizers) == 1 and optimizers[0] not in (keys.ROOT, *top):
+            self._move({key: keys.join(optimizers[0], key) for key in top})
 
     def _mount(self, capture: Capture, saved: Mapping) -> None:
         """Put a file of bare weights under the key of the target's model."""

@@ -12,12 +12,16 @@ from shardkeep._runs.steps import Step, line_of
 
 @dataclass(frozen=True)
 class Retention:
-    """The keep rules. A step stays if any rule keeps it. With no rule, all stay. The latest always does."""
+    """The keep rules. A step stays if any rule keeps it. With no rule, all stay. The latest always does.
+
+    With `named`, so do the steps that the latest names in its `keep`.
+    """
 
     last: int | None = None
     every: int | None = None
     best: int | None = None
     mode: Literal["min", "max"] = "min"
+    named: bool = True
 
     def __post_init__(self) -> None:
         for name, count in (("keep_last", self.last), ("keep_every", self.every), ("keep_best", self.best)):
@@ -40,7 +44,7 @@ class Retention:
         lowest = min(step.step for step in latest) if len(latest) == count else -1
         kept = {*latest, *self.best_of([step for step in committed if step in valid])}
         kept.update(step for step in passed if self.is_multiple(step) or (step not in valid and step.step > lowest))
-        return [step for step in passed if step not in kept]
+        return [step for step in passed if step not in kept and not (self.named and step.step in line[0].keep)]
 
     def is_multiple(self, step: Step) -> bool:
         return self.every is not None and step.step % self.every == 0

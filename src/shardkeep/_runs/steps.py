@@ -47,6 +47,7 @@ class Step(Struct, array_like=True, frozen=True, kw_only=True):
     serial: int = 0  # how many saves its Checkpointers had made
     job: int = 0  # 0 if no Checkpointer numbered it
     gaps: tuple[Gap, ...] = ()
+    keep: tuple[int, ...] = ()  # the steps that stay while this one is the latest
     contents: str = ""  # equal for steps that fill the same entries of a target
 
     @property
@@ -66,6 +67,7 @@ class _Notes(Struct):
     serial: Count = 0
     job: Count = 0
     gaps: tuple[Gap, ...] = ()
+    keep: tuple[Count, ...] = ()
 
 
 def noted_step(number: int, committed_at: float, save_id: str, notes: dict[str, Any]) -> Step:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -20,24 +19,23 @@ from shardkeep._comm.process_groups import check_timeout, resolve_group
 from shardkeep._errors import CheckpointError, ExistsError, StateError, log, some
 from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
-from shardkeep._formats.foreign import companions_in, local_files
+from shardkeep._formats.foreign import local_files
 from shardkeep._formats.registry import detect
-from shardkeep._mapping import adapters, transformers_rules
+from shardkeep._mapping import adapters
 from shardkeep._mapping.model_config import CONFIG
-from shardkeep._mapping.transformers_rules import DEFAULT_GENERATION, GENERATION, Rules
+from shardkeep._mapping.transformers_rules import Rules
 from shardkeep._save import user_files
 from shardkeep._save.async_save import open_after_pending
 from shardkeep._save.live_source import LiveSource
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._state.markers import Parts
-from shardkeep._state.modules import without_fabric
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._storage.posix import PosixDirectory
 from shardkeep._tools.convert import ConvertReport, dtype_name, parse_size
+from shardkeep._tools.live_model import described_module, files_beside
 from shardkeep._tools.output_directory import check_free, staged
 from shardkeep._tools.replacing import files_to_replace
-from shardkeep._torch_internals import unwrapped_module
 
 Format = Literal["hf", "peft"]
 
@@ -112,7 +110,7 @@ class _Export:
         self, model: Any, target: Directory, to: Format, dtype: str | None, files: Any, shard_size: int, overwrite: bool
     ) -> ConvertReport:
         call, local_plan = self._call, LocalPlan({"model": model})
-        inner = _described_module(model)
+        inner = described_module(model)
         if inner is not None and to == "hf":
             adapters.check_unmerged(inner)
         gathered = self._gather_files(inner, to, files)
@@ -186,7 +184,9 @@ class _Export:
         given = user_files.UserFiles(call.run(lambda: local_files(files, call.rank == 0), "reading files="))
         found = given.bring_to_first(call, PosixDirectory(self._scratch).child("given"))
         if call.rank == 0:
-            found = call.run(lambda: _describe(module, to, found, files is None, self._scratch), "writing the config")
+            found = call.run(
+                lambda: files_beside(module, to, found, files is None, self._scratch), "writing the config"
+            )
 
         def read() -> dict[str, bytes]:
             return {name: _contents(found[name]) for name in (CONFIG, adapters.CONFIG) if name in found}
@@ -248,58 +248,3 @@ def _model_of(state: Any) -> Any:
         return state["model" if "model" in state else modules[0]]
     found = f"the modules {some(map(repr, modules))}" if modules else "no module"
     raise StateError(f"The state has {found}, and no 'model'. Pass the model to export by itself.")
-
-
-def _described_module(model: Any) -> nn.Module | None:
-    """Return the one model of transformers or PEFT that a module is, or that it has inside a wrapper of any kind."""
-    model = model.parts[0] if isinstance(model, Parts) and model.parts else model
-    found: dict[str, nn.Module] = {}
-    for name, each in without_fabric(model).named_modules() if isinstance(model, nn.Module) else ():
-        is_inside = any(not outer or name.startswith(f"{outer}.") for outer in found)
-        if not is_inside and (transformers_rules.model_in(each) is not None or adapters.configs_of(each)):
-            found[name] = unwrapped_module(each)
-    if len(found) > 1:
-        raise StateError(f"The module has several models, at {some(map(repr, found))}. Pass one of them to export.")
-    return next(iter(found.values()), None)
-
-
-def _describe(module: Any, to: Format, given: dict[str, str], by_default: bool, scratch: str) -> dict[str, str]:
-    """Return all the files other than weights, from those that were `given` and from the live model."""
-    model = None if module is None else transformers_rules.model_in(module)
-    (made := PosixDirectory(scratch).child("made")).make()
-    files, beside = dict(given), dict[str, str]()
-    if model is not None:
-        origin = transformers_rules.origin_of(model)
-        beside = companions_in(origin) if origin else {}
-        files = beside if by_default else files
-        if to == "hf":
-            transformers_rules.write_description(model, made.location)
-        elif CONFIG in beside:  # to see whether the vocabulary has changed
-            files[CONFIG] = beside[CONFIG]
-        if by_default and not any(
-            name.startswith(("tokenizer", "preprocessor", "processor", "vocab")) for name in files
-        ):
-            log.warning("No tokenizer lies beside the model's config, so the export has none. Give it with files=.")
-        elif by_default and transformers_rules.is_resized(model, beside.get(CONFIG)):
-            log.warning(
-                "The vocabulary has changed, and the export has the tokenizer from %s. If that has changed too, save "
-                "it to a folder, and give that as files=.",
-                origin,
-            )
-    if configs := adapters.configs_of(module):
-        with open(made.path(adapters.CONFIG), "w", encoding="utf-8") as file:
-            json.dump(configs[adapters.active_adapter(module)], file)
-        if to == "peft":
-            _warn_of_trained_base(module, configs[adapters.active_adapter(module)])
-    own = {name: made.path(name) for name in made.names()}
-    if default := own.pop(DEFAULT_GENERATION, None):
-        files.setdefault(GENERATION, beside.get(GENERATION, default))
-    return files | own
-
-
-def _warn_of_trained_base(module: nn.Module, config: dict[str, Any]) -> None:
-    def is_left_out(name: str) -> bool:
-        return not adapters.slot_of(name) and not (name.endswith(".bias") and config.get("bias", "none") != "none")
-
-    if trained := [repr(name) for name, each in module.named_parameters() if each.requires_grad and is_left_out(name)]:
-        log.warning("These weights are trainable, and are no part of the adapter's files: %s.", some(trained))

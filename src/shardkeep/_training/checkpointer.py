@@ -6,7 +6,7 @@ import atexit
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ from shardkeep._formats.native import manifest as manifests
 from shardkeep._load.pipeline import LoadReport
 from shardkeep._runs.naming import DEFAULT_NAME, Naming, as_step, checked_step
 from shardkeep._runs.retention import Retention
+from shardkeep._runs.steps import Step
 from shardkeep._runs.tier import Tier
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.incremental import SavedFiles
@@ -119,9 +120,8 @@ class Checkpointer:
             return Tier(directory_at(path, storage_options, timeout), naming, retention)
 
         def open_tiers() -> Tiers:
-            return Tiers(
-                tier(root, retention), None if local_dir is None else tier(local_dir, Retention(local_keep_last))
-            )
+            local = None if local_dir is None else tier(local_dir, Retention(local_keep_last, named=False))
+            return Tiers(tier(root, retention), local)
 
         self._tiers = run_alone_or_here("Checkpointer", open_tiers, "examining the root and local_dir", timeout)
         self._location = self._tiers.root.root.location
@@ -157,23 +157,52 @@ class Checkpointer:
         channel = side_channel(self._group, self._agreement_key)
         return Agreement(channel, self._timeout, self._every_seconds, lambda: bool(signals and signals.received))
 
+    def _joined(self, agreement: Agreement) -> Agreement:
+        """Replace an agreement that was made before the process group."""
+        if self._agrees_alone and self._group is not None:
+            agreement.close()
+            agreement = self._agreement = self._new_agreement()
+            self._agrees_alone = False
+        return agreement
+
     @guarded
-    def save(self, step: int, state: Any, *, metric: float | None = None) -> PendingSave:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metric: float | None = None,
+        files: Mapping[str, Path] | None = None,
+        keep: Iterable[int] = (),
+    ) -> PendingSave:
         """Start to save a step, after waiting for the save before and raising its error, if any.
 
-        A step that exists is replaced. `metric` ranks the step for `keep_best`; rank 0's counts.
+        Args:
+            step: The step's number. A step that exists is replaced.
+            state: What `save` takes.
+            metric: Ranks the step for `keep_best`. Rank 0's counts.
+            files: Local files, by name, that commit with this step, besides the Checkpointer's own.
+            keep: Steps that the root keeps, whatever the `keep_` options say, until the next save. Rank 0's count.
         """
         since = time.monotonic()
         expect_collective(lambda: self._open_save(step))
         self._wait_for_turn()
-        return self._start_save(step, state, metric, since)
+        return self._start_save(step, state, since, metric, files, keep)
 
     def _open_save(self, step: int) -> Collective:
         number = as_step(step)
         folder = self._tiers.first.folder(number or 0)
         return open_collective("save", folder.location, self._timeout, self._group, number)
 
-    def _start_save(self, step: int, state: Any, metric: float | None, since: float) -> PendingSave:
+    def _start_save(
+        self,
+        step: int,
+        state: Any,
+        since: float,
+        metric: float | None = None,
+        files: Mapping[str, Path] | None = None,
+        keep: Iterable[int] = (),
+    ) -> PendingSave:
         number = as_step(step)
         series = self._series
         folder = self._tiers.first.folder(number or 0)
@@ -184,8 +213,11 @@ class Checkpointer:
 
         def options() -> SaveOptions:
             checked_step(step)
-            chosen = SaveOptions(folder, True, UserFiles(self._files), self._replicas, self._check_replicas)
+            given = {**(self._files or {}), **files} if isinstance(files, Mapping) else files or self._files
+            chosen = SaveOptions(folder, True, UserFiles(given), self._replicas, self._check_replicas)
             chosen.notes = {"step": number} | ({} if (score := _as_metric(metric)) is None else {"metric": score})
+            if kept := sorted(set(map(checked_step, keep if isinstance(keep, Iterable) else [keep]))):
+                chosen.notes["keep"] = kept
             chosen.earlier, chosen.check_finite = series.saved_files, self._check_finite
             chosen.is_step = True
             return chosen
@@ -210,10 +242,8 @@ class Checkpointer:
         checked_step(step)
         if self._agreement is None or self._stopped:
             return self._stopped
-        if self._agrees_alone and self._group is not None:  # this was made before the process group
-            self._agreement.close()
-            self._agreement, self._agrees_alone = self._new_agreement(), False
-        agreement, passed = self._agreement, self._agreement.last.passed + 1
+        agreement = self._joined(self._agreement)
+        passed = agreement.last.passed + 1
 
         def is_due(wait: bool) -> bool:
             request = agreement.at_step(passed, wait=wait)
@@ -226,7 +256,7 @@ class Checkpointer:
             since = time.monotonic()
             # An earlier failure must not cost the last chance to save.
             if not self._finish_pending(raising=False) or self._pending_step != step:
-                self._start_save(step, state, None, since).wait()
+                self._start_save(step, state, since).wait()
             if uploads := self._series.uploads:  # the local disks may go with the job
                 uploads.add_last()
                 uploads.wait()
@@ -243,48 +273,57 @@ class Checkpointer:
         Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if the root holds
         nothing that looks like a checkpoint; with `required` that is an error.
         """
+        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
 
+        def load(candidate: Candidate, verify_first: bool) -> None:
+            self._load(candidate, state, options, verify_first)
+
+        return self._restore(load, step, required, options)
+
+    def _restore(
+        self,
+        load: Callable[[Candidate, bool], None],
+        step: int | None,
+        required: bool,
+        options: Mapping[str, Any],
+        any_format: bool = False,
+    ) -> int | None:
         def open_call() -> Collective:
             return open_collective("restore", self._location, self._timeout, self._group, as_step(step))
 
+        def run() -> Step | None:
+            self.last_load = None
+            with open_call() as call:
+                if step is not None:
+                    checked_step(step)
+                _check_load_options(options)  # a mistake shows in the first run, and not at the first resume
+                call.barrier()
+            self._series.forget_files()
+            leaves = any(map(options.get, ("allow_missing", "allow_resized")))
+            leaves |= options.get("per_rank", "error") != "error"
+            return Restore(self._tiers, open_call, load, as_step(step), leaves, any_format).run(required)
+
         expect_collective(open_call)
         self._wait_for_turn()
-        return as_one_call(self._group, open_call, lambda: self._restore(open_call, state, step, required, options))
-
-    def _restore(
-        self, open_call: Callable[[], Collective], state: Any, step: int | None, required: bool, options: dict[str, Any]
-    ) -> int | None:
-        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-        self.last_load, number = None, as_step(step)
-        with open_call() as call:
-            if step is not None:
-                checked_step(step)
-            _check_load_options(options)  # a mistake shows in the first run, and not at the first resume
-            call.barrier()
-        share_reads = options.pop("share_reads", None)
-        self._series.forget_files()
-
-        def load(candidate: Candidate, verify_first: bool) -> None:
-            chosen, tier, fallback = candidate
-            self.last_load = load_from(
-                *(state, tier.folder(chosen.step), options, self._group, self._timeout),
-                share_reads=share_reads,
-                step=chosen.step,
-                is_native=chosen.is_committed,
-                fallback=fallback,
-                verify_first=verify_first,
-            )
-
-        may_leave = (
-            any(map(options.get, ("allow_missing", "allow_resized"))) or options.get("per_rank", "error") != "error"
-        )
-        restored = Restore(self._tiers, open_call, load, number, may_leave).run(required)
-        if restored is None:
+        if (restored := as_one_call(self._group, open_call, run)) is None:
             return None
         self._series.parent, self._pending_step = restored, None
         if self._agreement:
             self._agreement.note_save()
         return restored.step
+
+    def _load(self, candidate: Candidate, state: Any, options: Mapping[str, Any], verify_first: bool) -> LoadReport:
+        chosen, tier, fallback = candidate
+        matching = {name: value for name, value in options.items() if name != "share_reads"}
+        self.last_load = load_from(
+            *(state, tier.folder(chosen.step), matching, self._group, self._timeout),
+            share_reads=options.get("share_reads"),
+            step=chosen.step,
+            is_native=chosen.is_committed,
+            fallback=fallback,
+            verify_first=verify_first,
+        )
+        return self.last_load
 
     def warm(self, state: Any) -> None:
         """Allocate and pin the memory that saving `state` needs, so that the first save is as quick as the rest."""

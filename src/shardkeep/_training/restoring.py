@@ -34,6 +34,7 @@ class Restore:
     Args:
         load: Loads a candidate. If its second argument is true, it verifies all before it touches the target.
         may_leave: Whether a load may leave entries of the target as they are.
+        any_format: Whether `load` also gets the folders that are in no format of shardkeep's.
     """
 
     def __init__(
@@ -43,9 +44,10 @@ class Restore:
         load: Callable[[Candidate, bool], object],
         requested: int | None,
         may_leave: bool,
+        any_format: bool = False,
     ) -> None:
         self._tiers, self._open_call, self._load = tiers, open_call, load
-        self._requested, self._may_leave = requested, may_leave
+        self._requested, self._may_leave, self._any_format = requested, may_leave, any_format
         self._location = tiers.root.root.location
         self._failures: dict[tuple[Tier, int, str], CheckpointError] = {}
         self._touched_by: list[Step] = []
@@ -100,7 +102,7 @@ class Restore:
             chosen = [step for step in chosen if not step.is_committed or step.save_id == last]
         else:
             # A folder in an unknown format that is higher than all steps is a save that another library began.
-            chosen = line_of([step for step in steps if step.state != "unknown"])
+            chosen = line_of([step for step in steps if self._any_format or step.state != "unknown"])
         copies = {tier: {(step.step, step.save_id): step for step in each.steps} for tier, each in listings.items()}
         candidates: dict[object, Candidate] = {}
         for step in chosen:
@@ -114,7 +116,7 @@ class Restore:
 
     def _try(self, candidate: Candidate, rest: list[Candidate]) -> bool:
         step = candidate.step
-        if step.state in ("unreadable", "unknown"):  # it may be whole, and the latest
+        if step.state == "unreadable" or (step.state == "unknown" and not self._any_format):  # it may be the latest
             raise CheckpointError(f"Step {step.step} of {self._location} cannot be restored. {step.damage}")
         if step.state == "damaged":
             self._failures[candidate.key] = DamageError(step.damage)
@@ -159,7 +161,8 @@ class Restore:
         if failures:
             others = sorted(set(steps) - {each.step.step for each in candidates})
             but = f", but for steps that the latest was not trained from: {some(others, 12)}" if others else ""
-            message = f"Every checkpoint in {self._location} is damaged{but}. {some(failures, 3, ' ')}"
+            fault = "is unfit to resume from" if self._any_format else "is damaged"
+            message = f"Every checkpoint in {self._location} {fault}{but}. {some(failures, 3, ' ')}"
             raise DamageError(message, ranks=failures[0].ranks)
         if required or self._requested is not None:
             wanted = "checkpoint" if self._requested is None else f"step {self._requested}"

@@ -78,7 +78,7 @@ class Uploads:
         return {*standing.pinned, *(step.step for step in due)}
 
     def _is_kept(self, step: Step) -> bool:
-        return self._root.retention.is_multiple(step) or step in self._best
+        return self._root.retention.is_multiple(step) or step in self._best or step.step in step.keep
 
     def add_last(self) -> None:
         """Upload the last step even if it was not due."""
