@@ -10,7 +10,7 @@ from harness.suite import Ratio, Row, interleave
 from harness.trials import remove
 
 SIZE = 1 << 30
-STEPS = 10  # in which a save ends
+STEPS = 6  # in which a save ends
 REPEATS = 5
 
 _OPTIONS = {"shardkeep": {}, "shardkeep:overlap": {"overlap": True}, "stock": None}
@@ -24,8 +24,15 @@ def measure(plan):
     return launch(1, _rank, plan)
 
 
+def _stalled():
+    return time.perf_counter() - time.thread_time()
+
+
 def _rank(plan):
-    """Time lost is that of `STEPS` steps after a save and until it has ended, less that of as many with no save."""
+    """Time lost is the pause, and the further time for which the training thread does not run until the save has ended.
+
+    The steps' own time varies by more than a save costs, so it is left out, and with it any contention for memory.
+    """
     import transformers
 
     from shardkeep.integrations.transformers import ShardkeepMixin
@@ -46,19 +53,19 @@ def _rank(plan):
                 if state.global_step % STEPS == 1:
                     if _OPTIONS[name] is not None:
                         trainer._shardkeep.run.checkpointer.wait()
-                    ends.append(time.perf_counter())
+                    ends.append(_stalled())
                     os.sync()  # the stock Trainer leaves its files to the kernel
                     machine.recycle_memory(size * 13 // 10)
-                    ends.append(time.perf_counter())
+                    ends.append(_stalled())
                 control.should_save = state.global_step in (1, 2 * STEPS + 1)  # the first warms up
 
         class Trainer(*([] if _OPTIONS[name] is None else [ShardkeepMixin]), transformers.Trainer):
             checkpoint_options = _OPTIONS[name]
 
             def _save_checkpoint(self, model, trial):
-                started = time.perf_counter()
+                started, running = time.perf_counter(), time.thread_time()
                 super()._save_checkpoint(model, trial)
-                pauses.append(time.perf_counter() - started)
+                pauses.append((time.perf_counter() - started, time.thread_time() - running))
 
         settings = {"max_steps": 3 * STEPS + 1, "save_total_limit": 1, "per_device_train_batch_size": 1}
         quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
@@ -67,6 +74,7 @@ def _rank(plan):
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         plain, saving = ends[4] - ends[3], ends[6] - ends[5]
-        return {"trainer-pause": pauses[-1], "trainer-time-lost": max(saving - plain, pauses[-1])}
+        pause, running = pauses[-1]
+        return {"trainer-pause": pause, "trainer-time-lost": max(running + saving - plain, pause)}
 
     return dict(interleave(plan, turn))
