@@ -55,6 +55,11 @@ def extra_memory(work, *args):
     return (_kib("/proc/self/status", "VmHWM") - before) / 1024
 
 
+def resident():
+    """This process's resident size in MiB."""
+    return _kib("/proc/self/status", "VmRSS") / 1024
+
+
 def bytes_from_disk():
     """The bytes that this process has made block devices read."""
     return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)[1])

@@ -31,7 +31,7 @@ def judge(suite, row, samples):
 def table(rows):
     lines = [("row", "contender", "median", "range", "ratio", "target", "")]
     for row in rows:
-        digits = 3 if row["unit"] == "s" else 1
+        digits = {"s": 3, "%": 2}.get(row["unit"], 1)
         verdicts = {target.get("peer", row["subject"]): target for target in row["targets"]}
         for number, (name, figure) in enumerate(row["medians"].items()):
             samples = row["samples"][name]

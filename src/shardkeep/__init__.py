@@ -10,11 +10,14 @@ from shardkeep._errors import CheckpointError, DamageError, ExistsError, NotFoun
 if TYPE_CHECKING:
     from shardkeep._api.load import load, read
     from shardkeep._api.save import save, save_async, warm_staging
+    from shardkeep._publishing.publisher import Publisher
+    from shardkeep._publishing.subscriber import Subscriber
     from shardkeep._runs.exists import exists
     from shardkeep._runs.following import follow
     from shardkeep._runs.strip import strip
     from shardkeep._state.markers import RNG, Parts, PerRank, Shard
     from shardkeep._state.records import Record, register
+    from shardkeep._tools.average import average
     from shardkeep._tools.convert import convert
     from shardkeep._tools.diff import diff
     from shardkeep._tools.export import export
@@ -35,9 +38,12 @@ __all__ = [
     "NotFoundError",
     "Parts",
     "PerRank",
+    "Publisher",
     "Record",
     "Shard",
     "StateError",
+    "Subscriber",
+    "average",
     "convert",
     "diff",
     "exists",
@@ -56,6 +62,9 @@ __all__ = [
 
 # Names load on first use, so that the command starts without importing torch.
 _HOMES = {
+    "_publishing.publisher": ["Publisher"],
+    "_publishing.subscriber": ["Subscriber"],
+    "_tools.average": ["average"],
     "_tools.diff": ["diff"],
     "_runs.exists": ["exists"],
     "_runs.following": ["follow"],

@@ -38,6 +38,10 @@ class StateError(CheckpointError):
     """The state cannot be saved as it is, or does not fit the checkpoint."""
 
 
+class TimedOut(CheckpointError, TimeoutError):
+    """What a caller has waited for did not happen in the time that it gave."""
+
+
 ERROR_TYPES = {cls.__name__: cls for cls in (CheckpointError, NotFoundError, ExistsError, DamageError, StateError)}
 
 

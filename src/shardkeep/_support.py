@@ -39,6 +39,8 @@ from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads, read_box
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._load.opening import open_together
+from shardkeep._publishing.publisher import withdraw_versions
+from shardkeep._publishing.subscriber import read_version
 from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
 from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._save.local_plan import LocalPlan
@@ -155,6 +157,7 @@ __all__ = [
     "plain_name",
     "progress",
     "read_box",
+    "read_version",
     "require_native",
     "resolve_group",
     "run_alone",
@@ -167,6 +170,7 @@ __all__ = [
     "values",
     "wait_for_pending",
     "whole",
+    "withdraw_versions",
 ]  # fmt: skip
 
 

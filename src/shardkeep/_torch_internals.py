@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import itertools
 import math
 import sys
@@ -429,3 +430,33 @@ def dcp_location(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+@uses_private_names
+def map_leaves(
+    kind: type, change: Callable[[Any], Any], tree: Any, chosen: Callable[[Any], bool] = lambda _: True
+) -> Any:
+    """Return nested containers with `change` applied to each object of `kind` that is `chosen`."""
+
+    def is_changed(each: object) -> bool:
+        return isinstance(each, kind) and chosen(each)
+
+    tree_map = importlib.import_module("torch.utils._pytree").tree_map
+    return tree_map(lambda each: change(each) if is_changed(each) else each, tree, is_leaf=is_changed)
+
+
+def placement_as_data(placement: Any) -> tuple[int | None, int | None]:
+    """Return the axis that a placement shards and its stride. Raises ValueError for one that those do not describe."""
+    if placement.is_replicate():
+        return None, None
+    if not (placement.is_shard() or stride_of(placement)):
+        raise ValueError(f"a DTensor has the placement {placement!r}")
+    return placement.dim, stride_of(placement)
+
+
+@uses_private_names
+def placement_from_data(axis: int | None, stride: int | None) -> Any:
+    types = importlib.import_module("torch.distributed.tensor.placement_types")
+    if axis is None:
+        return types.Replicate()
+    return types._StridedShard(axis, split_factor=stride) if stride else types.Shard(axis)

@@ -263,3 +263,13 @@ def test_the_moving_average_resumes_or_starts_from_the_weights(tmp_path, assets)
 
     resumed, whole, excluded = on_ranks(1, run)
     assert torch.equal(resumed[0], whole[0]) and not torch.equal(*resumed) and torch.equal(*excluded)
+
+
+def test_the_root_gets_the_last_full_step_and_the_last_weights_can_be_asked_for(tmp_path, assets):
+    def run(titan):
+        tiers = {"local_dir": tmp_path / "local", "upload_every": 5}
+        others = ["optimizer", "lr_scheduler", "dataloader", "train_state"]
+        _, trained = titan.train(assets, tmp_path, options=tiers, run={"steps": 5})
+        return trained, titan.train(assets, tmp_path, stop=0, load_only=True, exclude_from_loading=others)[1]
+
+    assert not hf_models.differences(*on_ranks(1, run)) and steps_in(tmp_path) == [4, 5]

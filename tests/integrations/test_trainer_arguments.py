@@ -262,3 +262,39 @@ def test_a_method_that_has_moved_fails_at_the_start(tmp_path, name):
 def test_an_unknown_release_fails_at_the_start(tmp_path):
     with mock.patch.object(checks.transformers, "__version__", "6.0.0"), pytest.raises(sk.CheckpointError, match="6.0"):
         build(tmp_path)
+
+
+def test_a_run_that_stops_early_keeps_its_last_step_and_the_stock_ones(tmp_path):
+    train(tmp_path, stock=True, stop=2)
+    train(tmp_path, resume=True, stop=6, save_total_limit=1, **scored(), **BEST)
+    assert steps_in(tmp_path) == [2, 3, 6]
+
+
+@pytest.mark.parametrize("name", ["_save", "_load_from_checkpoint", "_save_optimizer_and_scheduler", "save_model"])
+def test_a_class_whose_own_state_would_be_lost_is_refused(tmp_path, name):
+    with pytest.raises(sk.CheckpointError, match=f"Own, since a checkpoint would go without its {name}"):
+        build(tmp_path, base=type("Own", (transformers.Trainer,), {name: lambda self: None}))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, *models):
+        super().__init__()
+        self.models = torch.nn.ModuleList(models)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        return {"loss": sum(each(input_ids=input_ids, labels=labels).loss for each in self.models)}
+
+
+@pytest.mark.parametrize("kinds", [["lora"], ["dense", "dense"]])
+def test_a_module_around_models_and_an_optimizer_of_all_its_parameters(tmp_path, kinds):
+    def run(name, seed=0, **options):
+        trainer = build(tmp_path / name, **options)
+        trainer.model = trainer.model_wrapped = Wrapper(*(model_of(kind, seed) for kind in kinds))
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+        trainer.train(name == "run")
+        return result_of(trainer).weights
+
+    run("run", callbacks=[StopAt(4)])
+    assert not hf_models.differences(run("run", seed=1), run("stock", stock=True, save_strategy="no"))

@@ -183,3 +183,15 @@ def test_the_loss_scale_resumes(tmp_path):
 
     assert run(4.0, max_steps=4) == (8.0, 4)
     assert run(1024.0, max_steps=6) == (16.0, 6)
+
+
+def test_split_batches_at_another_world_size(tmp_path):
+    options = {"max_steps": -1, "num_train_epochs": 1, "accelerator_config": {"split_batches": True}}
+    first = on_ranks(2, lambda: train(tmp_path, stop=4, batch=8, **options))  # 4 samples, split between the ranks
+    assert sorted(first[0].seen + first[1].seen + train(tmp_path, resume=True, **options).seen) == list(range(SAMPLES))
+
+
+def test_a_stream_after_a_stock_checkpoint_says_that_its_position_may_be_wrong(tmp_path, caplog):
+    stream = {"train_dataset": data().to_iterable_dataset()}
+    train(tmp_path, stop=4, stock=True, **stream)
+    assert train(tmp_path, resume=True, **stream).seen == list(range(16, 32)) and "NOT exact" in warnings_of(caplog)

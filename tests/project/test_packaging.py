@@ -77,7 +77,7 @@ def test_every_import_is_declared():
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names - {"shardkeep"} == declared
+    assert imported - sys.stdlib_module_names - {"shardkeep"} == declared - {"opentelemetry-sdk"}  # a bound for torchft
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", "3 skipped"), ("1", "1 failed, 1 skipped, 1 error")])

@@ -22,6 +22,8 @@ RUN_BY = {
     "docs/node-local.md": "project/test_docs_code.py::test_node_local",
     "docs/object-stores.md": "storage/test_object_store_settings.py::test_the_example_of_the_page_runs",
     "docs/other-formats.md": "project/test_docs_code.py::test_other_formats",
+    "docs/publishing.md": "publishing/test_engines.py::test_the_page",
+    "docs/torchft.md": "integrations/test_torchft.py::test_a_replica_that_joins_ends_bit_equal",
     "docs/runs.md": "project/test_docs_code.py::test_runs",
     "docs/state.md": "project/test_docs_code.py::test_state",
     "docs/tiers.md": "project/test_docs_code.py::test_tiers",

@@ -4,11 +4,13 @@ import itertools
 import json
 import math
 import re
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors
 import xxhash
+import zstandard
 
 
 class Tensor(NamedTuple):
@@ -25,10 +27,41 @@ class Reader:
         assert raw[-32:] == b',"checksum":"%s"}\n' % xxhash.xxh3_64_hexdigest(raw[:-32]).encode()
         self.manifest = manifest = json.loads(raw)
         assert (manifest["format"], manifest["version"], manifest["hash"]) == ("shardkeep", 1, "xxh3_64")
-        assert set(manifest["required_features"]) <= {"tensor_subclasses", "sparse_tensors"}
+        assert set(manifest["required_features"]) <= {"tensor_subclasses", "sparse_tensors", "delta"}
         self.entries = {}
         for record in manifest["data_files"]:
             self.entries.setdefault(record["rank"], {}).update(self._data_file(record))
+
+        if "delta" in manifest["required_features"]:
+            base = Reader(self.directory.parent / manifest["notes"]["base_name"])
+            assert base.manifest["save_id"] == manifest["notes"]["base"]
+            for rank, entries in self.entries.items():
+                for name in [name.removesuffix("delta") for name in entries if name.endswith("]delta")]:
+                    entries[name] = self._changed(name, base.entries[rank][name], entries.pop(name + "delta"))
+
+    def _changed(self, name, old, entry):
+        spans = re.findall(r"(\d+):(\d+)", name.rpartition("[")[2])
+        width, size = (
+            len(old) // math.prod(int(stop) - int(start) for start, stop in spans),
+            self.manifest["block_size"],
+        )
+        new, start = bytearray(old), 0
+        for block, (end, hashed, checksum) in enumerate(
+            struct.iter_unpack("<3Q", entry[-24 * math.ceil(len(old) / size) :])
+        ):
+            planes = zstandard.decompress(entry[start:end]) if end > start else b""
+            count, position, start = len(planes) // (4 + width), block * size // width, end
+            for number in range(count):
+                gap, folded = (
+                    int.from_bytes(each, "little") for each in (planes[number::count][:4], planes[number::count][4:])
+                )
+                at = (position := position + gap) * width
+                value = int.from_bytes(new[at : at + width], "little") + (-(folded + 1) if folded % 2 else folded) // 2
+                new[at : at + width] = (value := value % 256**width).to_bytes(width, "little")
+                mixed = (position * 0x9E3779B97F4A7C15 ^ value) * 0xBF58476D1CE4E5B9 % 2**64
+                checksum -= mixed ^ mixed >> 32
+            assert checksum % 2**64 == 0 and xxhash.xxh3_64_intdigest(new[block * size :][:size]) == hashed
+        return bytes(new)
 
     def _data_file(self, record):
         raw = (self.directory / record["name"]).read_bytes()

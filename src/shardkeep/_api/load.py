@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -29,6 +29,8 @@ from shardkeep._state.options import Extra, LoadOptions, Policy
 from shardkeep._state.records import Classes
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
+
+_OPTIONS = ("device", "allow_missing", "allow_resized", "extra", "per_rank", "cast", "rename", "share_reads")
 
 
 @guarded
@@ -103,6 +105,19 @@ def load_from(
         directory = directory_at(path, storage_options, timeout)
         opened = open_manifest(call, directory, fallback) if is_native else open_together(call, directory)
         return loading.run(state, *opened, matching, share_reads)
+
+
+def check_load_options(options: Mapping[str, Any], method: str, own: str) -> dict[str, Any]:
+    """Check the options of `load` that a method has got beside its `own`, and return them with no iterators."""
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise CheckpointError(
+            f"{method} has no option {some(unknown)}. It takes {own}, {', '.join(_OPTIONS)}. The timeout, group and "
+            f"storage_options are the {'Checkpointer' if method == 'restore' else 'Subscriber'}'s."
+        )
+    options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+    check_share_reads(options.get("share_reads"))
+    LoadOptions(**{name: value for name, value in options.items() if name != "share_reads"})
+    return options
 
 
 def check_share_reads(share_reads: object) -> None:

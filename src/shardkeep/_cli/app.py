@@ -25,6 +25,7 @@ COMMANDS = {
     "verify": "verify",
     "diff": "diff",
     "convert": "convert",
+    "average": "average",
     "copy": "copying",
     "gather": "copying",
     "strip": "strip",

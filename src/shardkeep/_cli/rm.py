@@ -71,9 +71,15 @@ def rm(
 
 
 def _choose(run: Survey, root: str, steps: list[int], before: int | None) -> list[Entry]:
+    from shardkeep._runs.steps import bases_of
+
     if not steps and before is None:
         raise CheckpointError(f"{root} is a run. Choose its steps with --step or --before.")
     named = [each for each in run.entries if each.step.step in steps and each.step.format == "shardkeep"]
     if absent := sorted(set(steps) - {each.step.step for each in named}):
         raise NotFoundError(f"{root} has no step {some(absent)} in shardkeep's format. Nothing was removed.")
-    return [*named, *(each for each in (run.before(before) if before is not None else ()) if each not in named)]
+    chosen = [*named, *(each for each in (run.before(before) if before is not None else ()) if each not in named)]
+    needed = bases_of([each.step for each in run.entries if each not in chosen], [each.step for each in run.entries])
+    if bases := [each.step.step for each in named if each.step in needed]:
+        raise CheckpointError(f"Later versions in {root} build on {some(bases)}. Nothing was removed.")
+    return [each for each in chosen if each.step not in needed]

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardkeep._comm.endpoint import Endpoint
 from shardkeep._comm.store_client import Store, peek
-from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import CheckpointError
 from shardkeep._torch_internals import gloo_options
 
@@ -29,7 +29,7 @@ ADVICE = "Ranks trade bytes over Gloo: set GLOO_SOCKET_IFNAME to a network inter
 class _RendezvousStore(dist.Store):
     """The Store that Gloo trades addresses through. Its waits poll, so that they end when `check` raises."""
 
-    def __init__(self, call: StoreCollective, name: str, check: Callable[[], None]) -> None:
+    def __init__(self, call: Endpoint, name: str, check: Callable[[], None]) -> None:
         super().__init__()
         self._call, self._name, self._check = call, name, check
         self._values: dict[str, bytes] = {}
@@ -38,7 +38,7 @@ class _RendezvousStore(dist.Store):
         full = self._call.key(f"{self._name}/{key}")
         self._call.discard_later(full)
         self._values[key] = bytes(value)
-        self._call.channel.client.run(lambda store: store.set(full, bytes(value)), self._call.timeout, self._check)
+        self._call.client.run(lambda store: store.set(full, bytes(value)), self._call.timeout, self._check)
 
     def get(self, key: str) -> bytes:
         call, started = self._call, time.monotonic()
@@ -50,7 +50,7 @@ class _RendezvousStore(dist.Store):
 
         while key not in self._values:
             self._check()
-            value, failure = call.channel.client.run(look, call.timeout, self._check)
+            value, failure = call.client.run(look, call.timeout, self._check)
             if failure:
                 raise RuntimeError(failure.decode(errors="replace"))
             if value is None:
@@ -71,12 +71,12 @@ class GlooPair:
     `CheckpointError`.
     """
 
-    def __init__(self, call: StoreCollective, name: str, side: int, check: Callable[[], None]) -> None:
+    def __init__(self, call: Endpoint, name: str, side: int, check: Callable[[], None]) -> None:
         self._other = 1 - side
         self._rendezvous_store = _RendezvousStore(call, name, check)  # Gloo does not keep it alive
         gloo: Any = dist.ProcessGroupGloo
         try:
-            device = _device(call.channel.store_address)
+            device = _device(call)
         except RuntimeError as error:
             cause = first_line(error)
             self._rendezvous_store.set(
@@ -107,23 +107,30 @@ def wait(work: Any, seconds: float) -> None:
     work.wait(timedelta(seconds=min(seconds, FOREVER)))  # a `timedelta` cannot hold every timeout
 
 
-def _device(store_address: str) -> Any:
+def _device(endpoint: Endpoint) -> Any:
     gloo: Any = dist.ProcessGroupGloo
+    if address := endpoint.listens_on:
+        return gloo.create_device(hostname=address, lazy_init=False)
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)
-    return gloo.create_device(hostname=_own_address(store_address), lazy_init=False)
+    return gloo.create_device(hostname=own_address(endpoint.store_address), lazy_init=False)
 
 
-def _own_address(store_address: str) -> str:
-    """Return the address by which this host reaches the Store. Gloo would use the host name, often a loopback one."""
+def route_to(store_address: str) -> str:
+    """Return the address by which this host reaches the Store, or nothing if it has no route."""
     host, _, port = store_address.rpartition(":")
     with contextlib.suppress(OSError, ValueError):
         family, _, _, _, address = socket.getaddrinfo(host, int(port), type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)  # sends nothing; only looks up the route
-            own: str = probe.getsockname()[0]
-        if not ipaddress.ip_address(own).is_loopback:
-            return own
+            return str(probe.getsockname()[0])
+    return ""
+
+
+def own_address(store_address: str) -> str:
+    """Return an address at which other hosts reach this one. Gloo would use the host name, often a loopback one."""
+    if (own := route_to(store_address)) and not ipaddress.ip_address(own).is_loopback:
+        return own
     with contextlib.suppress(OSError):
         return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
     return "127.0.0.1"

@@ -83,9 +83,13 @@ def as_one_call(group: dist.ProcessGroup | None, open_call: Callable[[], Collect
     return result
 
 
-def collective_on(channel: Channel | None, operation: str, timeout: float = DEFAULT_TIMEOUT) -> Collective:
+def collective_on(
+    channel: Channel | None, operation: str, timeout: float = DEFAULT_TIMEOUT, step: int | None = None
+) -> Collective:
     """Return a collective on a side channel, or that of this process alone if there is no channel."""
-    return Collective(operation, timeout) if channel is None else StoreCollective(channel, Identity(operation), timeout)
+    if channel is None:
+        return Collective(operation, timeout)
+    return StoreCollective(channel, Identity(operation, step), timeout)
 
 
 def side_channel(group: dist.ProcessGroup | None, key: object = None) -> Channel | None:

@@ -20,7 +20,7 @@ from shardkeep._comm.collective import Collective, Decide, Encoded
 from shardkeep._comm.interrupts import is_interrupt, on_error
 from shardkeep._comm.messages import Abort, Arrival, Go, Identity
 from shardkeep._comm.rendezvous import LateJoiner, predates_this_process
-from shardkeep._comm.store_client import Store, StoreLost
+from shardkeep._comm.store_client import Store, StoreClient, StoreLost
 from shardkeep._comm.watchdog import Watchdog
 from shardkeep._errors import CheckpointError, as_checkpoint_error, log, name_ranks, some
 
@@ -100,6 +100,23 @@ class StoreCollective(Collective):
     def discard_later(self, *keys: str) -> None:
         """Have keys that were used after the rendezvous deleted once all ranks are in the next call."""
         self.channel.garbage += keys
+
+    discard_at_end = discard_later
+    listens_on = ""
+
+    @property
+    def client(self) -> StoreClient:
+        return self.channel.client
+
+    @property
+    def store_address(self) -> str:
+        return self.channel.store_address
+
+    def clone_store(self) -> Store:
+        return self.channel.store.clone()
+
+    def describe(self, rank: int) -> str:
+        return self.store(lambda store: self.channel.describe(store, [rank]))
 
     def global_rank(self, rank: int) -> int:
         return self.channel.global_ranks[rank]

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardkeep._comm import gloo
+from shardkeep._comm.endpoint import Endpoint
 from shardkeep._comm.gloo import GlooPair
 from shardkeep._comm.store_client import StoreLost
-from shardkeep._comm.store_collective import StoreCollective
 from shardkeep._errors import ERROR_TYPES, CheckpointError, as_checkpoint_error
 from shardkeep._progress import Stopped
 
@@ -41,6 +41,8 @@ LANES = 4
 _MOST_SERVED = 64  # connections to this rank; more wait in a queue
 _MOST_OPEN = 24  # connections from this rank
 _LINGER = 0.5  # seconds that an idle connection stays open
+_GAP_WAIT = 2.0  # seconds
+_NOBODY = "-"
 _MESSAGE = 2048
 _TOKEN = 16
 _GRACE = 1.2  # lets the heartbeats name a frozen rank first: a silent peer may only be waiting for it
@@ -77,12 +79,13 @@ class _Connection:
 
 
 class Transport:
-    """Requests between the ranks of one call. Create it after the rendezvous, and close it after the call has ended.
+    """Requests between endpoints that share a Store. One with no `serve` only asks, and may be of another job.
 
-    In that order, a failure's verdict is in the Store before any connection breaks, so no bystander is blamed.
+    For a collective, create it after the rendezvous, and close it after the call has ended. In that order, a failure's
+    verdict is in the Store before any connection breaks, so no bystander is blamed.
     """
 
-    def __init__(self, call: StoreCollective, serve: Serve) -> None:
+    def __init__(self, call: Endpoint, serve: Serve | None) -> None:
         self._call, self._serve = call, serve
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -91,7 +94,8 @@ class Transport:
         self._served: set[GlooPair] = set()
         self._serving_limit = threading.Semaphore(_MOST_SERVED)
         self._threads: list[threading.Thread] = []
-        self._start(self._listen)
+        if serve:
+            self._start(self._listen)
         self._start(self._hang_up_idle)
 
     def request(self, peer: int, request: Request, buffer: memoryview, data: memoryview | None = None) -> None:
@@ -142,9 +146,7 @@ class Transport:
 
     def _lose(self, peer: int, what: str, advice: str, error: Exception) -> CheckpointError:
         self._check()
-        call = self._call
-        who = call.store(lambda store: call.channel.describe(store, [peer]))
-        cause = gloo.first_line(error)
+        who, cause = self._call.describe(peer), gloo.first_line(error)
         return self._lost.setdefault(peer, CheckpointError(f"{what} {who}. {advice} ({cause})", ranks=[peer]))
 
     def _check(self) -> None:
@@ -156,11 +158,19 @@ class Transport:
         call = self._call
         number = call.store(lambda store: self._ask_to_connect(store, peer, str(call.rank)))
         queue = self._queue_key(peer, "taken")
-        taken, since = 0, time.monotonic()
+        taken, since, nudged = 0, time.monotonic(), time.monotonic()
+
+        def pass_over_first(store: Any) -> None:
+            """A caller that died between its two steps has left a gap in the queue."""
+            if (first := store.add(queue, 0) + 1) < number:
+                store.compare_set(self._queue_key(peer, first), "", _NOBODY)
 
         def check() -> None:
-            nonlocal taken, since
+            nonlocal taken, since, nudged
             self._check()
+            if time.monotonic() - nudged > _GAP_WAIT:
+                call.store(pass_over_first)
+                nudged = time.monotonic()
             if time.monotonic() - since > call.timeout + _GRACE:
                 before, taken, since = taken, call.store(lambda store: store.add(queue, 0)), time.monotonic()
                 if taken == before:
@@ -172,10 +182,17 @@ class Transport:
         return self._call.key(f"queue/{rank}/{name}")
 
     def _ask_to_connect(self, store: Any, rank: int, caller: str) -> int:
-        number: int = store.add(self._queue_key(rank, "requested"), 1)
-        self._call.discard_later(self._queue_key(rank, number))
-        store.set(self._queue_key(rank, number), caller)
-        return number
+        while True:
+            number: int = store.add(self._queue_key(rank, "requested"), 1)
+            self._call.discard_later(self._queue_key(rank, number))
+            if store.compare_set(self._queue_key(rank, number), "", caller).decode() == caller:
+                return number
+
+    def _wake_listener(self, store: Any) -> None:
+        rank = self._call.rank
+        taken = store.add(self._queue_key(rank, "taken"), 0)
+        for number in range(taken + 1, self._ask_to_connect(store, rank, str(rank))):
+            store.compare_set(self._queue_key(rank, number), "", _NOBODY)
 
     def _hang_up(self, should: Callable[[_Connection], bool]) -> None:
         """Close idle connections, the least recently used first."""
@@ -202,23 +219,33 @@ class Transport:
 
     def _listen(self) -> None:
         call = self._call
-        call.discard_later(self._queue_key(call.rank, "requested"), self._queue_key(call.rank, "taken"))
+        call.discard_at_end(self._queue_key(call.rank, "requested"), self._queue_key(call.rank, "taken"))
         with contextlib.suppress(RuntimeError):  # the call notices a lost Store by itself
-            store = call.channel.store.clone()  # a wait would stall every other user of a shared client
+            store = call.clone_store()  # a wait would stall every other user of a shared client
             number = 0
             while not self._closed.is_set():
                 number += 1
                 store.wait([self._queue_key(call.rank, number)], timedelta(seconds=gloo.FOREVER))
                 caller = store.get(self._queue_key(call.rank, number))
+                if caller.decode() == _NOBODY:
+                    store.add(self._queue_key(call.rank, "taken"), 1)
+                    continue
                 self._serving_limit.acquire()
                 if not self._closed.is_set():
                     store.add(self._queue_key(call.rank, "taken"), 1)
                     self._start(self._answer, int(caller), number)
 
     def _answer(self, caller: int, number: int) -> None:
+        deadline = time.monotonic() + self._call.timeout + _GRACE
+
+        def check() -> None:
+            self._check()
+            if time.monotonic() > deadline:
+                raise RuntimeError("the caller has gone")
+
         try:
             with contextlib.suppress(RuntimeError, CheckpointError, Stopped, StoreLost):  # the caller reports these
-                pair = GlooPair(self._call, f"connection/{self._call.rank}/{number}", 0, self._check)
+                pair = GlooPair(self._call, f"connection/{self._call.rank}/{number}", 0, check)
                 with self._lock:
                     self._check()
                     self._served.add(pair)
@@ -231,7 +258,8 @@ class Transport:
             self._serving_limit.release()
 
     def _serve_lane(self, pair: GlooPair, caller: int, lane: _Tags) -> None:
-        inbox = memoryview(bytearray(_MESSAGE))
+        inbox, serve = memoryview(bytearray(_MESSAGE)), self._serve
+        assert serve is not None
 
         def receive(size: int, buffer: memoryview) -> memoryview:
             gloo.wait(pair.receive(buffer[:size], lane.data), gloo.FOREVER)
@@ -243,7 +271,7 @@ class Transport:
                 token, request, size = _unpack(inbox)
                 with contextlib.ExitStack() as stack:
                     try:
-                        data = stack.enter_context(self._serve(caller, tuple(request), partial(receive, size)))
+                        data = stack.enter_context(serve(caller, tuple(request), partial(receive, size)))
                     except Stopped:
                         raise
                     except Exception as cause:
@@ -261,8 +289,9 @@ class Transport:
             self._connections.clear()
         self._serving_limit.release()
         deadline = time.monotonic() + 0.5
-        with contextlib.suppress(StoreLost):
-            self._call.channel.client.run(lambda store: self._ask_to_connect(store, self._call.rank, ""), 0.4)
+        if self._serve:
+            with contextlib.suppress(StoreLost):
+                self._call.client.run(self._wake_listener, 0.4)
         for pair in filter(None, pairs):
             pair.cut()
         for thread in self._threads:

@@ -170,7 +170,7 @@ def _find(saved: Mapping, name: str) -> tuple[Mapping, str]:
     raise StateError(f"{problem} {name!r} in {saved.source.location}. {advice}")
 
 
-def _is_training_state(saved: Mapping, key: str) -> bool:
+def is_training_state(saved: Mapping, key: str) -> bool:
     """Whether an entry beside a model's weights is an optimizer's, a scheduler's or the like."""
     node, name = saved.tree[key], keys.last(key)
     if isinstance(node, Tensor):
@@ -233,7 +233,7 @@ class Conversion:
         root, saved = self.model_key, Mapping(self.state.saved)
         tops = saved.children(root) if root == keys.ROOT and saved.tree[root] != Branch("module") else []
         if any(isinstance(saved.tree[key], Tensor) for key in tops) and hf.NOTE not in self.source.notes:
-            saved.remove(*(others := [key for key in tops if _is_training_state(saved, key)]))
+            saved.remove(*(others := [key for key in tops if is_training_state(saved, key)]))
             if others:
                 self.warn("These entries are taken for training state, and are left out: %s.", some(map(repr, others)))
         flat: dict[str, Any] = flatten(LazyState(saved, None).mapping(root))

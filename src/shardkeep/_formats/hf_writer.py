@@ -17,6 +17,7 @@ from shardkeep._formats.native.manifest import MAX_HEADER_BYTES
 from shardkeep._io.block_writes import Part, write_parts
 from shardkeep._mapping import adapters, gpt
 from shardkeep._mapping.families import EMBEDDING
+from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.model_config import CONFIG, encode_config, is_plain_json, stated_vocabulary
 from shardkeep._mapping.pretrained import Pretrained
 from shardkeep._mapping.transformers_rules import VOCABULARY, Rules, Tensors
@@ -167,14 +168,20 @@ def _shards(job: Conversion, tensors: Tensors, shard_size: int) -> list[Tensors]
     return shards or [{}]
 
 
-def _write_weights(job: Conversion, file: str, tensors: Tensors) -> None:
+def lay_out(file: str, tensors: Tensors) -> tuple[bytes, list[MappedTensor]]:
+    """Return a file's header, and its tensors in the order in which they follow that."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    parts, at = [], 0
-    for name, view in sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype]):  # keeps each aligned
+    ordered, at = sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype]), 0  # keeps each aligned
+    for name, view in ordered:
         header[name] = Entry(SAFETENSORS_NAME[view.dtype], view.shape, (at, at + view.nbytes))
-        parts.append(Part(view.nbytes, job.reader.filler(view)))
         at += view.nbytes
     framed = frame_header(header)
     if len(framed) - 8 > MAX_HEADER_BYTES:
         raise StateError(f"{file} would have more tensors than its header can list. Choose smaller shards.")
-    write_parts(job.directory, file, [Part.of_bytes(framed), *parts])
+    return framed, [view for _, view in ordered]
+
+
+def _write_weights(job: Conversion, file: str, tensors: Tensors) -> None:
+    header, views = lay_out(file, tensors)
+    parts = [Part(view.nbytes, job.reader.filler(view)) for view in views]
+    write_parts(job.directory, file, [Part.of_bytes(header), *parts])

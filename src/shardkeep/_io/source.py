@@ -88,6 +88,8 @@ class Source(ABC):
     checks: str
     #: Whether chunks carry hashes, so that a read can take a block from any copy.
     has_hashes = False
+    #: Whether all chunks lie in `data_files`, so that ranks can read them for each other.
+    shares_files = True
     conventions = Conventions()
     #: A sentence for the user whose target has entries that the checkpoint lacks.
     advice = ""
@@ -203,6 +205,10 @@ class Source(ABC):
 
         A format with hashes calls `visitor` with each tensor's bytes on the way.
         """
+
+    def check_tensor(self, key: str, node: Tensor) -> None:
+        """Raise `DamageError` for what is wrong with a tensor, and that `check_copy` cannot find."""
+        self.chunks(key, node, whole(node.shape))
 
     def close(self) -> None:
         """Close the files. A later read opens them again."""

@@ -11,7 +11,7 @@ from shardkeep._comm.collective import Collective, ranks_by_value
 from shardkeep._core import keys
 from shardkeep._core.tree import as_ranges
 from shardkeep._errors import CheckpointError, NotFoundError, log, name_ranks, printable, some
-from shardkeep._formats.native.reader import NativeSource
+from shardkeep._formats.native.reader import NativeSource, source_of
 from shardkeep._formats.registry import FORMATS, TOKENIZER_FOLDER, VERL_FOLDER, Detected, detect, explain
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import record_of
@@ -95,7 +95,7 @@ def open_manifest(
     """Open a checkpoint that is known to have a manifest. `fallback` has the same save, for blocks that no node has."""
     manifest, located = locate(call, directory, fallback)
     files = call.closing(PeerFiles(call, located))
-    return NativeSource(manifest, files), files
+    return source_of(manifest, files), files
 
 
 def _agree(call: Collective, path: Directory, *, looks: bool) -> tuple[_Next, Detected | None]:

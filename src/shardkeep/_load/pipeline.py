@@ -78,11 +78,20 @@ class Load:
                 self._allocator.undo()
 
     def run(
-        self, state: Any, source: Source, peer_files: PeerFiles, options: LoadOptions, share_reads: bool | None = None
+        self,
+        state: Any,
+        source: Source,
+        peer_files: PeerFiles | None,
+        options: LoadOptions,
+        share_reads: bool | None = None,
+        plan_reads: Callable[[Match, Fence], Reads] | None = None,
     ) -> LoadReport:
         call, doing = self.call, f"reading {source.location}"
         self._allocator = Allocator(options.device) if options.device else None
         capture = Capture(state, loading=True, allocator=self._allocator)
+
+        # Reads that are planned by what the target holds must wait for the caller's streams.
+        earlier = Fence(piece for held in capture.tensors for piece in held.pieces) if plan_reads else Fence()
 
         def read_now(read_items: list[ReadItem]) -> None:
             Reads(source, read_items).run(Fence())
@@ -98,7 +107,8 @@ class Load:
         def prepare() -> tuple[list[str], Reads, dict[str, str]]:
             skipped = match.add_extras(asked_by_any)
             self._initialize(match)
-            return skipped, Reads(source, match.read_items, call.rank), source.local_files
+            reads = plan_reads(match, earlier) if plan_reads else Reads(source, match.read_items, call.rank)
+            return skipped, reads, source.local_files
 
         skipped, reads, files = call.run(prepare, doing)
         if self._verify_first:  # the next round makes all ranks wait for this
@@ -106,7 +116,10 @@ class Load:
         targets = [item.target for item in match.read_items]
         fence = Fence(targets)
         # After this round, every rank's target fits, and every file that it needs is there.
-        peer_files.form_teams(reads.requests, source.data_files, share_reads)
+        if peer_files and source.shares_files:
+            peer_files.form_teams(reads.requests, source.data_files, share_reads)
+        else:
+            call.barrier()
         planned = time.monotonic()
 
         def read() -> None:
@@ -128,7 +141,7 @@ class Load:
         self._finish(match)
         seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
         loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.findings.loaded, match.findings.missing))
-        peer_bytes = peer_files.peer_bytes
+        peer_bytes = peer_files.peer_bytes if peer_files else 0
         return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
     def _initialize(self, match: Match) -> None:

@@ -166,7 +166,8 @@ def _is_unreadable(folder: _Folder) -> bool:
 def _committed(number: int, manifest: Manifest, written: float) -> Step:
     filled = [key for key, node in manifest.tree.items() if isinstance(node, Tensor | RankLocal)]
     # A step that was copied to another number has left its place in the run.
-    notes = manifest.notes if manifest.notes.get("step") == number else {"metric": manifest.notes.get("metric")}
+    notes = {name: note for name, note in manifest.notes.items() if name in ("metric", "base")}
+    notes = manifest.notes if manifest.notes.get("step") == number else notes
     return replace(
         noted_step(number, manifest.committed_at, manifest.save_id, notes),
         written=written,

@@ -48,6 +48,8 @@ class Step(Struct, array_like=True, frozen=True, kw_only=True):
     job: int = 0  # 0 if no Checkpointer numbered it
     gaps: tuple[Gap, ...] = ()
     keep: tuple[int, ...] = ()  # the steps that stay while this one is the latest
+    published: bool = False  # by a Publisher
+    base: str = ""  # the save that a delta builds on
     contents: str = ""  # equal for steps that fill the same entries of a target
 
     @property
@@ -68,6 +70,8 @@ class _Notes(Struct):
     job: Count = 0
     gaps: tuple[Gap, ...] = ()
     keep: tuple[Count, ...] = ()
+    published: bool = False
+    base: str = ""
 
 
 def noted_step(number: int, committed_at: float, save_id: str, notes: dict[str, Any]) -> Step:
@@ -122,6 +126,15 @@ def line_of(steps: Sequence[Step]) -> list[Step]:
             if lowest is None or step.is_committed:
                 lowest = step.step
     return line
+
+
+def bases_of(needed: Iterable[Step], steps: Iterable[Step]) -> set[Step]:
+    """Return those of `steps` that any of the `needed` deltas builds on, directly or through others."""
+    by_id, found = {step.save_id: step for step in steps if step.save_id}, set[Step]()
+    for step in needed:
+        while step.base in by_id and by_id[step.base] not in found:
+            found.add(step := by_id[step.base])
+    return found
 
 
 def gaps_after(parent: Step | None, newest: Position, steps: Sequence[Step]) -> tuple[Gap, ...]:

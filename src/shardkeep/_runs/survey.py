@@ -12,7 +12,7 @@ from shardkeep._formats.native import discovery
 from shardkeep._formats.registry import TRACKER, detect, open_source
 from shardkeep._runs.catalog import Catalog, joined
 from shardkeep._runs.naming import Naming, namings_of
-from shardkeep._runs.steps import Step, line_of
+from shardkeep._runs.steps import Step, bases_of, line_of
 from shardkeep._storage.directory import Directory
 
 
@@ -35,7 +35,7 @@ class Entry:
 class Survey:
     """The steps in the order of their commits, the one that a resume takes, and the folders that have no step.
 
-    `last` has the names of the latest step of each spelling, and of the steps with higher numbers.
+    `last` has the names of the latest step of each spelling, of the steps with higher numbers, and of their bases.
     """
 
     entries: list[Entry]
@@ -80,6 +80,7 @@ def survey(roots: Sequence[Directory], name: str | None) -> Survey:
         whole = next((found[step] for step in line if found[step].is_whole), None)
         lowest = whole.step.step if whole else line[0].step if line else 0
         latest, last = latest or whole, last | {each.name for each in found.values() if each.step.step >= lowest}
+        last |= {found[step].name for step in bases_of((s for s in found if found[s].name in last), found)}
         unfinished += sorted(set(listing.untidy) - {step.step for step in listing.steps})
     tracked = (roots[0].read(TRACKER, 4096) or b"").strip()  # Megatron's loop resumes from the step named there
     if tracked.isdigit():

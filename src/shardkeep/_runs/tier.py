@@ -13,7 +13,7 @@ from shardkeep._runs.catalog import Catalog, Listing, is_first_here
 from shardkeep._runs.naming import Naming
 from shardkeep._runs.removal import clear, withdraw
 from shardkeep._runs.retention import Retention
-from shardkeep._runs.steps import Step, merge
+from shardkeep._runs.steps import Step, bases_of, merge
 from shardkeep._storage.directory import Directory
 
 
@@ -53,6 +53,10 @@ class Tier:
         if listing.untidy:
             self._remove(call, is_first_here(call, self.root), listing, [])
 
+    def remove(self, call: Collective, number: int) -> None:
+        listing = self.listing(call)
+        self._remove(call, is_first_here(call, self.root), listing, [s for s in listing.committed if s.step == number])
+
     def expired(self, steps: Sequence[Step]) -> list[Step]:
         return self.retention.expired(steps, self.unusable)
 
@@ -63,7 +67,8 @@ class Tier:
         steps = merge([[step for step in before.steps if step.step != new.step], [new]])
         spared = {*pinned, *self._latest_of_other_jobs(call, before, new)}
         expired = [step for step in self.expired(steps) if step.step not in spared]
-        self._remove(call, leads, Listing(steps, before.untidy), expired)
+        needed = bases_of(set(steps) - set(expired), steps)
+        self._remove(call, leads, Listing(steps, before.untidy), [step for step in expired if step not in needed])
 
     def _latest_of_other_jobs(self, call: Collective, before: Listing, new: Step) -> list[int]:
         if self._expected is None:
@@ -98,8 +103,17 @@ class Tier:
                 clear(self.folder(number), step.save_id if step and step.is_committed else "", self.failed)
             return True
 
-        marked = on_all_nodes(lambda number: holds.mark(self.folder(number)), [step.step for step in expired])
-        gone = set(on_all_nodes(lambda number: withdraw(self.folder(number), steps[number]), marked))
+        def mark(number: int) -> bool:
+            if steps[number].save_id in bases.values() or not holds.mark(self.folder(number)):
+                return False
+            bases.pop(number, None)
+            return True
+
+        # A delta goes before its base, and if a reader holds the delta, the base stays too.
+        bases = {step.step: step.base for step in expired if step.base}
+        order = [step.step for step in (expired[::-1] if bases else expired)]
+        marked = set(on_all_nodes(mark, order))
+        gone = set(on_all_nodes(lambda n: withdraw(self.folder(n), steps[n]), [n for n in order if n in marked]))
         touched = sorted({*listing.untidy, *(step.step for step in expired)})
         if touched:
             self.catalog.forget(*touched)

@@ -54,11 +54,11 @@ class Arena:
     def size(self) -> int:
         return len(self._memory)
 
-    def reserve(self, tensors: Sequence[torch.Tensor]) -> None:
+    def reserve(self, tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor] = ()) -> None:
         """Make room for tensors, beyond what is used. Copies already made keep the old memory alive."""
         if not tensors:
             return
-        size = self.used + align_up(sum(map(footprint, tensors)))
+        size = self.used + align_up(sum(map(footprint, like or tensors)))
         roomy = size + min(size // 64, 16 << 20) + 2 * ALIGN  # for a state that grows a little
         if self._cap is not None:
             size, roomy = (min(each, self._cap + 2 * ALIGN) for each in (size, roomy))
@@ -80,15 +80,17 @@ class Arena:
         if self._memory:
             torch.frombuffer(self._memory, dtype=torch.uint8)[::ALIGN].zero_()
 
-    def copy(self, tensors: Sequence[torch.Tensor], fence: Fence) -> list[torch.Tensor]:
-        """Copy non-empty tensors into the arena, and return the contiguous copies.
+    def copy(
+        self, tensors: Sequence[torch.Tensor], fence: Fence, like: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        """Copy non-empty tensors into the arena, and return the contiguous copies, in the dtypes of `like` if given.
 
         They lie end to end as they will in their file, so that they go to storage with no second copy.
         """
-        self.reserve(tensors)
+        self.reserve(tensors, like := like or tensors)
         copies: dict[int, torch.Tensor] = {}
-        for number in sorted(range(len(tensors)), key=lambda number: order_in_file(tensors[number].nbytes)):
-            tensor = tensors[number]
+        for number in sorted(range(len(tensors)), key=lambda number: order_in_file(like[number].nbytes)):
+            tensor = like[number]
             flat = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=self.used)
             copies[number] = flat.view(tensor.shape)
             self.used += tensor.nbytes
@@ -98,7 +100,7 @@ class Arena:
             with Copier(buffer, fence) as copier:
                 for target, source in batch:
                     progress.tick()
-                    if is_flat(source):
+                    if is_flat(source) and source.dtype is target.dtype:
                         copy_memory(target.data_ptr(), source.data_ptr(), source.nbytes)
                     else:
                         copier.copy(target, source.detach())
@@ -126,7 +128,7 @@ def _batches(
     room = 0
     for target, source in zip(targets, sources, strict=True):
         pairs = [(target, source)]
-        limit = _FLAT_PIECE if is_dense(source) else _STRIDED_PIECE
+        limit = _FLAT_PIECE if is_dense(source) and source.dtype is target.dtype else _STRIDED_PIECE
         if source.nbytes > limit:
             box = whole(source.shape)
             indexes = [sub_box.within(box) for sub_box in split_box(box, limit // source.element_size())]

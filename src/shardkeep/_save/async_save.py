@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ import torch.distributed as dist
 from shardkeep._comm.collective import Collective, run_alone
 from shardkeep._comm.interrupts import Flag, guarded, idle, is_interrupt, on_error
 from shardkeep._comm.process_groups import expect_collective, open_collective
-from shardkeep._errors import CheckpointError, as_checkpoint_error, log
+from shardkeep._errors import CheckpointError, TimedOut, as_checkpoint_error, log
 from shardkeep._save import exit_status
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
@@ -73,16 +73,27 @@ def _before_step(*_: object) -> None:
         pending._hold_step()
 
 
+class Staging(Protocol):
+    """A payload that the caller waits for, while it copies the caller's tensors."""
+
+    def hold_caller(self) -> None: ...
+
+    def hold_step(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
 class PendingSave:
     """A save that is under way. It commits by itself, and the program does not exit before it has ended."""
 
     def __init__(self, call: Collective, path: object, hooks: Hooks | None = None) -> None:
+        self._queue = _under_way
         self._call, self._path, self._hooks = call, path, hooks or Hooks()
         self._saving = Save(call, hooks)
         self._caller = threading.current_thread()
         self._thread: threading.Thread | None = None
         self._claim: dict[str, threading.Thread] = {}  # of the one thread that runs the save
-        self._staging: StagedPayload | None = None
+        self._staging: Staging | None = None
         self._returned, self._ended = Flag(), Flag()
         self._report: SaveReport | None = None
         self._error: CheckpointError | None = None
@@ -103,7 +114,7 @@ class PendingSave:
             self._ask(timeout)
         if not self.done():
             self._log_if_unseen()
-            raise StillSaving(f"The save to {self._path} is still under way after {timeout:g} s.")
+            raise TimedOut(f"The save to {self._path} is still under way after {timeout:g} s.")
         if self._error is not None:
             try:
                 raise self._error
@@ -176,7 +187,7 @@ class PendingSave:
             self._work = _raiser(as_checkpoint_error(error))
         staging = self._staging
         self._thread = threading.Thread(target=self._run, args=(ambient,), name="shardkeep-save", daemon=False)
-        _under_way.append(self)
+        self._queue.append(self)
         exit_status.unseen[self] = f"the save to {self._path}"  # Ctrl-C can end Python's wait for the thread
         try:
             self._thread.start()
@@ -211,8 +222,8 @@ class PendingSave:
         if options.files:
             run_alone("save", options.files.freeze, "reading files=", self._call.timeout)
         gate = _gate if overlap else None
-        self._staging = StagedPayload(LocalPlan(state), options, gate, cap, self._call.world_size)
-        return partial(self._saving.run, self._staging, options)
+        payload = self._staging = StagedPayload(LocalPlan(state), options, gate, cap, self._call.world_size)
+        return partial(self._saving.run, payload, options)
 
     def _run(self, ambient: BaseException | None) -> None:
         if not self._claims():
@@ -243,8 +254,8 @@ class PendingSave:
             self._hooks.after_async(self._saving, self._report)
         finally:
             self._ended.set()
-            if self in _under_way:
-                _under_way.remove(self)
+            if self in self._queue:
+                self._queue.remove(self)
 
     def _hold(self, wait: Callable[[], None]) -> None:
         try:
@@ -269,10 +280,6 @@ def start_async(
     on_error("collective", pending._give_up)
     pending._start(state, options, overlap, cap, since)
     return pending
-
-
-class StillSaving(CheckpointError, TimeoutError):
-    pass
 
 
 def _raiser(error: CheckpointError) -> Callable[[], SaveReport]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 import torch
@@ -20,14 +20,15 @@ from shardkeep._errors import CheckpointError
 from shardkeep._formats.native.manifest import Manifest
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.buffer_pool import borrowed_buffer
+from shardkeep._io.computed import computed_chunk
 from shardkeep._io.device_copy import Copier, copy_memory, is_flat
 from shardkeep._io.source import Chunk
-from shardkeep._io.stored_file import FileSet, StoredFile
+from shardkeep._io.stored_file import FileSet
 from shardkeep._save import replica_check
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.payloads import StatePayload
 from shardkeep._storage import buffers
-from shardkeep._storage.base import ALIGN, Reader, Span, align_up
+from shardkeep._storage.base import align_up
 
 _SERVING_BUFFERS = 4
 _DIGEST = 8  # bytes of the hash that follows the data in an answer
@@ -87,8 +88,10 @@ class LiveSource(NativeSource):
         return self._chunk(rank, name, box, int.from_bytes(size, "little"))
 
     def _chunk(self, rank: int, name: str, box: Box, size: int) -> Chunk:
-        entry = _Entry(self, rank, name, size)
-        return Chunk(StoredFile(name, size, lambda: [entry]), 0, size, box, (), 0, ALIGN)
+        def fill(offset: int, target: memoryview) -> None:
+            self.fetch(rank, (name, offset, len(target)), target)
+
+        return computed_chunk(name, f"rank {rank}'s memory", box, size, fill)
 
     def fetch(self, rank: int, request: tuple[str, int, int], target: memoryview) -> None:
         """Fill `target` with a range of an entry: its name, an offset and a size. At offset -1 lies its size."""
@@ -123,29 +126,3 @@ class LiveSource(NativeSource):
                 buffer.view[:size] = memoryview(item.data)[offset : offset + size]
             buffer.view[size : size + _DIGEST] = xxhash.xxh3_64_digest(buffer.view[:size])
             yield buffer.view[: size + _DIGEST]
-
-
-class _Entry:
-    """An entry in a rank's memory: both the location of a file and its reader."""
-
-    is_local = False
-
-    def __init__(self, source: LiveSource, rank: int, name: str, size: int) -> None:
-        self.location = f"rank {rank}'s memory"
-        self._source, self._rank, self._name, self._size = source, rank, name, size
-
-    def open(self, name: str, size: int) -> Reader:
-        return self
-
-    def read_into(self, offset: int, buffer: memoryview) -> int:
-        if (count := min(len(buffer), self._size - offset)) > 0:
-            self._source.fetch(self._rank, (self._name, offset, count), buffer[:count])
-        return max(0, count)
-
-    def read_in_place(self, spans: Sequence[Span]) -> Iterator[int]:
-        yield (done := 0)
-        for offset, target in spans:
-            yield (done := done + self.read_into(offset, target))
-
-    def close(self) -> None:
-        pass

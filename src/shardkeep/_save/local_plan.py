@@ -65,6 +65,14 @@ class LocalPlan:
         self._twins: dict[str, str] = {}
         self.fence = Fence(piece for held in self.tensors for piece in held.pieces)
 
+    def drop_tensors(self) -> None:
+        """Drop references to the caller's tensors, so that none outlives its copy. Python's collector may be off."""
+        for held in (*self.tensors, *self.capture.tensors):
+            held.obj, held.pieces = None, []
+        self.flat.entries.clear()
+        vars(self.capture).clear()
+        self.capture.tensors = []
+
     @gc_pause.paused()
     def encode(self, alone: bool) -> EncodedPlan:
         flat, ties = self.flat, Ties()

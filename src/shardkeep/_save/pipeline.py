@@ -42,6 +42,9 @@ class Hooks:
     def before_plan(self, saving: Save, options: SaveOptions) -> None:
         pass
 
+    def before_write(self, saving: Save, options: SaveOptions) -> None:
+        pass
+
     def before_commit(self, saving: Save, options: SaveOptions) -> None:
         pass
 
@@ -105,7 +108,9 @@ class Save:
         sinks = None
         for batch in payload.stage(self.call, options):
             self._lap(payload.stage_phase)
-            sinks = sinks or self._open_sinks(payload)
+            if not sinks:
+                self._hooks.before_write(self, options)
+                sinks = self._open_sinks(payload)
             self.write(sinks[0], batch)
             del batch  # it may refer to tensors that the caller is free to drop
         assert sinks is not None

@@ -202,14 +202,8 @@ class StagedPayload(StatePayload):
         return {shard_id: pieces for shard_id, pieces in parts.items() if pieces}
 
     def _drop_sources(self) -> None:
-        """Drop references to the caller's tensors, so that none outlives its copy. Python's collector may be off."""
-        capture = self.local_plan.capture
-        for held in (*self.local_plan.tensors, *capture.tensors):
-            held.obj, held.pieces = None, []
-        self.local_plan.flat.entries.clear()
+        self.local_plan.drop_tensors()
         self._versions = []
-        vars(capture).clear()
-        capture.tensors = []
 
     def release(self) -> None:
         """Release the arena, and unblock the caller and the optimizer, once the save has succeeded or failed."""

@@ -82,6 +82,9 @@ class UserFiles:
             self._claims[name] = UserFile(size, digest.hexdigest())
         return self._claims
 
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        return ((name, b"".join(self._pieces(name))) for name in self._paths)
+
     def _pieces(self, name: str) -> Iterator[bytes]:
         if name in self._frozen:
             yield from self._frozen[name]

@@ -6,6 +6,7 @@ options of its group. A name is the parameter's own key, with dots for slashes.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def capture_optimizer(capture: Walker, held: HeldOptimizer, *, loading: bool) ->
     if not _is_standard(packed, local):
         held.state = capture.walk_object(held.key, optimizer, packed)
         return
-    namer = _Namer(capture, held.key)
+    namer = _Namer(capture, held.key, local.state)
     held.groups = [[(tensor, namer.find(tensor)) for tensor in group["params"]] for group in optimizer.param_groups]
     held.extras = {name: value for name, value in packed.items() if name not in ("state", "param_groups")}
     if loading:
@@ -147,14 +148,14 @@ def _is_standard(packed: Any, optimizer: Any) -> bool:
 
 
 class _Namer:
-    def __init__(self, capture: Walker, key: str) -> None:
-        self._capture, self._key = capture, key
+    def __init__(self, capture: Walker, key: str, stepped: Container[object]) -> None:
+        self._capture, self._key, self._stepped = capture, key, stepped
         self._bare: dict[object, list[HeldTensor]] | None = None
         self._taken: dict[str, str] = {}
 
     def find(self, tensor: torch.Tensor) -> list[Parameter]:
         parameters = self._capture.parameters.get(id(tensor)) or self._find_bare(tensor)
-        if not parameters:
+        if not parameters and (tensor.requires_grad or tensor in self._stepped):  # a frozen one has nothing to store
             raise StateError(
                 f"{keys.show(self._key)} optimizes a parameter of shape {list(tensor.shape)} that is in no module of "
                 "the state. Optimizer state is stored by parameter name: put the model, or that parameter, in the "

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -16,6 +17,7 @@ from shardkeep._errors import CheckpointError
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import local_files
 from shardkeep._formats.registry import FORMATS, Paths, open_source, resolve
+from shardkeep._io.source import Source
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.model_config import CONFIG
 from shardkeep._save.options import SaveOptions
@@ -30,7 +32,7 @@ from shardkeep._tools.replacing import files_to_replace
 Format = Literal["shardkeep", "dcp", "megatron", "hf", "peft"]
 
 _SIZE = re.compile(r"\s*([0-9]{1,30}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*\Z", re.IGNORECASE)
-_DEFAULT_SHARD_SIZE = 5 * 10**9
+DEFAULT_SHARD_SIZE = 5 * 10**9
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -89,6 +91,27 @@ def convert(
         dry_run: Check `dst`, and report the files that would be replaced. Nothing is written or removed.
         storage_options: Settings for an object store, beyond those in the environment.
     """
+    options: dict[str, Any] = {"key": key, "drop": drop, "dtype": dtype, "files": files, "dry_run": dry_run}
+    options |= {"max_shard_size": max_shard_size, "overwrite": overwrite, "storage_options": storage_options}
+    return convert_source(partial(open_source, src, storage_options), str(src), dst, to=to, **options)
+
+
+def convert_source(
+    open_it: Callable[[], Source],
+    src: str,
+    dst: Path,
+    *,
+    to: Format,
+    key: str | None = None,
+    drop: str | Iterable[str] = (),
+    dtype: torch.dtype | str | None = None,
+    files: Mapping[str, Path] | Path | None = None,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    storage_options: StorageOptions = None,
+) -> ConvertReport:
+    """`convert`, for any source. `src` names that in messages."""
     writer = FORMATS[to].writer if to in get_args(Format) else None
     if writer is None:
         raise CheckpointError(f"The format to convert to is one of {', '.join(get_args(Format))}, not {to!r}.")
@@ -96,7 +119,7 @@ def convert(
         raise CheckpointError(f"key names a subtree, such as 'model', and cannot be {key!r}.")
     if max_shard_size is not None and not FORMATS[to].takes_shard_size:
         raise CheckpointError(f"A largest shard size applies to the format 'hf', and not to {to!r}.")
-    shard_size = _DEFAULT_SHARD_SIZE if max_shard_size is None else parse_size(max_shard_size)
+    shard_size = DEFAULT_SHARD_SIZE if max_shard_size is None else parse_size(max_shard_size)
     cast, target = dtype_name(dtype), directory_at(dst, storage_options)
     patterns = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
     keys.matcher(patterns, "drop")
@@ -126,7 +149,7 @@ def convert(
     with Collective("convert", DEFAULT_TIMEOUT) as call, contextlib.ExitStack() as stack:
         call.run(lambda: check_free(target, overwrite), f"examining {target.location}")
         given = UserFiles(call.run(lambda: local_files(files), "reading files=")).bring_to_first(call, target)
-        source = call.run(lambda: open_source(src, storage_options), f"opening {src}")
+        source = call.run(open_it, f"opening {src}")
         stack.callback(source.close)
         replaced = call.run(replaceable, f"examining {target.location}")
         if dry_run:

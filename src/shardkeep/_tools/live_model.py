@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,31 +35,40 @@ def described_module(model: Any) -> nn.Module | None:
     return next(iter(found.values()), None)
 
 
-def describe(model: nn.Module, scratch: str) -> dict[str, str]:
+def describe(model: Any, scratch: str) -> dict[str, str]:
     """Write the configs of a live model under `scratch`, and return them as the `files` of a checkpoint."""
-    inner = described_module(model)
+    inner = _only_module(model)
     return files_beside(inner, "peft" if adapters.configs_of(inner) else "hf", {}, False, scratch)
 
 
-def adapter_state(model: nn.Module, files: Mapping[str, str]) -> dict[str, torch.Tensor] | None:
-    """Return the tensors of a PEFT model that its base model does not have, or None for a model with no adapter.
-
-    Those are the adapters, whatever else is trained, running statistics, and embeddings that were resized. `files` are
-    those of `describe`.
-    """
-    inner = described_module(model)
-    if not (names := set(adapters.configs_of(inner))):
+def _only_module(model: Any) -> nn.Module | None:
+    try:
+        return described_module(model)
+    except StateError:  # no one config describes several models
         return None
-    base = transformers_rules.model_in(cast(nn.Module, inner))
-    is_resized = base is not None and transformers_rules.is_resized(base, files.get(CONFIG))
 
-    def is_own(name: str, tensor: torch.Tensor) -> bool:
+
+def adapter_state(model: nn.Module, files: Mapping[str, str], trained: Container[object]) -> dict[str, Any] | None:
+    """Return the state of a PEFT model without the frozen weights of its base, or None for a model with no adapter.
+
+    What stays are the adapters, whatever is or was `trained`, running statistics, embeddings that were resized, and all
+    that a module around the PEFT model has. `files` are those of `describe`.
+    """
+    if (inner := _only_module(model)) is None or not (names := set(adapters.configs_of(inner))):
+        return None
+    base = transformers_rules.model_in(inner)
+    is_resized = base is not None and transformers_rules.is_resized(base, files.get(CONFIG))
+    prefix = plain_name(next(f"{name}." if name else "" for name, each in model.named_modules() if each is inner))
+
+    def stays(name: str, tensor: Any) -> bool:
+        if not (name.startswith(prefix) and isinstance(tensor, torch.Tensor)) or tensor.requires_grad:
+            return True
         parts = name.split(".")
         is_vocabulary = is_resized and bool(transformers_rules.VOCABULARY.search(name))
-        return tensor.requires_grad or not names.isdisjoint(parts) or parts[-1] in _STATISTICS or is_vocabulary
+        return tensor in trained or not names.isdisjoint(parts) or parts[-1] in _STATISTICS or is_vocabulary
 
-    tensors = model.state_dict(keep_vars=True).items()
-    return {plain_name(name): each for name, each in tensors if isinstance(each, torch.Tensor) and is_own(name, each)}
+    state = {plain_name(name): each for name, each in model.state_dict(keep_vars=True).items()}
+    return {name: each for name, each in state.items() if stays(name, each)}
 
 
 def files_beside(module: Any, to: str, given: dict[str, str], by_default: bool, scratch: str) -> dict[str, str]:

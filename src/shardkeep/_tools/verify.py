@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from shardkeep import _progress as progress
 from shardkeep._comm.collective import run_alone
-from shardkeep._core.boxes import whole
 from shardkeep._core.tree import Tensor, Value, ranks_with_own_state
 from shardkeep._errors import CheckpointError, DamageError, log, some
 from shardkeep._formats.native import discovery
@@ -152,7 +151,7 @@ class _Verifier:
         with self._noting():
             for key, node in source.tree.items():
                 if isinstance(node, Tensor) and node.nbytes:
-                    source.chunks(key, node, whole(node.shape))
+                    source.check_tensor(key, node)
                 elif isinstance(node, Value):
                     source.value(key, node)
             for rank in sorted(ranks_with_own_state(source.tree)):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from shardkeep._api.load import check_share_reads, load_from
+from shardkeep._api.load import check_load_options, load_from
 from shardkeep._api.save import check_staging_bytes, warm_staging
 from shardkeep._comm.collective import Collective, run_alone_or_here
 from shardkeep._comm.interrupts import guarded
@@ -25,7 +25,7 @@ from shardkeep._comm.process_groups import (
     resolve_group,
     side_channel,
 )
-from shardkeep._errors import CheckpointError, check_count, log, some
+from shardkeep._errors import CheckpointError, check_count, log
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._load.pipeline import LoadReport
 from shardkeep._runs.naming import DEFAULT_NAME, Naming, as_step, checked_step
@@ -36,7 +36,6 @@ from shardkeep._save.async_save import PendingSave, start_async, wait_for_pendin
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
-from shardkeep._state.options import LoadOptions
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._training.agreement import Agreement
 from shardkeep._training.restoring import Candidate, Restore
@@ -44,8 +43,6 @@ from shardkeep._training.signals import Signals
 from shardkeep._training.step_save import SaveMetrics, Series, StepHooks
 from shardkeep._training.tiers import Tiers
 from shardkeep._training.uploads import Uploads
-
-_LOAD_OPTIONS = ("device", "allow_missing", "allow_resized", "extra", "per_rank", "cast", "rename", "share_reads")
 
 
 class Checkpointer:
@@ -296,7 +293,9 @@ class Checkpointer:
             with open_call() as call:
                 if step is not None:
                     checked_step(step)
-                _check_load_options(options)  # a mistake shows in the first run, and not at the first resume
+                check_load_options(
+                    options, "restore", "step, required"
+                )  # a mistake shows in the first run, and not at the first resume
                 call.barrier()
             self._series.forget_files()
             leaves = any(map(options.get, ("allow_missing", "allow_resized")))
@@ -419,16 +418,6 @@ class Checkpointer:
         if raising and not self._pending._seen:
             self._pending.wait()
         return False
-
-
-def _check_load_options(options: Mapping[str, Any]) -> None:
-    if unknown := [name for name in options if name not in _LOAD_OPTIONS]:
-        raise CheckpointError(
-            f"restore has no option {some(unknown)}. It takes step, required, {', '.join(_LOAD_OPTIONS)}. The timeout, "
-            "group and storage_options are the Checkpointer's."
-        )
-    check_share_reads(options.get("share_reads"))
-    LoadOptions(**{name: value for name, value in options.items() if name != "share_reads"})
 
 
 def _as_metric(metric: Any) -> float | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardkeep._comm.interrupts import guarded
 from shardkeep._load.pipeline import LoadReport
+from shardkeep._save.async_save import open_after_pending
 from shardkeep._training.agreement import SaveRequest
 from shardkeep._training.checkpointer import Checkpointer
 from shardkeep._training.restoring import Candidate
@@ -44,3 +45,17 @@ class TrainerCheckpointer(Checkpointer):
             return SaveRequest()
         agreement = self._joined(self._agreement)
         return agreement.at_step(agreement.last.passed + 1)
+
+    @guarded
+    def finish(self) -> None:
+        """Wait until the last step is durable in the root, also if its upload was not due."""
+        self.wait()
+        if uploads := self._series.uploads:
+            uploads.close(abort=False, upload_last=True)
+
+    @guarded
+    def remove(self, step: int) -> None:
+        """Remove one of our steps from all tiers, unless another job holds it."""
+        with open_after_pending("remove", self._location, self._timeout, self._group, step) as call:
+            for tier in self._tiers.all:
+                tier.remove(call, step)

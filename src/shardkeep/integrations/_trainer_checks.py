@@ -43,6 +43,8 @@ UPLOAD_SETTINGS = {
     "TrackioCallback": "",
     "TrainerCallback": "",
 }
+_NEVER_CALLED = ("_save", "_load_from_checkpoint")
+_NOT_PASSED_ON = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "_load_best_model")
 _SET_BY_ARGUMENTS = {"name": "checkpoint-N is the Trainer's", "group": "all ranks save", "collective": "all ranks save"}
 
 
@@ -51,6 +53,16 @@ def check_release() -> None:
     if not transformers.__version__.startswith("5."):
         raise CheckpointError(f"ShardkeepMixin does not know {release}. Install transformers 5.27.")
     check_methods(transformers.Trainer, METHODS, release, "transformers 5.27")
+
+
+def check_overrides(cls: type, mixin: type) -> None:
+    """Refuse a class that keeps state of its own in a method that would not be called."""
+    classes = cls.__mro__[: cls.__mro__.index(transformers.Trainer)]
+    for at, each in enumerate(classes):
+        skipped = _NEVER_CALLED + (_NOT_PASSED_ON if at > classes.index(mixin) else ())
+        if each is not mixin and (name := next((name for name in skipped if name in vars(each)), None)):
+            advice = "Write its files in _save_checkpoint and read them in _load_optimizer_and_scheduler"
+            raise _unserved(f"{each.__name__}, since a checkpoint would go without its {name}", advice)
 
 
 def check_arguments(args: Any) -> None:

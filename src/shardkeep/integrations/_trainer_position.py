@@ -50,7 +50,9 @@ def position_at(epoch: float, schedule: Schedule, accumulation: int, world_size:
 def stock_position(epoch: float, step: int, schedule: Schedule, accumulation: int, world_size: int) -> Position:
     """The stock Trainer does not store its global batch. It is taken as unchanged if the step fits the epoch."""
     done, steps = divmod(step, schedule.steps_per_epoch)
-    if schedule.is_stream or math.isclose(epoch, done + steps * accumulation / schedule.batches_per_epoch):
+    if schedule.is_stream:
+        return Position(0, step * schedule.batch, 0, world_size)
+    if math.isclose(epoch, done + steps * accumulation / schedule.batches_per_epoch):
         return Position(done, steps * schedule.batch, schedule.batch, world_size)
     return Position(int(epoch), int(epoch % 1 * schedule.examples), 0, world_size)
 
@@ -69,6 +71,9 @@ def resume(position: Position, step: int, schedule: Schedule, world_size: int, b
         steps = max(steps, step)
         schedule = schedule._replace(steps=steps, epochs=math.ceil((passed + steps - step) / schedule.steps_per_epoch))
     lines = []
+    if schedule.is_stream and not position.batch:
+        text = "The stock Trainer stores no data position. If the global batch has changed, this one is NOT exact."
+        return Start(schedule, schedule.epochs if step >= schedule.steps else 0, skipped, text)
     if position.batch != schedule.batch:
         was = f"was {position.batch}" if position.batch else "or the dataset has changed"
         lines.append(f"The global batch {was}, and is now {schedule.batch}. The run now ends at step {schedule.steps}.")

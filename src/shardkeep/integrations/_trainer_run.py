@@ -60,7 +60,9 @@ class Run:
         if self._files is None:
             processor = save_processor(trainer, self.scratch / "processor")
             self._files = describe(trainer.model, str(self.scratch)) | processor
-        state = {"model": adapter_state(trainer.model, self._files) or trainer.model}
+        state = {
+            "model": adapter_state(trainer.model, self._files, getattr(trainer.optimizer, "state", ())) or trainer.model
+        }
         if with_optimizer:
             state |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler, "rng": sk.RNG()}
             state["scaler"] = [trainer.accelerator.scaler.state_dict()] if trainer.accelerator.scaler else []
@@ -108,7 +110,10 @@ class Run:
             on_save(metrics)
 
     def schedule(self, dataloader: Any) -> Schedule:
-        return Schedule(*self._stock.set_initial_training_values(self._args, dataloader))
+        schedule = Schedule(*self._stock.set_initial_training_values(self._args, dataloader))
+        if not self._trainer.accelerator.split_batches:
+            return schedule
+        return schedule._replace(batch=self._trainer._train_batch_size * self._args.gradient_accumulation_steps)
 
     def begin(self, dataloader: Any, resume_from: str | bool | None) -> Schedule:
         """Resume if asked to, and return the length of the run."""
@@ -128,6 +133,13 @@ class Run:
             open_step(found, self._load).load(self._state(False), self._trainer.model)
 
         self._visit(self._trainer.state.best_model_checkpoint, load)
+
+    def remove_last(self) -> None:
+        """With `save_total_limit=1`, a run that has reached its end leaves only its best step."""
+        state = self._trainer.state
+        is_other = self.step_at(state.best_model_checkpoint) not in (None, state.global_step)
+        if self._limit == 1 and is_other and state.global_step >= state.max_steps:
+            self.checkpointer.remove(state.global_step)
 
     def _visit(self, path: str | bool, load: Callable[[FoundStep], None]) -> int | None:
         """Call `load` with the checkpoint at `path`, or with the newest. Return its step if it is one of this run."""

@@ -89,9 +89,9 @@ class ShardkeepCheckpointManager(CheckpointManager):  # type: ignore[misc]
             raise sk.NotFoundError(f"{found.path} is an export, or a save that did not finish.")
         saved = {key.partition("/")[0] for key in found.load({}).skipped}
         is_seed = os.path.basename(found.path) == "step-0"
-        if "train_state" not in saved and not is_seed:
-            raise sk.NotFoundError(f"{found.path} has only the model.")
         states = self._states_to_load(is_seed)
+        if "train_state" in states and "train_state" not in saved:
+            raise sk.NotFoundError(f"{found.path} has only the model.")
         skipped = self._fill(states, found).skipped
         if weights := [repr(key) for key in skipped if key.partition("/")[0] not in self.states and "." in key]:
             raise sk.StateError(f"{found.path} has weights that this model lacks: {some(weights)}.")
@@ -141,6 +141,7 @@ class ShardkeepCheckpointManager(CheckpointManager):  # type: ignore[misc]
         if not (last_step and self.last_save_model_only):
             self._save_step(curr_step, self._as_dicts(self.states), self._blocks or last_step)
             return True
+        self._steps.finish()  # the root must have a step to resume from
         weights = {
             name: each.to(self.export_dtype) if torch.is_tensor(each) and each.is_floating_point() else each
             for name, each in self.states["model"].state_dict().items()

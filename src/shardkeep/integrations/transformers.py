@@ -66,6 +66,7 @@ class ShardkeepMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         checks.check_release()
+        checks.check_overrides(type(self), ShardkeepMixin)
         for each in (*args, *kwargs.values()):
             if isinstance(each, transformers.TrainingArguments):
                 checks.check_arguments(each)  # before the Trainer starts DeepSpeed or makes a repository
@@ -146,14 +147,12 @@ class ShardkeepMixin(_Base):  # type: ignore[misc]
             super()._save_rng_state(output_dir)
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        run, self._shardkeep.run = self._shardkeep.run, None
-        assert run is not None
-        run.checkpointer.close()
-        # With save_total_limit=1, the Trainer now removes all but the best step from its output directory.
-        best = run.step_at(self.state.best_model_checkpoint)
-        is_there = best is not None and run.step_at(f"{self._get_output_dir(trial)}/checkpoint-{best}") == best
-        with _diverted(self._shardkeep, None if is_there else str(run.scratch), writes_tensors=True):
-            return super()._finalize_training(trial, *args, **kwargs)
+        with _running(self, trial) as run:
+            run.checkpointer.finish()
+            with _diverted(self._shardkeep, str(run.scratch), writes_tensors=True):  # or it would remove steps itself
+                output = super()._finalize_training(trial, *args, **kwargs)
+            run.remove_last()
+        return output
 
     def _load_best_model(self) -> None:
         with _running(self, self._shardkeep.trial) as run:

@@ -19,6 +19,7 @@ from shardkeep._mapping.mapped_tensors import MappedTensor
 from shardkeep._mapping.streaming import TensorReader
 
 _LARGEST_INLINE = 4096
+_OF_A_VERSION = ("published", "base", "base_name")
 _RECORDS = ("namespace", "simple_namespace", "dataclass", "namedtuple")
 
 
@@ -81,7 +82,7 @@ class _Plan:
 
 
 def _notes(source: Source, dtype: str | None) -> dict[str, Any]:
-    notes = dict(source.notes)
+    notes = {name: note for name, note in source.notes.items() if name not in _OF_A_VERSION}
     if source.conventions.torch_optimizers and any("/param_groups" in key for key in source.tree):
         notes[TORCH_OPTIMIZERS] = True
     if note := source.notes.get(MEGATRON_NOTE):

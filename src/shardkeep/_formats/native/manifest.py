@@ -17,7 +17,9 @@ from shardkeep._io.source import BLOCK_SIZE
 from shardkeep._io.stored_file import UserFile
 
 VERSION = 1
-FEATURES = frozenset(COMPOSITES.values())
+#: The feature of a checkpoint that builds on another, and the end of the names of its entries that hold changes.
+DELTA = "delta"
+FEATURES = frozenset([*COMPOSITES.values(), DELTA])
 HASH = "xxh3_64"
 MAX_BYTES = limits.MAX_MANIFEST_BYTES
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -120,6 +122,16 @@ def is_safe_name(name: str) -> bool:
     return not _UNSAFE_CHARACTER.search(name) and _UNSAFE_PARTS.isdisjoint(name.split("/"))
 
 
+def base_of(manifest: Manifest) -> tuple[str, str]:
+    """Return the save id of a delta's base, and the name of its directory, which lies beside the delta's."""
+    save_id, name = manifest.notes.get("base"), manifest.notes.get("base_name")
+    if not (isinstance(save_id, str) and SAVE_ID.match(save_id) and isinstance(name, str)):
+        raise ValueError("it is a delta, and names no base")
+    if not is_safe_name(name) or "/" in name:
+        raise ValueError(f"its base, {name[:200]!r}, is not beside it")
+    return save_id, name
+
+
 def encode(manifest: Manifest) -> bytes:
     """Encode a manifest, unless a reader would refuse it. Committing such a one would remove a good checkpoint."""
     body = msgspec.json.encode(manifest)
@@ -219,7 +231,9 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("its tree has no root")
     stored = _check_tree(manifest.tree, {keys.ROOT}, manifest.layouts, len(manifest.values))
     on_disk = sum(file.size for file in manifest.data_files)
-    if stored > on_disk:
+    if DELTA in manifest.required_features:
+        base_of(manifest)
+    elif stored > on_disk:
         raise ValueError(f"it declares {stored:,} bytes of tensors, but its files have only {on_disk:,}")
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+import pkgutil
+from collections.abc import Hashable, Iterable, Sequence
 
 import xxhash
 
@@ -15,7 +16,7 @@ from shardkeep._core.tree import Layout, Tensor, Tree, Value, ranks_with_own_sta
 from shardkeep._errors import CheckpointError, DamageError
 from shardkeep._formats.native import datafile, discovery
 from shardkeep._formats.native.datafile import Index
-from shardkeep._formats.native.manifest import DataFile, Manifest, decode_rank_tree
+from shardkeep._formats.native.manifest import DELTA, DataFile, Manifest, decode_rank_tree
 from shardkeep._io.block_reads import ReadRequest, run_reads
 from shardkeep._io.buffer_pool import Buffer, run_each
 from shardkeep._io.source import Chunk, Conventions, Inventory, ShardInfo, Source, Visitor
@@ -39,13 +40,25 @@ def open_native(files: FileSet, listing: str, location: str) -> NativeSource:
     """Open the newest save that the directories hold together."""
     manifest = discovery.find(files.directories).manifest
     assert manifest is not None
-    return NativeSource(manifest, files)
+    return source_of(manifest, files)
+
+
+def source_of(manifest: Manifest, files: FileSet) -> NativeSource:
+    is_delta = DELTA in manifest.required_features
+    kind = pkgutil.resolve_name(f"{__package__}.delta:DeltaSource") if is_delta else NativeSource  # that needs NumPy
+    source: NativeSource = kind(manifest, files)
+    return source
 
 
 def require_native(source: Source, problem: str) -> NativeSource:
     """Return `source` for work that only this format allows. `problem` ends the error's first sentence."""
     if not isinstance(source, NativeSource):
         raise CheckpointError(f"{source.location} is not in shardkeep's format, and {problem}")
+    if DELTA in source.manifest.required_features:
+        raise CheckpointError(
+            f"{source.location} holds only the changes from an earlier version. `shardkeep convert --to shardkeep` "
+            "makes a checkpoint of it that stands alone."
+        )
     return source
 
 
@@ -187,10 +200,12 @@ class NativeSource(Source):
         return shards
 
     def look_up(self, boxes: Sequence[tuple[str, Tensor, Box]]) -> None:
+        self.read_headers(part[0] for key, node, box in boxes for part in self._parts(*self._resolve(key, node), box))
+
+    def read_headers(self, ranks: Iterable[int]) -> None:
         threads = concurrency.for_headers(self.is_remote)
         if threads > 1 and len(self._indexes) + 1 < len(self.data_files):
-            ranks = {part[0] for key, node, box in boxes for part in self._parts(*self._resolve(key, node), box)}
-            records = [each for rank in sorted(ranks) for each in self._by_rank.get(rank, ())]
+            records = [each for rank in sorted(set(ranks)) for each in self._by_rank.get(rank, ())]
             run_each([record for record in records if record.name not in self._indexes], self._try_index, threads)
 
     def _try_index(self, record: DataFile) -> None:
@@ -212,13 +227,14 @@ class NativeSource(Source):
     def chunks(self, key: str, node: Tensor, box: Box) -> list[Chunk]:
         if node.same_as is not None:
             key, node = self._resolve(key, node)
-        chunks = []
-        for rank, part, suffix, numel in self._parts(key, node, box):
-            chunk = self._entry(rank, key + suffix, part, SAFETENSORS_NAME.get(node.dtype, "U8"))
-            if chunk.size != numel * ITEMSIZE[node.dtype]:
-                raise DamageError(f"{self.location}/{chunk.file.name} is damaged: {key + suffix!r} has the wrong size.")
-            chunks.append(chunk)
-        return chunks
+        parts = self._parts(key, node, box)
+        return [self.sized_entry(rank, key + suffix, part, node.dtype) for rank, part, suffix, _ in parts]
+
+    def sized_entry(self, rank: int, name: str, box: Box, dtype: str) -> Chunk:
+        chunk = self._entry(rank, name, box, SAFETENSORS_NAME.get(dtype, "U8"))
+        if chunk.size != box.numel * ITEMSIZE[dtype]:
+            raise DamageError(f"{self.location}/{chunk.file.name} is damaged: {name!r} has the wrong size.")
+        return chunk
 
     def tiling(self, key: str, number: int) -> Tiling:
         """Return a layout's boxes. If they do not cover their tensor, raise a `DamageError` that names `key`."""
@@ -245,6 +261,12 @@ class NativeSource(Source):
         return [(rank, part, str(part), part.numel) for part, rank in parts if intersect(part, box)]
 
     def _entry(self, rank: int, name: str, box: Box, dtype: str = "U8") -> Chunk:
+        if chunk := self.find_entry(rank, name, box, dtype):
+            return chunk
+        files = ", ".join(record.name for record in self._by_rank.get(rank, ())) or f"the files of rank {rank}"
+        raise DamageError(f"{self.location} is damaged: the manifest lists {name!r}, but it is not in {files}.")
+
+    def find_entry(self, rank: int, name: str, box: Box, dtype: str = "U8") -> Chunk | None:
         for record in self._by_rank.get(rank, ()):
             index = self._indexes.get(record.name) or self.index(record)
             found = index.entries.get(name)
@@ -256,8 +278,7 @@ class NativeSource(Source):
                         f"manifest as {dtype!r}."
                     )
                 return Chunk(self.file(record.name), offset, size, box, index.hashes, block, self.manifest.block_size)
-        files = ", ".join(record.name for record in self._by_rank.get(rank, ())) or f"the files of rank {rank}"
-        raise DamageError(f"{self.location} is damaged: the manifest lists {name!r}, but it is not in {files}.")
+        return None
 
     def _bytes(self, chunk: Chunk) -> bytes:
         def read(reader: Reader, where: str) -> bytes:

@@ -1,0 +1,1 @@
+"""Send versions of live weights to another job, through storage or directly."""

@@ -1,0 +1,268 @@
+"""Versions that subscribers read from the publisher's memory.
+
+Each rank holds its data files as they would lie on disk, with their tensors in an arena, and the Store has the
+manifest. So a subscriber loads as from any checkpoint, and its hashes show if a version was overwritten under it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+import tempfile
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import xxhash
+
+from shardkeep import _progress as progress
+from shardkeep._comm import store_client
+from shardkeep._comm.collective import Collective
+from shardkeep._comm.remote_store import Address, RemoteStore, serve_store
+from shardkeep._comm.transport import Receive, Request, Transport
+from shardkeep._errors import CheckpointError, NotFoundError
+from shardkeep._formats.native import datafile, writer
+from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.native.discovery import ManifestSummary
+from shardkeep._formats.native.manifest import DataFile, Manifest
+from shardkeep._formats.native.reader import NativeSource
+from shardkeep._io.buffer_pool import borrowed_buffer, run_each
+from shardkeep._io.computed import ComputedFile
+from shardkeep._io.device_copy import bytes_of
+from shardkeep._io.source import BLOCK_SIZE, Source
+from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, read_exactly
+from shardkeep._publishing.snapshot import Snapshot
+from shardkeep._publishing.versions import Prepared, Version
+from shardkeep._save import replica_check
+from shardkeep._save.arena import Arena
+from shardkeep._save.commit import CommitDecision, Vote, count_votes
+from shardkeep._save.local_plan import LocalPlan
+from shardkeep._save.options import SaveOptions
+from shardkeep._save.pipeline import Save, SaveReport
+from shardkeep._storage import buffers, concurrency
+from shardkeep._storage.base import ALIGN, Files
+from shardkeep._storage.paths import directory_at
+
+_LATEST = "latest"
+_MANIFESTS_KEPT = 4  # so that one which a subscriber has just heard of is still there
+
+
+class _MemoryFile:
+    def __init__(self, pieces: Sequence[Any]) -> None:
+        self._pieces = [memoryview(piece) for piece in pieces if len(piece)]
+        self._starts = [0, *accumulate(map(len, self._pieces))]
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Yield a range. It is copied only if it is not within one tensor."""
+        first, last = bisect.bisect_right(self._starts, offset) - 1, bisect.bisect_left(self._starts, offset + size)
+        spans = zip(self._pieces[first:last], self._starts[first:last], strict=True)
+        parts = [piece[max(0, offset - start) : offset + size - start] for piece, start in spans]
+        if len(parts) == 1 and not parts[0].readonly:
+            yield parts[0]
+            return
+        with borrowed_buffer() as buffer:
+            for part, at in zip(parts, accumulate(map(len, parts), initial=0), strict=False):
+                buffer.view[at : at + len(part)] = part
+            yield buffer.view[:size]
+
+
+def _as_file(name: str, rank: int, items: list[writer.WriteItem]) -> tuple[DataFile, _MemoryFile]:
+    header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
+    views = [memoryview(it.data if isinstance(it.data, bytes) else _memory_of(it.data)) for it in items]
+    blocks = [view[at : at + BLOCK_SIZE] for view in views for at in range(0, len(view), BLOCK_SIZE)]
+    hashes = array("Q", bytes(8 * len(blocks)))
+
+    def hash_block(number: int) -> None:
+        progress.tick()
+        hashes[number] = xxhash.xxh3_64_intdigest(blocks[number])
+
+    run_each(range(len(blocks)), hash_block, concurrency.for_memory())
+    table = hashes.tobytes()
+    size = len(header) + sum(map(len, views)) + len(table)
+    record = DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
+    return record, _MemoryFile([header, *views, table])
+
+
+def _memory_of(tensor: Any) -> memoryview:
+    data: memoryview = bytes_of(tensor).numpy().data
+    return data
+
+
+class DirectOutlet:
+    """Two arenas take turns, so a version can be read until the second after it is published."""
+
+    def __init__(self, call: Collective, url: str, dtype: str | None) -> None:
+        given, self._dtype = Address.parse(url), dtype
+        self._server: store_client.Store
+        self._server, bound = call.run(lambda: serve_store(given), f"opening {url}") if call.rank == 0 else (None, None)
+        address = call.broadcast(bound, Address)
+        assert address is not None
+        try:
+            self._endpoint = call.run(lambda: RemoteStore(address, call.rank, call.timeout), f"reaching {address}")
+        except OSError as error:
+            raise CheckpointError(f"Cannot reach rank 0 at {address}: {error}.") from error
+        self._endpoint.listens_on = address.host if call.rank == 0 else self._endpoint.listens_on
+        self.address, self._arenas = str(address), [Arena(), Arena()]
+        self._files: list[dict[str, _MemoryFile]] = [{}, {}]  # of the version in each arena
+        self._keys: list[list[str]] = []
+        self._transport = Transport(self._endpoint, self._serve)
+        call.barrier()
+
+    def hooks(self, number: int, since: float) -> None:
+        return None
+
+    def options(self, number: int) -> SaveOptions:
+        return SaveOptions(directory_at(os.sep), notes={"step": number})  # nothing is written there
+
+    def prepare(self, state: Any, options: SaveOptions, saving: Save) -> Prepared:
+        snapshot = Snapshot(LocalPlan(state), self._dtype, self._arenas[0], saving.call.world_size)
+        return snapshot, partial(self._publish, saving.call, snapshot, options)
+
+    def _publish(self, call: Collective, snapshot: Snapshot, options: SaveOptions) -> SaveReport:
+        started, self._files[0] = time.monotonic(), {}
+        draft = snapshot.plan(call, options)
+        draft.notes, items, planned = options.notes, snapshot.take(call, options), time.monotonic()
+
+        def describe() -> list[tuple[DataFile, _MemoryFile]]:
+            parts = enumerate(writer.split_into_files(items))
+            return [_as_file(writer.file_name(draft.save_id, call.rank, at), call.rank, part) for at, part in parts]
+
+        files = call.run(describe, "hashing")
+        self._files[0] = {record.name: file for record, file in files}
+        self._files[0] |= {
+            f"{draft.save_id}/files/{name}": _MemoryFile([data]) for name, data in options.files.contents()
+        }
+        hashes, seconds = replica_check.summarise(snapshot.replica_hashes), time.monotonic() - planned
+        vote = Vote(call.host, self.address, 0, ManifestSummary(), [record for record, _ in files], seconds, hashes)
+        verdict = call.vote(vote, lambda votes: count_votes(votes, draft), (Vote, CommitDecision))
+        if verdict.mismatch:
+            replica_check.raise_mismatch(call, verdict.mismatch, snapshot.replica_hashes)
+        self._arenas.reverse()
+        self._files.reverse()
+        if call.rank == 0:
+            version = Version(options.notes["step"], draft.save_id, (0, verdict.committed_at))
+            self._endpoint.store(partial(self._announce, version, call.part("manifest", bytes)))
+        self._endpoint.discard()
+        call.barrier()
+        phases = {"stage": planned - started, "write": seconds, "commit": time.monotonic() - planned - seconds}
+        return SaveReport(self.address, verdict.size, phases, call.global_rank(verdict.slowest))
+
+    def _announce(self, version: Version, manifest: bytes, store: Any) -> None:
+        self._keys.append(store_client.put(store, {version.save_id: manifest}))
+        store.set(_LATEST, msgspec.msgpack.encode(version))
+        for key in self._keys.pop(0) if len(self._keys) > _MANIFESTS_KEPT else ():
+            store.delete_key(key)
+
+    def withdraw(self) -> None:
+        """Stop serving what has been published, and free its memory."""
+        if self._server:
+            self._endpoint.store(lambda store: store.delete_key(_LATEST))
+        self._files, self._arenas = [{}, {}], [Arena(), Arena()]
+
+    def _serve(self, caller: int, request: Request, receive: Receive) -> contextlib.AbstractContextManager[memoryview]:
+        name, offset, size = request
+        if file := next((files[name] for files in list(self._files) if name in files), None):
+            return file.lend(offset, size)
+        raise NotFoundError("The publisher has replaced this version with a later one.")
+
+    def close(self) -> None:
+        self._transport.close()
+        self._endpoint.close()
+        self._server, self._files, self._arenas = None, [], []
+
+
+class _RemoteFiles(FileSet):
+    def __init__(self, manifest: Manifest, endpoint: RemoteStore, scratch: str) -> None:
+        super().__init__([])
+        self._endpoint, self._scratch, self._transport = endpoint, scratch, Transport(endpoint, None)
+        self._sizes, self._ranks = manifest.sizes(), {file.name: file.rank for file in manifest.data_files}
+
+    def locations(self, name: str) -> Sequence[Files]:
+        return [ComputedFile(str(self._endpoint.address), self._sizes[name], partial(self._fill, name))]
+
+    def _fill(self, name: str, offset: int, target: memoryview) -> None:
+        ask = partial(self._transport.request, self._ranks.get(name, 0), (name, offset, len(target)))
+        try:
+            with progress.waiting():  # a request has a timeout of its own
+                ask(room := target if len(target) >= ALIGN else buffers.allocate(ALIGN))  # the room for an error
+        except CheckpointError as error:
+            error.ranks = []  # they are another job's
+            raise
+        if room is not target:
+            target[:] = room[: len(target)]
+
+    def local_path(self, file: StoredFile, record: UserFile | None) -> str:
+        data = file.attempt_and_release(lambda reader, where: read_exactly(reader, 0, file.size, where))
+        if record and xxhash.xxh3_64_hexdigest(data) != record.hash:
+            raise CheckpointError(f"{file.name} was damaged on its way from {self._endpoint.address}.")
+        with open(path := os.path.join(self._scratch, os.path.basename(file.name)), "wb") as local:
+            local.write(data)
+        return path
+
+    def close(self) -> None:
+        self._transport.close()
+        self._endpoint.discard(0)
+
+
+class DirectFeed:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._address, self._timeout = Address.parse(url), timeout
+        self.address = str(self._address)
+        self._endpoint: RemoteStore | None = None
+        #: Each publisher's versions come after those of the one that it has replaced.
+        self._connections = 0
+
+    def _ask(self, operation: Callable[[Any], Any]) -> Any:
+        """Run a Store operation. A connection that has broken may have been to an earlier publisher."""
+        if self._endpoint:
+            with contextlib.suppress(CheckpointError):
+                return self._endpoint.store(operation)
+            self.close()
+        self._endpoint = RemoteStore(self._address, -1, self._timeout)
+        self._connections += 1
+        return self._endpoint.store(operation)
+
+    def versions(self) -> list[Version]:
+        try:
+            found = self._ask(lambda store: store_client.peek(store, _LATEST))
+        except (ConnectionError, CheckpointError):  # the publisher has yet to start, or to start again
+            return []
+        except OSError as error:
+            raise CheckpointError(f"Cannot reach {self.address}: {error}.") from error
+        latest = [msgspec.msgpack.decode(found, type=Version)] if found else []
+        return [each._replace(position=(self._connections, each.position[1])) for each in latest]
+
+    def holding(self, open_call: Callable[[], Collective], version: Version) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()  # the publisher waits for no subscriber
+
+    def open(self, call: Collective, version: Version) -> tuple[Source, None]:
+        def fetch(store: Any) -> bytes | None:
+            return store_client.fetch(store, [version.save_id])[0] if store.check([version.save_id]) else None
+
+        def read() -> Manifest:
+            try:
+                data = self._ask(fetch)
+            except OSError as error:
+                raise CheckpointError(f"Lost the publisher at {self.address}: {error}.") from error
+            if data is None:
+                raise NotFoundError(f"The publisher at {self.address} no longer has version {version.number}.")
+            return manifests.decode(data, self.address)
+
+        manifest = call.run(read, f"reaching {self.address}")
+        assert self._endpoint is not None
+        scratch = call.closing(contextlib.ExitStack()).enter_context(tempfile.TemporaryDirectory(prefix="shardkeep-"))
+        return NativeSource(manifest, call.closing(_RemoteFiles(manifest, self._endpoint, scratch)), self.address), None
+
+    def report_damage(self) -> None:
+        """Every version is full."""
+
+    def close(self) -> None:
+        endpoint, self._endpoint = self._endpoint, None
+        if endpoint:
+            endpoint.close()
