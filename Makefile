@@ -64,3 +64,4 @@ bench: $(READY)
 
 soak: $(READY)
 	PYTHONPATH=tests/support $(BIN)/python tests/support/soak.py
+	PYTHONPATH=tests/support $(BIN)/python tests/support/publishing_soak.py 500

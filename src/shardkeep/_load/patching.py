@@ -110,7 +110,8 @@ class Patching(Reads):
 
             run_each(list(by_target.values()), apply, concurrency.for_memory())
         super().run(fence)
-        self.contents.hashes = dict(zip(map(_place, self._items), self._hashes(fence), strict=True))
+        if self._source.notes.get("published"):  # or else no delta will follow
+            self.contents.hashes = dict(zip(map(_place, self._items), self._hashes(fence), strict=True))
 
     def _fetch(self, batch: list[_Patch]) -> dict[object, bytearray]:
         entries, ranges = dict[object, bytearray](), []
@@ -149,8 +150,8 @@ class Patching(Reads):
                 continue
             low, high = positions.searchsorted([first, last])
             local = positions[low:high] - first
-            bits[local] += added[low:high]
-            total += delta_blocks.checksum(positions[low:high], bits[local])
+            bits[local] = bits.take(local) + added[low:high]
+            total += delta_blocks.checksum(positions[low:high], bits.take(local))
         expected = int(table["checksum"].sum())
         found = Partial(patch.changes.location, stored.name, patch.box, total % 2**64, expected, elements)
         if patch.box == stored.box:

@@ -58,8 +58,8 @@ def encode_in_place(old: Bits, new: Bits, block_size: int) -> int | None:
         progress.tick()
         before, after = old[start : start + step], new[start : start + step]
         positions = np.flatnonzero(before != after)
-        values = after[positions]
-        frame = _frame(positions, values - before[positions]) if len(positions) else b""
+        values = after.take(positions)
+        frame = _frame(positions, values - before.take(positions)) if len(positions) else b""
         if size + len(frame) + table.nbytes > 0.9 * (start + len(after)) * new.itemsize:
             return None  # which also keeps the entry behind the blocks that have yet to be compared
         output[size : size + len(frame)] = as_bits(frame, 1)
@@ -76,7 +76,10 @@ def _frame(positions: Positions, differences: Bits) -> bytes:
     signed = differences.view(f"<i{width}")
     folded = (signed << 1) ^ (signed >> (8 * width - 1))  # so that small negative numbers have zeros on top too
     planes = np.empty((_GAP + width, count), np.uint8)
-    planes[:_GAP], planes[_GAP:] = (each.view(np.uint8).reshape(count, -1).T for each in (gaps, folded))
+    planes[:_GAP], planes[_GAP:] = (
+        gaps.view(np.uint8).reshape(count, _GAP).T,
+        folded.view(np.uint8).reshape(count, width).T,
+    )
     return _zstd.compressor.compress(planes.data)
 
 
