@@ -57,6 +57,8 @@ def as_checkpoint_error(error: BaseException) -> CheckpointError:
 def check_count(name: str, count: object) -> None:
     if type(count) is not int or count < 1:
         raise CheckpointError(f"{name} must be an int of at least 1, not {count!r}.")
+    if count >= 1 << 63:
+        raise CheckpointError(f"{name} is too large: {count}.")
 
 
 def printable(text: str) -> str:

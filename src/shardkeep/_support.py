@@ -35,6 +35,7 @@ from shardkeep._formats.native.reader import THROUGH_DCP, require_native
 from shardkeep._formats.registry import TRACKER, detect, open_source
 from shardkeep._formats.torch_save.archive_reader import MAGIC
 from shardkeep._io.device_copy import Fence
+from shardkeep._io.phases import Phases, log_load
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads, read_box
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
@@ -46,7 +47,7 @@ from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Hooks, Save
+from shardkeep._save.pipeline import Hooks, Save, log_save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._state import values
 from shardkeep._state.build import Builder
@@ -103,6 +104,7 @@ __all__ = [
     "ManifestSummary",
     "Path",
     "PendingSave",
+    "Phases",
     "Policy",
     "RankLocal",
     "ReadItem",
@@ -144,6 +146,7 @@ __all__ = [
     "load_state",
     "local_optimizer",
     "log",
+    "log_load",
     "make_container",
     "manifests",
     "name_of",
@@ -180,7 +183,8 @@ def run_save(
     """Run a blocking save. `prepare` runs inside the collective, so that its errors are raised on every rank."""
     with Save(call, hooks) as saving, call:
         local_plan, options = prepare()
-        saving.run(StatePayload(local_plan), options)
+        report = saving.run(StatePayload(local_plan), options)
+    log_save(call, "a checkpoint", report)
 
 
 def peek(path: Path) -> Source:

@@ -460,3 +460,8 @@ def placement_from_data(axis: int | None, stride: int | None) -> Any:
     if axis is None:
         return types.Replicate()
     return types._StridedShard(axis, split_factor=stride) if stride else types.Shard(axis)
+
+
+@uses_private_names
+def is_profiling_this_thread() -> bool:
+    return bool(torch.autograd._profiler_enabled())

@@ -3,19 +3,23 @@
 import json
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import shardkeep
+from shardkeep._bench.checks import survey
 from shardkeep._bench.measured import Measured, Results, Timing, generation_share
 from shardkeep._bench.page_cache import Eviction, cache_phrase
 from shardkeep._bench.report import page as html
 from shardkeep._bench.report import stragglers, write_reports
 from shardkeep._bench.settings import Settings
-from shardkeep._bench.summary import summarise
+from shardkeep._bench.summary import departures, summarise
 from shardkeep._bench.workload import LLAMAS
+from shardkeep._storage.posix import PosixDirectory
 
 GIB = 2**30
 START = "2030-01-02T03:04:05+00:00"
@@ -155,3 +159,31 @@ def test_a_stack_in_an_error_keeps_its_lines(in_process, monkeypatch, tmp_path):
     monkeypatch.setattr("shardkeep._bench.run.run", fail)
     done = in_process("bench", "run", "-m", "llama3-8b", "-cf", tmp_path, "-rd", tmp_path)
     assert (done.returncode, done.stderr) == (2, "Error: Rank 1 died.\nStack of rank 1:\n  File \\x1b[2J\n")
+
+
+@pytest.mark.parametrize(
+    ("changes", "idle", "rule"),
+    [
+        ({}, 30, None),
+        ({"writes": 0}, 31, "within 30 s"),
+        ({"reads": 0}, 0, None),
+        ({"reads": 3}, 0, "10 reads"),
+        ({"accelerator": None}, 0, "needs --accelerator-type"),
+        ({"model": LLAMAS["llama3-70b"][0], "layout": LLAMAS["llama3-70b"][1]}, 0, "only of llama3-8b"),
+    ],
+)
+def test_each_departure_from_the_closed_division_is_noted(changes, idle, rule):
+    model, layout = LLAMAS["llama3-8b"]
+    usual = {"model": model, "layout": layout, "processes": 8, "division": "closed", "accelerator": "b200"}
+    notes = [note for note in departures(Settings(**usual | changes), "a" * 8, idle) if "division" in note]
+    assert [rule in note for note in notes] == ([True] if rule else [])
+
+
+def test_a_run_that_only_reads_knows_how_old_the_checkpoints_are(tmp_path):
+    model, layout = LLAMAS["llama3-8b"]
+    shardkeep.save({"a": 1}, tmp_path / "bench-0001")
+    with mock.patch("time.time", return_value=time.time() + 100):
+        found = survey(
+            Settings(model=model, layout=layout, processes=8, writes=0, reads=1), PosixDirectory(str(tmp_path))
+        )
+    assert 100 <= found.age < 160

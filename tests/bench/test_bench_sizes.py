@@ -123,7 +123,7 @@ def test_memory_does_not_grow_with_the_checkpoint(bench, datasize):
         ("datasize -m llama3-8b --open --closed", "not both"),
         ("datasize -m llama3-8b -et docker", "only be mpi"),
         ("datasize -m llama3-8b -p checkpoint.fsync=false", "cannot set 'checkpoint.fsync'"),
-        ("datasize -m llama3-1t --tp 1 --pp 1 --accelerator-type b200", "hold 360 GB"),
+        ("datasize -m llama3-1t --tp 1 --pp 1 --accelerator-type b200", "hold 360 GiB"),
         ("run -m llama3-8b", "Give --checkpoint-folder"),
         ("run -m llama3-8b -cf x -ncw 0 -ncr 0", "nothing to measure"),
         (f"run -m llama3-8b -cf x -rd {__file__}/below", "not a writable directory"),

@@ -56,7 +56,7 @@ def test_a_folder_follows_the_versions(tmp_path, address, monkeypatch):
             assert not hf_models.differences(hf_models.opened(folder).state_dict(), model.state_dict())
         with pytest.raises(sk.ExistsError, match="no subscriber put there"):
             subscriber.pull_folder(tmp_path)
-    assert json.loads((folder / "shardkeep-version.json").read_text()) == {"version": 3}
+    assert json.loads((folder / "shardkeep-version.json").read_text())["version"] == 3
     assert (folder / "tokenizer.json").exists() and not list(tmp_path.glob(".*"))
     assert (sizes[1] < sizes[0] / 5) == ("tcp" not in str(address))
 
@@ -84,3 +84,40 @@ def test_the_golden_chain():
     for version in 1, 2, 3:
         assert holds(sk.read(root / f"step-{version:08d}"), version, shapes=shapes)
     assert '"required_features":["delta"]' in (root / "step-00000003/shardkeep-000001.json").read_text()
+
+
+def test_pairs_that_are_cut_off_raise(tmp_path):
+    with sk.Publisher(tmp_path) as publisher:
+        publisher.publish(1, {"model": hf_models.tiny("llama")})
+    with sk.Subscriber(tmp_path) as subscriber:
+        next(begun := subscriber.pull_tensors()[1])
+        unread = subscriber.pull_tensors()[1]
+    for pairs in begun, unread:
+        with pytest.raises(sk.CheckpointError, match="not all read"):
+            list(pairs)
+
+
+def test_a_pull_removes_no_file_of_the_user(tmp_path):
+    model, folder = hf_models.tiny("llama"), tmp_path / "served"
+    with sk.Publisher(tmp_path / "versions") as publisher, sk.Subscriber(publisher.address) as subscriber:
+        publisher.publish(1, {"model": model})
+        subscriber.pull_folder(folder)
+        (folder / "scores.txt").write_text("0.9")
+        publisher.publish(2, {"model": model})
+        with pytest.raises(sk.ExistsError, match="scores.txt"):
+            subscriber.pull_folder(folder)
+        (folder / "scores.txt").unlink()
+        assert subscriber.pull_folder(folder) == 2
+
+
+def test_an_adapted_model_under_another_key_comes_merged_and_with_its_config(tmp_path):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(hf_models.tiny("mixtral"), config)
+    with sk.Publisher(tmp_path / "versions") as publisher, sk.Subscriber(publisher.address) as subscriber:
+        publisher.publish(1, {"policy": model})
+        subscriber.pull_folder(tmp_path / "served", key="policy")
+    model.merge_and_unload().save_pretrained(tmp_path / "theirs")
+    torch.testing.assert_close(hf_models.weights_in(tmp_path / "served"), hf_models.weights_in(tmp_path / "theirs"))
+    assert hf_models.opened(tmp_path / "served").config.model_type == "mixtral"

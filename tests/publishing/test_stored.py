@@ -255,3 +255,44 @@ def test_a_bucket(s3):  # noqa: F811
 def test_kills_on_both_sides_and_damaged_files(tmp_path):
     outcomes = soak(tmp_path, 40)
     assert outcomes["right"] and outcomes["kills"] and not outcomes["wrong"]
+
+
+@pytest.mark.parametrize("rows", [50, 100])
+def test_a_narrower_target_gets_the_rounded_weights(tmp_path, rows):
+    sent = torch.randn(100, 100, generator=torch.Generator().manual_seed(0))
+    target = torch.zeros(rows, 100, dtype=torch.bfloat16)
+    with sk.Publisher(tmp_path) as publisher, sk.Subscriber(tmp_path) as subscriber:
+        for version in range(4):
+            sent[0] += 0.002
+            publisher.publish(version, {"w": sent}).wait()
+            assert subscriber.pull({"w": sk.Shard(target, (100, 100), (0, 0))}, cast=True) == version
+            assert torch.equal(target, sent[:rows].bfloat16())
+
+
+def test_a_subscriber_goes_on_after_the_directory_was_emptied(tmp_path):
+    publish(root := tmp_path / "versions", [1])
+    publish(root, [2])
+    with sk.Subscriber(root) as subscriber:
+        assert subscriber.pull(target := blank()) == 2
+        shutil.rmtree(root)
+        publish(root, [0, 1])
+        assert subscriber.pull(target, timeout=0) == 1 and holds(target, 1)
+
+
+def test_a_base_is_neither_stripped_nor_removed_by_its_path(tmp_path, in_process):
+    publish(tmp_path, range(3))
+    with pytest.raises(sk.CheckpointError, match="Later versions .* build on 0"):
+        sk.strip(folder(tmp_path, 0), drop="model/norm")
+    assert "build on 1" in in_process("rm", folder(tmp_path, 1)).stderr
+    assert holds(sk.read(folder(tmp_path, 2)), 2)
+    assert in_process("rm", folder(tmp_path, 1), folder(tmp_path, 2)).returncode == 0
+
+
+def test_a_damaged_manifest_is_named_once(tmp_path, caplog):
+    publish(tmp_path, [1, 2])
+    next(folder(tmp_path, 2).glob("shardkeep-*.json")).write_text("{")
+    with sk.Subscriber(tmp_path) as subscriber:
+        assert subscriber.pull(blank()) == 1
+        with pytest.raises(TimeoutError):
+            subscriber.pull(blank(), timeout=0.05)
+    assert [message.startswith("Version 2 is passed over") for message in caplog.messages] == [True]

@@ -15,6 +15,23 @@ from shardkeep._lazy import cached_property
 
 #: Integrations whose libraries need a recent torch, and so are absent from some environments of `make compat`.
 NOT_INSTALLED = [name for name in ("torchtitan", "torchft") if importlib.util.find_spec(name) is None]
+#: Reports and handles. Programs may import them and read them, but their constructors are not public.
+_RETURNED = {
+    "Change",
+    "CheckpointInfo",
+    "ConvertReport",
+    "DiffReport",
+    "EntryInfo",
+    "FollowedStep",
+    "LoadReport",
+    "NonFinite",
+    "PartInfo",
+    "PendingSave",
+    "SaveMetrics",
+    "SaveReport",
+    "StripReport",
+    "VerifyReport",
+}
 _DUNDERS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__bool__"}
 
 
@@ -50,11 +67,14 @@ class _Surface:
         self.lines.append(module.__name__)
         defined = [name for name, each in vars(module).items() if getattr(each, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", defined):
-            if not name.startswith("_") and not inspect.ismodule(thing := getattr(module, name)):
+            if module is shardkeep and name in _RETURNED:
+                self.lines.append(f"shardkeep.{name} is <{name}>")
+                self._mentioned.append(getattr(module, name))
+            elif not name.startswith("_") and not inspect.ismodule(thing := getattr(module, name)):
                 self._add(f"{module.__name__}.{name}", thing)
 
     def add_mentioned(self):
-        """Reports and handles are not exported, but their fields are public. Their classes' homes are not."""
+        """The fields of a class that a public name returns are public, wherever the class lives."""
         for cls in self._mentioned:
             if cls not in self._names and not cls.__name__.startswith("_"):
                 self._add(f"<{cls.__name__}>", cls)

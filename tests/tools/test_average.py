@@ -88,3 +88,23 @@ def test_the_command_takes_the_last_steps_that_were_trained_from(tmp_path, in_pr
     assert sk.read(tmp_path / "two")["w"] == 3
     assert "a run of 4 steps" in in_process("average", tmp_path, "--last", 5).stderr
     assert "--out" in in_process("average", *steps).stderr
+
+
+def test_weights_that_only_the_last_ties_must_be_equal_in_the_others(tmp_path):
+    sk.save({"a": torch.ones(2), "b": torch.ones(2)}, tmp_path / "equal")
+    sk.save({"a": torch.ones(2), "b": torch.zeros(2)}, tmp_path / "untied")
+    sk.save({"a": (tied := torch.zeros(2)), "b": tied}, tmp_path / "tied")
+    with pytest.raises(sk.StateError, match="'a', 'b' are tied"):
+        sk.average([tmp_path / "untied", tmp_path / "tied"], tmp_path / "mean")
+    sk.average([tmp_path / "equal", tmp_path / "tied"], tmp_path / "mean")
+    assert sk.read(tmp_path / "mean")["b"].tolist() == [0.5, 0.5]
+
+
+def test_adapters_of_different_scales_are_refused(tmp_path):
+    import peft
+
+    for alpha in 8, 64:
+        config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["q_proj"])
+        peft.get_peft_model(hf_models.tiny("llama"), config).save_pretrained(tmp_path / str(alpha))
+    with pytest.raises(sk.StateError, match="lora_alpha"):
+        sk.average([tmp_path / "8", tmp_path / "64"], tmp_path / "mean", to="peft")

@@ -18,7 +18,7 @@ from shardkeep._save.async_save import PendingSave, open_after_pending, start_as
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Save, SaveReport
+from shardkeep._save.pipeline import Save, SaveReport, log_save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
@@ -61,7 +61,9 @@ def save(
         options = SaveOptions(
             _directory(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
         )
-        return saving.run(StatePayload(LocalPlan(state)), options)
+        report = saving.run(StatePayload(LocalPlan(state)), options)
+    log_save(call, "a checkpoint", report)
+    return report
 
 
 @guarded

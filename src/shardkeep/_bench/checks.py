@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from shardkeep._bench.settings import Settings
 from shardkeep._bench.sizing import Sizes, amount
 from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
 from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.registry import open_source
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.posix import reporting
 
@@ -30,6 +32,7 @@ class Survey(msgspec.Struct):
     present: list[int]
     committed: list[int]
     directory: int = 0  # tells unshared directories apart: the first rank that sees this one
+    age: float = 0.0  # in seconds, of the last checkpoint that a run with no writes will read
 
 
 def checkpoint_name(number: int) -> str:
@@ -48,7 +51,16 @@ def survey(settings: Settings, folder: Directory) -> Survey:
             usage, in_memory = shutil.disk_usage(nearest), _is_tmpfs(nearest)
         if usage.total:  # some FUSE filesystems report no figures
             free = usage.free + sum(folder.usage(checkpoint_name(n))[0] for n in present if n <= settings.writes)
-    return Survey(min(_memory_limits(), default=None), free, in_memory, present, committed)
+    age = _age(folder.child(checkpoint_name(max(committed)))) if committed else 0.0
+    return Survey(min(_memory_limits(), default=None), free, in_memory, present, committed, age=age)
+
+
+def _age(checkpoint: Directory) -> float:
+    try:
+        with contextlib.closing(open_source([checkpoint], whole=False)) as source:
+            return time.time() - source.committed_at
+    except CheckpointError:  # the read will report it
+        return 0.0
 
 
 def _is_tmpfs(path: Path) -> bool:

@@ -45,6 +45,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         cache: How reads were kept from the page cache, as a phrase for the report. Empty if nothing was read.
         generation_share: The most of the timed writes that can have gone into making data, from 0 to 1.
         notes: Sentences on whatever else a reader of the figures must know.
+        idle: In a run that only reads, the seconds from the last commit of the run that wrote to this run's checks.
     """
 
     settings: Settings
@@ -54,6 +55,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     cache: str
     generation_share: float
     notes: list[str] = []
+    idle: float = 0.0
 
 
 def timing(ranks: Sequence[Measured]) -> Timing:

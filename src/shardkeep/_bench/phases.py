@@ -58,6 +58,7 @@ class Phases:
             cache=cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
             generation_share=share,
             notes=self._notes,
+            idle=min((found.age for found in surveys if found.age), default=0.0),
         )
 
     def _check(self) -> list[Survey]:

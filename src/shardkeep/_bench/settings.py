@@ -50,6 +50,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     timeout: float = 120.0
     pause: float = 5.0
     division: Literal["open", "closed"] | None = None
+    accelerator: str | None = None
     mpi_bin: str = "mpirun"
     mpi_params: tuple[str, ...] = ()
     oversubscribe: bool = False

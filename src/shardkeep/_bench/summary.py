@@ -17,7 +17,7 @@ from shardkeep._errors import printable
 UNOFFICIAL = "These results are not official MLPerf submissions: they come from shardkeep, not MLPerf's own code."
 _MLPERF_CHECKPOINTS = 10
 _MLPERF_PAUSE = 5.0
-_MLPERF_SUBSET = 8
+_MLPERF_IDLE = 30.0
 _MLPERF_RANKS_PER_HOST = 4
 
 GIB = 1 << 30
@@ -105,7 +105,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
         total_bytes=total,
         cache=results.cache,
         generation_share=results.generation_share,
-        notes=[*departures(settings, results.hosts), *results.notes],
+        notes=[*departures(settings, results.hosts, results.idle), *results.notes],
         metric={**_metric("save", write), **_metric("load", read), "checkpoint_size_GB": total / GIB},
         write=write,
         read=read,
@@ -160,7 +160,7 @@ def _workers(groups: list[tuple[str, list[int]]], shares: list[int], checkpoints
     return workers
 
 
-def departures(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+def departures(settings: Settings, placement: Sequence[str], idle: float = 0.0) -> Iterator[str]:
     if settings.scale != 1:
         yield f"Scaled: --scale {settings.scale:g} shrinks the bytes, so fixed costs weigh more than at full size."
     if settings.simulate:
@@ -168,18 +168,24 @@ def departures(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
     if settings.is_subset:
         yield f"A subset: the first {settings.processes:,} of the job's {settings.layout.ranks:,} ranks."
     if settings.division:
-        yield from (f"MLPerf's {settings.division} division {rule}." for rule in _broken_rules(settings, placement))
+        yield from (
+            f"MLPerf's {settings.division} division {rule}." for rule in _broken_rules(settings, placement, idle)
+        )
 
 
-def _broken_rules(settings: Settings, placement: Sequence[str]) -> Iterator[str]:
+def _broken_rules(settings: Settings, placement: Sequence[str], idle: float) -> Iterator[str]:
     if settings.model.name not in LLAMAS:
         yield "takes only the four Llama 3 workloads"
     elif settings.division == "closed" and settings.layout != (layout := LLAMAS[settings.model.name][1]):
         yield f"fixes the layout at {layout}"
-    if settings.is_subset and settings.processes != _MLPERF_SUBSET:
-        yield f"takes only subsets of {_MLPERF_SUBSET} ranks"
+    if settings.is_subset:  # the one that it takes is the whole of that layout
+        yield "takes a subset run only of llama3-8b, with 8 processes"
+    if not settings.accelerator:
+        yield "needs --accelerator-type"
     if {settings.writes, settings.reads} - {0, _MLPERF_CHECKPOINTS}:
-        yield f"takes {_MLPERF_CHECKPOINTS} writes and {_MLPERF_CHECKPOINTS} reads"
+        yield f"takes {_MLPERF_CHECKPOINTS} writes and {_MLPERF_CHECKPOINTS} reads, in one run or in two"
+    if idle > _MLPERF_IDLE:
+        yield f"starts the reading run within {_MLPERF_IDLE:g} s of the writing run, not after {idle:,.0f} s"
     if settings.pause != _MLPERF_PAUSE:
         yield f"pauses for {_MLPERF_PAUSE:g} s before each checkpoint"
     if min(Counter(placement).values()) < _MLPERF_RANKS_PER_HOST:

@@ -18,7 +18,7 @@ from shardkeep._errors import CheckpointError, log
 
 LEVELS = ("DEBUG", "VERBOSE", "INFO", "STATUS", "WARNING", "ERROR", "CRITICAL")
 _MOST_RANKS = 1 << 20
-_ACCELERATOR_GB = {"b200": 180, "mi355": 288}
+_ACCELERATOR_GB = {"b200": 180, "mi355": 288}  # in GiB, like all of MLPerf's sizes
 _PARAMS: dict[str, tuple[str, type]] = {
     "model.parallelism.tensor": ("tp", int),
     "model.parallelism.pipeline": ("pp", int),
@@ -54,6 +54,7 @@ def settings_from(flags: Flags) -> Settings:
         timeout=flags.timeout,
         pause=0.0 if flags.simulate else flags.pause,
         division="closed" if flags.closed else "open" if flags.open else None,
+        accelerator=flags.accelerator and flags.accelerator.lower(),
         mpi_bin=flags.mpi_bin,
         mpi_params=_mpi_params(flags),
         oversubscribe=flags.oversubscribe,
@@ -148,9 +149,11 @@ def _check_rules(flags: Flags, settings: Settings, usual: Layout | None) -> None
     if flags.closed and usual and settings.layout != usual:
         broken.append(f"--closed fixes {settings.model.name} at {usual.ranks} processes ({usual}). Use --open.")
     if flags.accelerator:
-        needed = sum(map(settings.workload().bytes_of, range(settings.processes))) / 1e9
+        needed = sum(map(settings.workload().bytes_of, range(settings.processes))) / 2**30
         if needed > (held := _ACCELERATOR_GB[flags.accelerator.lower()] * settings.processes):
-            broken.append(f"The {flags.accelerator} accelerators hold {held:,} GB, and the state is {needed:,.0f} GB.")
+            broken.append(
+                f"The {flags.accelerator} accelerators hold {held:,} GiB, and the state is {needed:,.0f} GiB."
+            )
     for message in broken:
         if not flags.allow_invalid:
             raise CheckpointError(f"{message} To run it all the same, give --allow-invalid-params.")

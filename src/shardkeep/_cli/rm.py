@@ -44,7 +44,7 @@ def rm(
     """
     from shardkeep._comm.collective import run_alone
     from shardkeep._formats.registry import directories_of
-    from shardkeep._runs.removal import remove_alone
+    from shardkeep._runs.removal import check_no_delta_needs, remove_alone
     from shardkeep._runs.survey import checkpoints_at
 
     def remove(entry: Entry) -> tuple[list[str], int]:
@@ -58,6 +58,8 @@ def rm(
         raise CheckpointError(f"--step and --before choose among the steps of a run, and {paths[0]} has none.")
     else:
         chosen = run_alone("rm", lambda: checkpoints_at(directories_of(paths)), f"reading {paths[0]}")
+        folders = [folder for entry in chosen for folder in entry.folders if not folder.link_target()]
+        run_alone("rm", lambda: check_no_delta_needs(folders), f"reading {paths[0]}")
     removed, errors = for_each(chosen, remove, "Removing")
     total = sum(count for _, count in removed)
     if as_json:

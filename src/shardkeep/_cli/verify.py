@@ -51,7 +51,7 @@ def verify(
         output.print_json(report, ok=report.ok)
     else:
         _show_verdict(report, meter.took, everything)
-        if report.checked != type(report).checked:
+        if report.checked and report.checked != type(report).checked:
             say(f"This is not shardkeep's format. Checked {report.checked}.")
         if len(paths) > 1 or len(report.parts) > 1:
             left = f"at least {counted(report.copies, 'sound copy', 'sound copies')} of every data file"

@@ -16,6 +16,7 @@ import torch
 
 from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box, flat_span, intersect
+from shardkeep._core.dtypes import is_lossless
 from shardkeep._errors import DamageError
 from shardkeep._formats.native import delta_blocks
 from shardkeep._formats.native.delta import Changes, DeltaSource, Stored, decoding
@@ -26,7 +27,7 @@ from shardkeep._io.buffer_pool import REQUEST, Buffer, run_each
 from shardkeep._io.device_copy import Fence, bytes_of, finishing_on, is_flat
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads
-from shardkeep._io.torch_dtypes import DTYPES
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._storage import concurrency
 
 _BATCH = 32 << 20  # bytes of changes in memory at a time, unless one entry has more
@@ -90,7 +91,8 @@ class Patching(Reads):
             assert box is not None
             target = item.target.detach()[box.within(item.box)]
             changes, whole_in = source.changes(stored, held.save_id)
-            if whole_in:
+            # A rounded value no longer has the bits that a change is added to.
+            if whole_in or (changes and not is_lossless(stored.dtype, DTYPE_NAMES[target.dtype])):
                 yield item._replace(box=box, target=target)
             else:
                 self._patches += (_Patch(stored, each, box, target) for each in changes)

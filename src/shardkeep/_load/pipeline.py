@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ import torch
 from shardkeep._comm.collective import Collective
 from shardkeep._errors import CheckpointError, log, some
 from shardkeep._io.device_copy import Fence
+from shardkeep._io.phases import Phases, log_load
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads
 from shardkeep._load import conventions, pretrained
@@ -60,7 +60,7 @@ class Load:
 
     def __init__(self, call: Collective, verify_first: bool = False) -> None:
         self.call, self._verify_first = call, verify_first
-        self._started = time.monotonic()
+        self._phase = Phases("load")
         self._touched: Callable[[], bool] = lambda: False
         self._allocator: Allocator | None = None
         self._undo: pretrained.Undo = []
@@ -86,6 +86,32 @@ class Load:
         share_reads: bool | None = None,
         plan_reads: Callable[[Match, Fence], Reads] | None = None,
     ) -> LoadReport:
+        with self._phase("plan"):
+            match, reads, fence, skipped, files = self._plan(
+                state, source, peer_files, options, share_reads, plan_reads
+            )
+        with self._phase("read"):
+            self._read(source, match, reads, fence)
+        with self._phase("restore"):
+            self._touched = lambda: True
+            for tensor in match.filled_subclasses:
+                clear_caches(tensor)
+            Restorer(match.builder).restore(match.capture.root, match.result)
+            self._finish(match)
+        seconds, peer_bytes = self._phase.seconds, peer_files.peer_bytes if peer_files else 0
+        log_load(self.call.rank, source.location, reads.bytes, seconds)
+        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.findings.loaded, match.findings.missing))
+        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
+
+    def _plan(
+        self,
+        state: Any,
+        source: Source,
+        peer_files: PeerFiles | None,
+        options: LoadOptions,
+        share_reads: bool | None,
+        plan_reads: Callable[[Match, Fence], Reads] | None,
+    ) -> tuple[Match, Reads, Fence, list[str], dict[str, str]]:
         call, doing = self.call, f"reading {source.location}"
         self._allocator = Allocator(options.device) if options.device else None
         capture = Capture(state, loading=True, allocator=self._allocator)
@@ -113,36 +139,27 @@ class Load:
         skipped, reads, files = call.run(prepare, doing)
         if self._verify_first:  # the next round makes all ranks wait for this
             call.run(reads.check, doing)
-        targets = [item.target for item in match.read_items]
-        fence = Fence(targets)
+        fence = Fence(item.target for item in match.read_items)
         # After this round, every rank's target fits, and every file that it needs is there.
         if peer_files and source.shares_files:
             peer_files.form_teams(reads.requests, source.data_files, share_reads)
         else:
             call.barrier()
-        planned = time.monotonic()
+        return match, reads, fence, skipped, files
 
+    def _read(self, source: Source, match: Match, reads: Reads, fence: Fence) -> None:
         def read() -> None:
             reads.run(fence)
             check_equal(source, match.expected)
 
+        call, targets = self.call, [item.target for item in match.read_items]
         self._touched = lambda: reads.touched or call.world_size > 1
         try:
-            call.run(read, doing)
+            call.run(read, f"reading {source.location}")
         finally:
             if reads.touched:
                 torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
         call.barrier()
-        done = time.monotonic()
-        self._touched = lambda: True
-        for tensor in match.filled_subclasses:
-            clear_caches(tensor)
-        Restorer(match.builder).restore(capture.root, match.result)
-        self._finish(match)
-        seconds = {"plan": planned - self._started, "read": done - planned, "restore": time.monotonic() - done}
-        loaded, missing = (list(dict.fromkeys(keys)) for keys in (match.findings.loaded, match.findings.missing))
-        peer_bytes = peer_files.peer_bytes if peer_files else 0
-        return LoadReport(loaded, missing, list(dict.fromkeys(skipped)), reads.bytes, peer_bytes, seconds, files)
 
     def _initialize(self, match: Match) -> None:
         """Give values to whatever was on the meta device and will not be read."""

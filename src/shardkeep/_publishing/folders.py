@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
 import shutil
 from collections.abc import Iterator
 
+import msgspec
 import torch
 
 from shardkeep import _progress as progress
 from shardkeep._core.boxes import whole
-from shardkeep._errors import ExistsError
+from shardkeep._errors import ExistsError, some
 from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
 from shardkeep._io.device_copy import Fence
@@ -26,13 +26,26 @@ from shardkeep._storage.posix import reporting
 
 #: Says which version a folder has, and that a subscriber may replace it.
 MARKER = "shardkeep-version.json"
+_MARKER_LIMIT = 1 << 24
+
+
+class _Marker(msgspec.Struct):
+    version: int
+    files: list[str]
 
 
 def check_replaceable(folder: Directory) -> None:
     if folder.is_object_store:
         raise ExistsError(f"{folder.location} is in a bucket, and pull_folder keeps a local folder.")
-    if (names := folder.names()) and MARKER not in names:
-        raise ExistsError(f"{folder.location} has files that no subscriber put there. Choose a new folder.")
+    try:
+        own = msgspec.json.decode(folder.read(MARKER, _MARKER_LIMIT) or b"", type=_Marker).files
+    except msgspec.DecodeError:
+        own = []
+    if others := sorted(set(folder.names()) - {MARKER, *own}):
+        raise ExistsError(
+            f"{folder.location} has files that no subscriber put there, and a pull would remove them: {some(others)}. "
+            "Move them away, and give those that belong to the model as files=."
+        )
 
 
 def write_folder(job: Conversion, old: Directory, number: int, held: Contents) -> Contents:
@@ -47,7 +60,8 @@ def write_folder(job: Conversion, old: Directory, number: int, held: Contents) -
         with reporting("write", path := job.directory.path(name)), open(path, "rb") as file, progress.waiting():
             os.fsync(file.fileno())
     planned.write(job, [name for name in planned.names if name not in planned.weights])
-    write_small_file(job.directory, MARKER, json.dumps({"version": number}).encode())
+    write_small_file(job.directory, MARKER, msgspec.json.encode(_Marker(number, sorted(job.directory.names()))))
+    check_replaceable(old)  # files may have come meanwhile
     return reads.contents
 
 

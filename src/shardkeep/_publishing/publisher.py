@@ -107,8 +107,11 @@ class Publisher:
     def _configs(self, call: Collective, state: Any) -> dict[str, str]:
         """Return the configs of a transformers model. Every version has them, for its Hugging Face names."""
         if self._files is None:
-            model = state.get("model") if isinstance(state, Mapping) else state
-            self._files = describe(model, self._scratch.name) if call.rank == 0 else {}
+            model = state
+            if isinstance(state, Mapping):
+                modules = [each for each in state.values() if isinstance(each, torch.nn.Module)]
+                model = state.get("model", modules[0] if len(modules) == 1 else None)
+            self._files = describe(model, self._scratch.name, with_base=True) if call.rank == 0 else {}
         return self._files
 
     def wait(self) -> None:

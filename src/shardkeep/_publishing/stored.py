@@ -179,9 +179,15 @@ def _changes(old: WriteItem | None, new: WriteItem) -> WriteItem | None:
 class StoredFeed:
     def __init__(self, root: Directory) -> None:
         self.address, self._catalog, self._has_warned = root.location, Catalog(root, Naming()), False
+        self._damage = ""  # the last that was logged
 
     def versions(self) -> list[Version]:
-        steps = line_of(self._catalog.here().committed)
+        listing = self._catalog.here()
+        for step in listing.steps[-1:]:
+            if step.damage and step.damage != self._damage:
+                self._damage = step.damage
+                log.warning("Version %d is passed over. %s", step.step, step.damage)
+        steps = line_of(listing.committed)
         return [Version(step.step, step.save_id, step.position) for step in steps]
 
     @contextlib.contextmanager

@@ -77,7 +77,7 @@ class Subscriber:
         self._given: Version | None = None
         self._damaged: set[str] = set()
         self._contents = Contents()
-        self._pairs: Generator[Any, None, None] | None = None
+        self._pairs: Generator[Any, None, bool] | None = None
         self.last_load: LoadReport | None = None
 
     @guarded
@@ -124,7 +124,7 @@ class Subscriber:
         them, only the changes are read.
 
         Args:
-            path: A folder that is absent or empty, or that this method has written.
+            path: A folder that is absent or empty, or that holds only what this method has written.
             timeout: Seconds to wait for a version.
             key: Where the model is in the published state. By default "model".
             files: The tokenizer and other files that go along: a folder, or a dict from names to paths.
@@ -146,8 +146,8 @@ class Subscriber:
     ) -> tuple[int, Iterator[tuple[str, torch.Tensor]]]:
         """Return a version's number, and its weights by their names in Hugging Face files. This process acts alone.
 
-        The iterator reads one whole CPU tensor at a time. The version counts as given only once it has been read to
-        the end, so after an error the next call gives all the weights again.
+        The iterator reads one whole CPU tensor at a time. Read it to its end before you close the subscriber or pull
+        again. After an error, the next call returns all the weights again.
 
         Args:
             timeout: Seconds to wait for a version.
@@ -155,7 +155,7 @@ class Subscriber:
             files: The model's config, unless the publisher had a model of transformers.
         """
 
-        def read(version: Version) -> Generator[Any, None, None]:
+        def read(version: Version) -> Generator[Any, None, bool]:
             with self._converting(version, directory_at("."), key, files) as (call, job):
                 planned = call.run(lambda: hf_writer.plan_model(job), f"reading {self._feed.address}")
                 yield None
@@ -167,14 +167,15 @@ class Subscriber:
                         raise
                     yield name, tensor
             self._given = version
+            return True
 
-        def begin(version: Version) -> Generator[Any, None, None]:
+        def begin(version: Version) -> Generator[Any, None, bool]:
             next(pairs := read(version))
             return pairs
 
         number, pairs = self._take(self._open_alone, timeout, begin)
         self._given, self._pairs = None, pairs  # the engine may take only some of the weights
-        return number, pairs
+        return number, _to_the_end(pairs, number)
 
     def _open_alone(self) -> Collective:
         return Collective("pull", self._timeout)
@@ -209,12 +210,9 @@ class Subscriber:
                         failure = failure or last_error
                     elif tried and is_late:
                         raise TimedOut(f"Each version of {self._feed.address} was replaced before it was read.")
-                self._damaged &= {each.save_id for each in found}
-                newer = (
-                    each
-                    for each in found
-                    if not given or (each.position > given.position and each.save_id != given.save_id)
-                )
+                listed = {each.save_id for each in found}
+                self._damaged &= listed
+                newer = (each for each in found if not given or _is_newer(each, given, given.save_id in listed))
                 usable = (each for each in newer if each.save_id not in self._damaged and number in (None, each.number))
                 if (tried := next(usable, None)) is None:
                     if failure or is_late:
@@ -263,6 +261,20 @@ class Subscriber:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _to_the_end(pairs: Generator[T, None, bool], number: int) -> Iterator[T]:
+    if not (yield from pairs):
+        raise CheckpointError(
+            f"The weights of version {number} were not all read before the Subscriber was closed or pulled again. "
+            "Read them while it is open."
+        )
+
+
+def _is_newer(version: Version, given: Version, is_listed: bool) -> bool:
+    """`is_listed` says whether `given` is still there. In a directory that was emptied, jobs count from 1 again."""
+    is_later = version.position > given.position or (not is_listed and version.position[1] > given.position[1])
+    return is_later and version.save_id != given.save_id
 
 
 def read_version(subscriber: Subscriber, number: int, timeout: float) -> dict[Any, Any]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import CheckpointError, some
 from shardkeep._formats.native import discovery
 from shardkeep._runs import holds
-from shardkeep._runs.steps import Step
+from shardkeep._runs.catalog import Catalog
+from shardkeep._runs.naming import Naming
+from shardkeep._runs.steps import Step, bases_of
 from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._storage.directory import Directory
+from shardkeep._storage.posix import PosixDirectory
 
 
 def withdraw(folder: Directory, step: Step) -> bool:
@@ -53,3 +56,18 @@ def remove_alone(folders: Sequence[Directory], step: Step, dry_run: bool) -> Non
         raise
     for folder in folders:
         clear(folder, "", [step.save_id])
+
+
+def check_no_delta_needs(folders: Sequence[Directory]) -> None:
+    """Raise if a published version that is not one of `folders` builds on one of them."""
+    naming, chosen = Naming(), dict[str, set[int]]()
+    for folder in folders:
+        root, _, name = folder.resolved().rpartition("/")
+        if (number := naming.step_of(name)) is not None:
+            chosen.setdefault(root, set()).add(number)
+    for root, numbers in chosen.items():
+        near = next(folder for folder in folders if folder.resolved().rpartition("/")[0] == root)
+        steps = Catalog(near.parent() if near.is_object_store else PosixDirectory(root or "/"), naming).here().steps
+        needed = bases_of((step for step in steps if step.step not in numbers), steps)
+        if bases := sorted(step.step for step in needed if step.step in numbers):
+            raise CheckpointError(f"Later versions in {root} build on {some(bases)}. Nothing was changed.")

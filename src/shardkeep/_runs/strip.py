@@ -20,6 +20,7 @@ from shardkeep._formats.native.reader import NativeSource, require_native
 from shardkeep._formats.native.stripping import Stripped
 from shardkeep._formats.registry import open_source
 from shardkeep._runs import holds
+from shardkeep._runs.removal import check_no_delta_needs
 from shardkeep._save import user_files
 from shardkeep._save.commit import Draft
 from shardkeep._save.options import SaveOptions
@@ -93,6 +94,8 @@ def strip_directory(directory: Directory, patterns: list[str], dry_run: bool = F
                 "`shardkeep copy`, and strip that."
             )
         source.check_whole()
+        if source.notes.get("published"):
+            check_no_delta_needs([directory])
         _check_not_held(directory)
         payload = _StripPayload(stripped)
         if not dry_run:

@@ -21,6 +21,7 @@ from shardkeep._comm.collective import Collective, run_alone
 from shardkeep._comm.interrupts import Flag, guarded, idle, is_interrupt, on_error
 from shardkeep._comm.process_groups import expect_collective, open_collective
 from shardkeep._errors import CheckpointError, TimedOut, as_checkpoint_error, log
+from shardkeep._io.phases import profiler_range
 from shardkeep._save import exit_status
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
@@ -268,7 +269,8 @@ class PendingSave:
     def _hold_step(self) -> None:
         if staging := self._staging:
             started = time.monotonic()
-            self._hold(staging.hold_step)
+            with profiler_range("save.pause"):
+                self._hold(staging.hold_step)
             self._pause += time.monotonic() - started
 
 
@@ -278,7 +280,8 @@ def start_async(
 ) -> PendingSave:
     """Start the save, and return when the caller may go on. Its pause is counted from `since`."""
     on_error("collective", pending._give_up)
-    pending._start(state, options, overlap, cap, since)
+    with profiler_range("save.pause"):
+        pending._start(state, options, overlap, cap, since)
     return pending
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from dataclasses import dataclass
 
 from shardkeep._comm.collective import Collective, Reply
-from shardkeep._errors import CheckpointError, ExistsError
+from shardkeep._errors import CheckpointError, ExistsError, log
+from shardkeep._io.phases import Phases, in_words
 from shardkeep._save import replica_check
 from shardkeep._save.commit import CommitDecision, Draft, Publisher, Vote, count_votes
 from shardkeep._save.folder import SaveFolder
@@ -36,6 +36,18 @@ class SaveReport:
     slowest_rank: int
 
 
+def log_save(call: Collective, what: str, report: SaveReport, seconds: float | None = None) -> None:
+    """Log a save's one line. `seconds` is the time until it was durable, if that is more than its phases took."""
+    if call.rank == 0:
+        phases = {name: each for name, each in report.seconds.items() if name != "pause"}
+        seconds = seconds or sum(phases.values())
+        log.info(
+            "Saved %s to %s: %.3g GB, paused %.3f s, durable after %.2f s (%s), %.3g GB/s. Rank %d was slowest.",
+            *(what, report.path, report.bytes / 1e9, report.seconds.get("pause", seconds), seconds, in_words(phases)),
+            *(report.bytes / 1e9 / seconds, report.slowest_rank),
+        )
+
+
 class Hooks:
     """What a caller adds to a save. Every rank runs these on the save's thread, so they may run rounds."""
 
@@ -53,6 +65,8 @@ class Hooks:
 
     def after_async(self, saving: Save, report: SaveReport | None) -> None:
         """Called once an async save has ended and its pause is known. `report` is None after a failure."""
+        if report:
+            log_save(saving.call, "a checkpoint", report)
 
 
 class Save:
@@ -72,8 +86,7 @@ class Save:
         #: What this rank wrote, for the next save to link from. It is None unless `SaveOptions.earlier` is given.
         self.saved_files: SavedFiles | None = None
         self.copied_bytes = 0
-        self._seconds: dict[str, float] = {}
-        self._lap_started = time.monotonic()
+        self._phase = Phases("save")
         self._publisher = Publisher(call)
 
     def __enter__(self) -> Save:
@@ -103,27 +116,33 @@ class Save:
 
     def run(self, payload: Payload, options: SaveOptions) -> SaveReport:
         self._options = options
-        self._hooks.before_plan(self, options)
-        self.plan(payload)
-        sinks = None
-        for batch in payload.stage(self.call, options):
-            self._lap(payload.stage_phase)
-            if not sinks:
-                self._hooks.before_write(self, options)
-                sinks = self._open_sinks(payload)
-            self.write(sinks[0], batch)
+        with self._phase("plan"):
+            self._hooks.before_plan(self, options)
+            self.plan(payload)
+        sinks, batches = None, iter(payload.stage(self.call, options))
+        while True:
+            with self._phase(payload.stage_phase):
+                batch = next(batches, None)
+            if batch is None:
+                break
+            with self._phase("write"):
+                if not sinks:
+                    self._hooks.before_write(self, options)
+                    sinks = self._open_sinks(payload)
+                self.write(sinks[0], batch)
             del batch  # it may refer to tensors that the caller is free to drop
         assert sinks is not None
-        self._hooks.before_commit(self, options)
-        report = self.commit(payload, sinks[1])
+        with self._phase("commit"):
+            self._hooks.before_commit(self, options)
+            self.commit(payload, sinks[1])
         self._hooks.after_commit(self)
-        return report
+        slowest = self.call.global_rank(self.verdict.slowest)
+        return SaveReport(self.folder.directory.location, self.verdict.size, self._phase.seconds, slowest)
 
     def plan(self, payload: Payload) -> None:
         self._draft = payload.plan(self.call, self._options)
         self.folder = SaveFolder(self._options.directory, self._draft.save_id, self.call.rank)
         self.save_id = self._draft.save_id
-        self._lap("plan")
 
     def write(self, sink: Sink, batch: Batch) -> None:
         """Write a batch durably."""
@@ -134,9 +153,8 @@ class Save:
             self.folder.sync()
 
         self.call.run(write, f"writing to {self.folder.directory.location}")
-        self._lap("write")
 
-    def commit(self, payload: Payload, sink: DirectorySink) -> SaveReport:
+    def commit(self, payload: Payload, sink: DirectorySink) -> None:
         call, folder, files = self.call, self.folder, self._draft.user_files
         directory, self.copied_bytes = folder.directory, sink.copied_bytes
         if files and not payload.has_user_files:
@@ -147,7 +165,7 @@ class Save:
             sizes = {file.name: file.size for file in sink.files}
             call.run(lambda: folder.check_sizes(sizes), f"checking the files in {directory.location}")
             hashes = replica_check.summarise(payload.replica_hashes)
-            seconds = self._seconds["write"]
+            seconds = self._phase.seconds["write"]
             vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, seconds, hashes)
             vote.object_to(sink.not_finite)
             self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
@@ -155,8 +173,6 @@ class Save:
                 self._publisher.lost = True
                 replica_check.raise_mismatch(call, self.verdict.mismatch, payload.replica_hashes)
             self._publisher.publish(folder, self.verdict)
-        self._lap("commit")
-        return SaveReport(directory.location, self.verdict.size, self._seconds, call.global_rank(self.verdict.slowest))
 
     def _open_sinks(self, payload: Payload) -> tuple[Sink, DirectorySink]:
         """Return the sink that takes the batches, and the one at the bottom of the stack."""
@@ -185,8 +201,3 @@ class Save:
     def _decide_commit(self, votes: list[Vote]) -> Reply[CommitDecision]:
         options = self._options
         return count_votes(votes, dataclasses.replace(self._draft, notes=options.notes, not_before=options.not_before))
-
-    def _lap(self, phase: str) -> None:
-        now = time.monotonic()
-        self._seconds[phase] = self._seconds.get(phase, 0.0) + now - self._lap_started
-        self._lap_started = now

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from shardkeep._state.results import KEEP, Result
+
+_WIDTH = 120
+_SHOWN = 5
 
 
 @dataclass
@@ -18,7 +23,7 @@ class Findings:
     missing: list[str] = field(default_factory=list)  # these keep the target's own values
     absent: list[str] = field(default_factory=list)  # the checkpoint lacks these, and the options do not allow that
     notices: dict[str, list[str]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    problems: dict[str, list[str]] = field(default_factory=dict)  # what does not fit, under the advice for it
     skipped: list[str] = field(default_factory=list)  # saved entries that the model's own loader passes over
     optional: set[str] = field(default_factory=set)  # that loader gives these their first values if they are not saved
     kept: set[str] = field(default_factory=set)  # these are another checkpoint's to fill, as the base of an adapter is
@@ -37,6 +42,24 @@ class Findings:
         """Note a warning. Those with one template are logged together, with their keys in place of `{}`."""
         self.notices.setdefault(template, []).append(key)
 
-    def problem(self, text: str) -> Result:
-        self.problems.append(text)
+    def problem(self, text: str, advice: str = "") -> Result:
+        self.problems.setdefault(advice, []).append(text)
         return KEEP
+
+
+def explain(heading: str, problems: Mapping[str, list[str]]) -> str:
+    """Return one problem as a sentence, and several as a list in which each piece of advice stands once."""
+    (advice, (first, *others)), *other_kinds = problems.items()
+    if not (others or other_kinds) and len(first) <= _WIDTH:
+        return f"{heading} {first} {advice}".rstrip()
+    fill = partial(textwrap.fill, width=_WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = [heading]
+    for advice, texts in list(problems.items())[:_SHOWN]:
+        lines += (fill(text, initial_indent="- ", subsequent_indent="  ") for text in texts[:_SHOWN])
+        if len(texts) > _SHOWN:
+            lines.append(f"- and {len(texts) - _SHOWN} more.")
+        if advice:
+            lines.append(fill(advice))
+    if hidden := sum(map(len, list(problems.values())[_SHOWN:])):
+        lines.append(f"There are {hidden} more problems.")
+    return "\n".join(lines)

@@ -27,7 +27,7 @@ from shardkeep._mapping.transformers_rules import VOCABULARY
 from shardkeep._state import composites, values
 from shardkeep._state.build import NOTHING
 from shardkeep._state.capture import Capture
-from shardkeep._state.findings import Findings
+from shardkeep._state.findings import Findings, explain
 from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
     Held,
@@ -51,7 +51,8 @@ from shardkeep._state.per_rank import RankChooser
 from shardkeep._state.results import KEEP, Filled, Result, Supplied
 
 _UNUSED_RULES = "These rules of rename= change no saved key: {}."
-_RESIZE = " If the vocabulary has grown or was padded, list it in allow_resized=."
+_ALLOW = "To keep the target's own values, list them in allow_missing=; if they have new names, use rename=."
+_RESIZE = "If the vocabulary has grown or was padded, list it in allow_resized=."
 
 
 def hash_head(held: HeldUnsaved) -> str:
@@ -217,8 +218,8 @@ class Match:
         assert isinstance(own_spec, HeldValue)
         if not (isinstance(node, Branch) and own_spec.key in self.saved.tree):
             return self.findings.problem(
-                f"{key!r} is {composites.kind_text(held)} in the target, but {_describe(node)} in the checkpoint. Load "
-                "into the kind that was saved, and quantize or convert it afterwards."
+                f"{key!r} is {composites.kind_text(held)} in the target, but {_describe(node)} in the checkpoint.",
+                "Load into the kind that was saved, and quantize or convert it afterwards.",
             )
         classes, spec = self.capture.classes, self._create(own_spec.key)
         problem = composites.mismatch(held, values.decode(own_spec.encoded, classes, key), node, spec, classes)
@@ -241,8 +242,8 @@ class Match:
             ):
                 return self.findings.problem(
                     f"{key!r} is quantized in other blocks in the checkpoint: its {name} is {inner.dtype} "
-                    f"{list(inner.shape)} there, and {child.dtype} {list(child.cut.shape)} in the target. Load it with "
-                    "the settings and the layout that saved it."
+                    f"{list(inner.shape)} there, and {child.dtype} {list(child.cut.shape)} in the target.",
+                    "Load it with the settings and the layout that saved it.",
                 )
             if name != SPEC and isinstance(result := self.match(child, 0), Supplied):
                 return self.findings.problem(
@@ -268,9 +269,10 @@ class Match:
                 return self._replace(held, node)  # an object's buffer that grows
             in_rows = bool(node.shape and held.cut.shape) and node.shape[1:] == held.cut.shape[1:]
             if not (in_rows and (key in self.findings.resized or self.findings.may_resize(key))):
+                saved, own = list(node.shape), list(held.cut.shape)
                 return self.findings.problem(
-                    f"{key!r} has shape {list(node.shape)} in the checkpoint, but {list(held.cut.shape)} in the target."
-                    + _RESIZE * bool(in_rows and VOCABULARY.search(keys.last(key)))
+                    f"{key!r} has shape {saved} in the checkpoint, but {own} in the target.",
+                    _RESIZE if in_rows and VOCABULARY.search(keys.last(key)) else "",
                 )
             self.findings.resized.add(key)
         if node.dtype != held.dtype and not self._may_cast(held, node.dtype, "in the checkpoint"):
@@ -284,7 +286,7 @@ class Match:
             return Supplied(self.builder.build(key))
         if not all(piece.is_contiguous() or _has_room(piece) for piece in held.pieces):
             return self.findings.problem(
-                f"{key!r} is a tensor whose elements share memory, as after expand(). Clone it first."
+                f"{key!r} is a tensor whose elements share memory, as after expand().", "Clone it first."
             )
         mapped = self.saved.tensor(key, node)
         twin = self._ties.earlier(held)
@@ -310,9 +312,9 @@ class Match:
             return True
         both = f"{held.key!r} is {dtype} {where} and {held.dtype} in the target"
         if held.key in self.findings.float32:
-            self.findings.problem(f"{both}, and transformers keeps it in float32. Make it so before it is wrapped.")
+            self.findings.problem(f"{both}, and transformers keeps it in float32.", "Make it so before it is wrapped.")
         elif can_cast(dtype, held.dtype):
-            self.findings.problem(f"{both}, so loading it can lose information. Pass cast=True to accept that.")
+            self.findings.problem(f"{both}, so loading it can lose information.", "Pass cast=True to accept that.")
         else:
             self.findings.problem(f"{both}, and one cannot be cast to the other.")
         return False
@@ -325,8 +327,8 @@ class Match:
             return chosen
         if getattr(value, "shape", None) != held.cut.shape:
             return self.findings.problem(
-                f"The per_rank function must give a tensor of shape {list(held.cut.shape)} for {held.key!r}. "
-                "To take any shape, put None in the tensor's place."
+                f"The per_rank function must give a tensor of shape {list(held.cut.shape)} for {held.key!r}.",
+                "To take any shape, put None in the tensor's place.",
             )
         dtype = str(value.dtype).removeprefix("torch.")
         return chosen if self._may_cast(held, dtype, "from the per_rank function") else KEEP
@@ -371,8 +373,8 @@ class Match:
                     filled.added[self.builder.name(key)] = value
         if unplaced:
             self.findings.problem(
-                f"The checkpoint has entries that no rank's target has a place for: {some(map(repr, unplaced))}. "
-                "Add them to the target, map them with rename=, or pass extra='ignore'."
+                f"The checkpoint has entries that no rank's target has a place for: {some(map(repr, unplaced))}.",
+                "Add them to the target, map them with rename=, or pass extra='ignore'.",
             )
         self._raise_problems()
         return skipped
@@ -397,20 +399,16 @@ class Match:
         return not has_weights(key) and next(self._sharded_in(key), None) is None
 
     def _raise_problems(self) -> None:
-        if self.findings.absent:
-            spare = [key for key in self.saved.children(keys.parent(self.findings.absent[0])) if key not in self.asked]
+        problems, absent = self.findings.problems, self.findings.absent
+        if absent:
+            spare = [key for key in self.saved.children(keys.parent(absent[0])) if key not in self.asked]
             hint = f" Beside the first, it has {some(map(repr, spare), 4)}." if spare else ""
-            hint += self.saved.source.advice
-            self.findings.problems.insert(
-                0,
-                f"The checkpoint lacks {some(map(repr, self.findings.absent))}.{hint} To keep the target's own "
-                "values, list them in allow_missing=; if they have new names, use rename=.",
-            )
-        if self.findings.problems:
-            problems = some(self.findings.problems, 5, " ")
-            message = f"{self.saved.source.location} does not fit the target. {problems}"
+            advice = f"{self.saved.source.advice} {_ALLOW}".lstrip()
+            problems = {advice: [f"The checkpoint lacks {some(map(repr, absent))}.{hint}"], **problems}
+        if problems:
+            message = explain(f"{self.saved.source.location} does not fit the target.", problems)
             if self._unused_rules:
-                message += " " + _UNUSED_RULES.format(some(map(repr, self._unused_rules)))
+                message += "\n" + _UNUSED_RULES.format(some(map(repr, self._unused_rules)))
             raise StateError(message)
 
 

@@ -77,8 +77,8 @@ class OptimizerTarget:
             return self._match(held.state, 0)
         if not (isinstance(node, Branch) and keys.join(held.key, GROUPS) in self._saved.tree):
             return findings.problem(
-                f"{held.key!r} is an optimizer in the target, but was not saved as one. If its state_dict() was saved, "
-                "get that with read() and pass it to load_state_dict()."
+                f"{held.key!r} is an optimizer in the target, but was not saved as one.",
+                "If its state_dict() was saved, get that with read() and pass it to load_state_dict().",
             )
         root = HeldBranch(held.key, None, "optimizer")
         state, groups = add_branch(root, STATE), add_branch(root, GROUPS)
@@ -132,7 +132,7 @@ class OptimizerTarget:
                 self._builder.devices[key] = tensor.device
                 branch.children[keys.last(key)] = HeldValue(key, None, b"")
                 if isinstance(node, Branch) and node.type == "dataclass" and not self._knows(node, tensor, slot):
-                    self._findings.problem(f"{key!r} is a {node.detail}. Pass that class to sk.register first.")
+                    self._findings.problem(f"{key!r} is a {node.detail}.", "Pass that class to sk.register first.")
 
     def _knows(self, node: Branch, tensor: torch.Tensor, slot: Any) -> bool:
         self._capture.classes.take_apart(self._local.state.get(tensor, {}).get(slot))
@@ -220,13 +220,14 @@ class OptimizerTarget:
         if others:
             findings.problem(
                 f"{first!r} and {others[0]!r} are in one group of {held.key!r}, but were saved in groups with "
-                "different options. Group the parameters as before."
+                "different options.",
+                "Group the parameters as before.",
             )
         if held.scheduled and list(by_position) != [index]:
             position, name = next(item for item in by_position.items() if item[0] != index)
             findings.problem(
-                f"{name!r} is in group {index} of {held.key!r}, but was saved in group {position}. The scheduler "
-                "holds its rates by position: put the groups in their saved order."
+                f"{name!r} is in group {index} of {held.key!r}, but was saved in group {position}.",
+                "The scheduler holds its rates by position: put the groups in their saved order.",
             )
         current = self._optimizer.param_groups[index]
         absent = sorted(current.keys() - options.keys() - {*NOT_OPTIONS, *_EXECUTION_OPTIONS}, key=str)
@@ -250,8 +251,8 @@ class OptimizerTarget:
         else:
             return
         self._findings.problem(
-            f"{key!r} {found}. Leave it out of the target, or pass allow_missing={keys.join(key, GROUPS)!r} to load "
-            "it all the same."
+            f"{key!r} {found}.",
+            f"Leave it out of the target, or pass allow_missing={keys.join(key, GROUPS)!r} to load it all the same.",
         )
 
     def _set_option(self, group: dict[str, Any], name: str, value: Any) -> None:

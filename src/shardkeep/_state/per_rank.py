@@ -64,8 +64,8 @@ class RankChooser:
             return Supplied(NOTHING)
         if policy == "error" and node.reason != "rng":
             findings.problem(
-                f"{key!r} differs by rank ({change}), so rank {self._rank} has no value of its own. Say what it gets: "
-                "per_rank='first', per_rank='keep', or a function of the list of saved values."
+                f"{key!r} differs by rank ({change}), so rank {self._rank} has no value of its own.",
+                "Say what it gets: per_rank='first', per_rank='keep', or a function of the list of saved values.",
             )
             return Supplied(NOTHING)
         findings.loaded.append(key)

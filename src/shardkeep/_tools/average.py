@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,14 +25,16 @@ from shardkeep._io.stored_file import StoredFile
 from shardkeep._io.tensor_reads import ReadItem, Reads
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._lazy import cached_property
-from shardkeep._mapping import quantization
+from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping as Entries
+from shardkeep._mapping.model_config import read_config
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions
 from shardkeep._tools.convert import ConvertReport, Format, convert_source, dtype_name
 
 _STEP = 1 << 20  # elements that a thread sums at a time
+_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 def average(
@@ -126,6 +129,20 @@ def _by_name(source: Source, tree: Tree, as_weights: bool) -> dict[str, tuple[st
     return found
 
 
+def _check_adapters(sources: list[Source]) -> None:
+    """The result has the last one's config, which must give the others' weights the same meaning."""
+
+    paths = {each.location: each.local_files.get(adapters.CONFIG) for each in sources}
+    found = [(location, read_config(path)) for location, path in paths.items() if path]
+    for (location, config), (next_location, other) in itertools.pairwise(found):
+        scales = [name for name in _SCALES if (config.get(name) or None) != (other.get(name) or None)]
+        if names := scales + adapters.differences(config, other):
+            raise StateError(
+                f"The adapters {location} and {next_location} differ in {some(names)}. Merge each into its base model, "
+                "and average the models."
+            )
+
+
 class _Mean(Source):
     """The last checkpoint, with the mean in the place of each floating-point tensor."""
 
@@ -140,10 +157,11 @@ class _Mean(Source):
         self.format, self.conventions, self.world_size = last.format, last.conventions, last.world_size
         self.user_files, self.records = last.user_files, last.records
         self.notes = {name: note for name, note in last.notes.items() if name not in ("step", "metric")}
+        _check_adapters(sources)
         as_weights = any(not isinstance(tree.get("model"), Branch) for tree in trees)
         named = [_by_name(source, tree, as_weights) for source, tree in zip(sources, trees, strict=True)]
         matches = [_match(last, named[-1], source, names) for source, names in zip(sources, named, strict=True)]
-        self._terms: dict[str, list[tuple[str, Tensor]]] = {}
+        self._terms: dict[str, list[dict[str, Tensor]]] = {}
         for key, node in trees[-1].items():
             if isinstance(node, Tensor):
                 stored = node.same_as or key
@@ -164,19 +182,29 @@ class _Mean(Source):
             start = offset // result.element_size() + at * _STEP
             boxes = flat_boxes(whole(node.shape), start, start + len(part))
             total = torch.zeros(len(part), dtype=torch.float64, device="cpu")
-            for source, share, (name, saved) in zip(self._sources, self._shares, self._terms[key], strict=True):
+            for source, share, stored in zip(self._sources, self._shares, self._terms[key], strict=True):
                 if share:  # or 0 times Inf would give NaN
-                    term = torch.empty(len(part), dtype=DTYPES[saved.dtype], device="cpu")
-                    views = zip(boxes, term.split([box.numel for box in boxes]), strict=True)
-                    with self._planning:  # a source reads and caches its headers as it goes
-                        reads = Reads(source, [ReadItem(name, saved, box, view.view(box.shape)) for box, view in views])
-                    for request in reads.requests:
-                        request.most_threads = 1
-                    reads.run(Fence())
+                    term, *twins = (self._read(source, name, saved, boxes) for name, saved in stored.items())
+                    if not all(torch.allclose(term.double(), each.double(), 0, 0, equal_nan=True) for each in twins):
+                        raise StateError(
+                            f"{some(map(repr, stored))} are tied in {self.location}, but differ in {source.location}. "
+                            "Put a checkpoint last in which they are not tied."
+                        )
                     total.add_(term, alpha=share)
             part.copy_(total)
             if part.dtype is torch.float16 and (part.isinf() & total.isfinite()).any():
                 raise StateError(f"The mean of {key!r} is infinite as float16. Choose a dtype of a wider range.")
+
+    def _read(self, source: Source, key: str, node: Tensor, boxes: list[Box]) -> torch.Tensor:
+        sizes = [box.numel for box in boxes]
+        flat = torch.empty(sum(sizes), dtype=DTYPES[node.dtype], device="cpu")
+        views = zip(boxes, flat.split(sizes), strict=True)
+        with self._planning:  # a source reads and caches its headers as it goes
+            reads = Reads(source, [ReadItem(key, node, box, view.view(box.shape)) for box, view in views])
+        for request in reads.requests:
+            request.most_threads = 1
+        reads.run(Fence())
+        return flat
 
     @property
     def save_id(self) -> str:
@@ -222,13 +250,15 @@ class _Mean(Source):
 
 def _match(
     last: Source, wanted: dict[str, tuple[str, Tensor]], source: Source, found: dict[str, tuple[str, Tensor]]
-) -> dict[str, tuple[str, Tensor]]:
-    """Return the tensor of `source` for each that the last checkpoint stores, by any of its tied names."""
-    matched: dict[str, tuple[str, Tensor]] = {}
+) -> dict[str, dict[str, Tensor]]:
+    """Return the tensors of `source` for each that the last checkpoint stores, by all of its tied names."""
+    matched: dict[str, dict[str, Tensor]] = {}
     problems = []
     for name in (name for name in wanted if name in found):
         (key, node), (_, other) = wanted[name], found[name]
-        matched.setdefault(key, found[name])  # a format without ties has the weight under each of its names
+        matched.setdefault(key, {})[found[name][0]] = (
+            other  # a format without ties has the weight under each of its names
+        )
         if node.shape != other.shape or (node.dtype in FLOATS) != (other.dtype in FLOATS):
             problems.append(
                 f"has {name!r} as {other.dtype} {list(other.shape)}, and not {node.dtype} {list(node.shape)}"
@@ -240,7 +270,7 @@ def _match(
         problems.append(f"also has {some(others, 4)}")
     if problems:
         raise StateError(
-            f"{source.location} cannot be averaged with {last.location}: it {some(problems, 4, ', and ')}. Choose what "
-            "they have in common with keys= or --keys."
+            f"{source.location} cannot be averaged with {last.location}: it {some(problems, 4, ', and ')}. If they "
+            "are one model in two formats, convert them to one. Otherwise choose what to average with keys= or --keys."
         )
     return matched

@@ -21,6 +21,7 @@ from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import local_files
 from shardkeep._formats.registry import detect
+from shardkeep._io.phases import Phases
 from shardkeep._mapping import adapters
 from shardkeep._mapping.model_config import CONFIG
 from shardkeep._mapping.transformers_rules import Rules
@@ -83,9 +84,13 @@ def export(
         if to not in get_args(Format):
             raise CheckpointError(f"The format to export to is one of {', '.join(get_args(Format))}, not {to!r}.")
         target = call.run(lambda: directory_at(path, storage_options, timeout), "reading settings")
-        return exporting.run(
-            _model_of(state), target, to, dtype_name(dtype), files, parse_size(max_shard_size), overwrite
-        )
+        with (phase := Phases("save"))("export"):
+            report = exporting.run(
+                _model_of(state), target, to, dtype_name(dtype), files, parse_size(max_shard_size), overwrite
+            )
+    if call.rank == 0:
+        log.info("Exported %.3g GB to %s in %.2f s.", report.bytes / 1e9, report.path, phase.seconds["export"])
+    return report
 
 
 class _Export:

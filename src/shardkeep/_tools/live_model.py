@@ -35,10 +35,10 @@ def described_module(model: Any) -> nn.Module | None:
     return next(iter(found.values()), None)
 
 
-def describe(model: Any, scratch: str) -> dict[str, str]:
+def describe(model: Any, scratch: str, with_base: bool = False) -> dict[str, str]:
     """Write the configs of a live model under `scratch`, and return them as the `files` of a checkpoint."""
     inner = _only_module(model)
-    return files_beside(inner, "peft" if adapters.configs_of(inner) else "hf", {}, False, scratch)
+    return files_beside(inner, "peft" if adapters.configs_of(inner) and not with_base else "hf", {}, False, scratch)
 
 
 def _only_module(model: Any) -> nn.Module | None:

@@ -11,7 +11,7 @@ from shardkeep._runs.catalog import Listing
 from shardkeep._runs.steps import Step, gaps_after, in_order, noted_step
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
-from shardkeep._save.pipeline import Hooks, Save, SaveReport
+from shardkeep._save.pipeline import Hooks, Save, SaveReport, log_save
 from shardkeep._training.tiers import Tiers
 from shardkeep._training.uploads import Uploads
 
@@ -21,9 +21,14 @@ class SaveMetrics:
     """The figures of one save, as this rank saw it.
 
     Attributes:
+        step: The step that was saved.
+        path: The step's directory.
         bytes: The size of the checkpoint, over all ranks.
         pause: The seconds that training waited.
         seconds: The seconds from the call until the checkpoint was durable.
+        bytes_per_second: `bytes` divided by `seconds`.
+        phases: This rank's seconds in "plan", "stage", "write" and "commit".
+        slowest_rank: The rank that took longest to write.
     """
 
     step: int
@@ -32,6 +37,8 @@ class SaveMetrics:
     pause: float
     seconds: float
     bytes_per_second: float
+    phases: dict[str, float]
+    slowest_rank: int
 
 
 @dataclass
@@ -102,13 +109,12 @@ class StepHooks(Hooks):
         if report is None:
             self._tier.failed.add(saving.save_id)
             return
-        pause, seconds = report.seconds["pause"], self._seconds
-        metrics = SaveMetrics(self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds)
-        if saving.call.rank == 0:
-            log.info(
-                "Saved step %d to %s: %.3g GB, paused %.3f s, durable after %.2f s, %.3g GB/s.",
-                *(self._step, report.path, report.bytes / 1e9, pause, seconds, metrics.bytes_per_second / 1e9),
-            )
+        phases, seconds = dict(report.seconds), self._seconds
+        pause = phases.pop("pause")
+        metrics = SaveMetrics(
+            self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds, phases, report.slowest_rank
+        )
+        log_save(saving.call, f"step {self._step}", report, seconds)
         try:
             if self.series.on_save:
                 self.series.on_save(metrics)

@@ -53,6 +53,10 @@ class Filling:
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     @property
+    def bytes(self) -> int:
+        return self._reads.bytes
+
+    @property
     def touched(self) -> bool:
         return self._reads.touched
 

@@ -14,12 +14,14 @@ from torch.futures import Future
 from shardkeep import CheckpointError
 from shardkeep._support import (
     Directory,
+    Phases,
     Source,
     StorageOptions,
     check_timeout,
     directory_at,
     internals,
     log,
+    log_load,
     open_source,
     open_together,
     run_alone,
@@ -108,26 +110,29 @@ class ShardkeepReader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._listed is not None
         save_id, names = self._listed
-        filling, passed = None, False
+        filling, passed, phase = None, False, Phases("load")
         try:
             with _rendezvous.new_call("load", self._timeout) as call, call:
-                source, _ = open_together(call, self._directory())
-                if source.save_id != save_id:
-                    raise CheckpointError(
-                        f"This rank listed another save at {source.location} than the ranks now agree on. It was "
-                        "overwritten meanwhile, or this node's copy is stale. Load again, or use shardkeep.load."
-                    )
-                view, doing = self._view(source), f"reading {source.location}"
-                filling = Filling(source, view, planner)
-                filling.resolve(names, plan.items)
-                call.run(filling.prepare, doing)
-                call.barrier()  # no rank touches its target until all have found what they need
-                passed = call.world_size > 1
-                call.run(filling.run, doing)
-                call.barrier()  # until now, other ranks may be reading this one's files
+                with phase("plan"):
+                    source, _ = open_together(call, self._directory())
+                    if source.save_id != save_id:
+                        raise CheckpointError(
+                            f"This rank listed another save at {source.location} than the ranks now agree on. It was "
+                            "overwritten meanwhile, or this node's copy is stale. Load again, or use shardkeep.load."
+                        )
+                    view, doing = self._view(source), f"reading {source.location}"
+                    filling = Filling(source, view, planner)
+                    filling.resolve(names, plan.items)
+                    call.run(filling.prepare, doing)
+                    call.barrier()  # no rank touches its target until all have found what they need
+                with phase("read"):
+                    passed = call.world_size > 1
+                    call.run(filling.run, doing)
+                    call.barrier()  # until now, other ranks may be reading this one's files
         except CheckpointError as error:
             error.target_modified = passed or (filling is not None and filling.touched)
             raise
+        log_load(call.rank, source.location, filling.bytes, phase.seconds)
         if view.borrowed and call.rank == 0:
             log.warning("These buffers differed by rank. All ranks take the first's: %s.", some(view.borrowed))
         done: Future[None] = Future()

@@ -1,0 +1,85 @@
+"""What a user sees of a save or a load: its log line, its phases, and an error about many keys."""
+
+import logging
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from ranks import run_ranks
+
+import shardkeep as sk
+
+
+def state():
+    return {"w": torch.ones(1000)}
+
+
+def test_each_save_and_load_logs_one_line_on_rank_0(tmp_path):
+    def work(rank):
+        lines, logger = [], logging.getLogger("shardkeep")
+        logger.addHandler(mock.Mock(level=0, handle=lambda record: lines.append(record.getMessage())))
+        logger.setLevel(logging.INFO)
+        sk.save(state(), tmp_path / "a")
+        sk.save_async(state(), tmp_path / "b").wait()
+        sk.load(state(), tmp_path / "b")
+        with sk.Checkpointer(tmp_path / "run") as ckpt:
+            ckpt.save(7, state())
+            ckpt.restore(state())
+        return [line.replace(f"{tmp_path}/", "").split(":")[0].split(" in ")[0] for line in lines]
+
+    saves = ["Saved a checkpoint to a", "Saved a checkpoint to b"]
+    expected = [*saves, "Loaded b", "Saved step 7 to run/step-00000007", "Loaded run/step-00000007"]
+    assert run_ranks(2, work) == [expected, []]
+
+
+def test_on_save_gets_the_phases_and_the_slowest_rank(tmp_path):
+    def work(rank):
+        calls = []
+        with sk.Checkpointer(tmp_path, on_save=calls.append) as ckpt:
+            report = ckpt.save(1, state()).wait()
+        assert isinstance(calls[0], sk.SaveMetrics) and isinstance(report, sk.SaveReport)
+        assert calls[0].phases | {"pause": calls[0].pause} == report.seconds
+        return list(calls[0].phases), calls[0].slowest_rank == report.slowest_rank
+
+    assert run_ranks(2, work) == [(["plan", "stage", "write", "commit"], True)] * 2
+
+
+def test_the_profiler_shows_the_phases(tmp_path):
+    with torch.profiler.profile() as profile:
+        sk.save(state(), tmp_path / "a")
+        sk.save_async(state(), tmp_path / "b").wait()
+        sk.load(state(), tmp_path / "a")
+    names = {event.name.removeprefix("shardkeep.") for event in profile.events() if "shardkeep" in event.name}
+    assert names == {"save.plan", "save.write", "save.commit", "save.pause", "load.plan", "load.read", "load.restore"}
+
+
+def test_no_range_is_made_without_a_profiler(tmp_path):
+    with mock.patch("torch.profiler.record_function") as ranges, mock.patch("torch.cuda.nvtx.range_push") as pushes:
+        sk.save(state(), tmp_path)
+    assert not ranges.called and pushes.called == torch.cuda.is_initialized()
+
+
+def test_nvtx_gets_the_phases_of_the_background_too(tmp_path):
+    depths, names = {}, set()
+
+    def move(by, name=None):
+        depths[threading.get_ident()] = depths.get(threading.get_ident(), 0) + by
+        names.add(name)
+
+    with mock.patch("shardkeep._io.phases.torch") as seen:
+        seen.cuda.nvtx.range_push, seen.cuda.nvtx.range_pop = lambda name: move(1, name), lambda: move(-1)
+        sk.save_async(state(), tmp_path).wait()
+    assert names - {None} == {f"shardkeep.save.{name}" for name in ("pause", "plan", "stage", "write", "commit")}
+    assert list(depths.values()) == [0, 0]
+
+
+def test_an_error_about_many_keys_gives_each_piece_of_advice_once(tmp_path):
+    names = [f"model.layers.{number}.self_attn.q_proj.weight" for number in range(40)]
+    sk.save({name: torch.ones(2) for name in names[:20]}, tmp_path)
+    with pytest.raises(sk.StateError) as raised:
+        sk.load({name: torch.ones(2).bfloat16() for name in names}, tmp_path)
+    message = str(raised.value)
+    assert message.count("cast=True") == message.count("allow_missing=") == 1
+    assert names[0] in message and names[20] in message and "and 15 more" in message
+    assert max(map(len, message.splitlines()[1:])) <= 120
