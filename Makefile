@@ -7,7 +7,7 @@ OUT ?= build/gpu
 DEVICE ?= cuda
 SCALE ?= $(if $(filter cpu,$(DEVICE)),0.01,1)
 
-.PHONY: demo test quick lint suite compat gpu bench soak
+.PHONY: demo test quick lint suite docs compat gpu bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
 $(BASE): pyproject.toml
@@ -42,6 +42,9 @@ suite:
 	$(TEST_PYTHON) -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'
 	$(TEST_PYTHON) -m pytest -m clocked
 
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 compat:
 	.ci/compat
 
@@ -60,7 +63,7 @@ gpu:
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg
+	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg --page docs/benchmarks.md $(BENCH)
 
 soak: $(READY)
 	PYTHONPATH=tests/support $(BIN)/python tests/support/soak.py

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import suites
-from harness import chart, machine, report
+from harness import chart, machine, page, report
 from harness.suite import Plan
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,12 +30,21 @@ def main():
             for row in rows:
                 print(f"{name:10} {row.name:20} {' '.join(row.contenders)}")
         return
-    if options.chart and not any(row.name in chart.ROWS for rows in selection.values() for row in rows):
+    if (
+        options.chart
+        and not options.keep
+        and not any(row.name in chart.ROWS for rows in selection.values() for row in rows)
+    ):
         sys.exit(f"--chart needs one of these rows: {', '.join(chart.ROWS)}.")
     options.directory.mkdir(parents=True, exist_ok=True)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     results = {"command": sys.argv[1:], "ranks": options.ranks, "scale": options.scale, "device": options.device}
     results |= {"machine": machine.describe(options.directory), "rows": []}
+    if options.keep and options.json.exists():
+        earlier, again = json.loads(options.json.read_text()), {row.name for rows in selection.values() for row in rows}
+        if any(earlier[name] != results[name] for name in ("ranks", "scale", "device", "machine")):
+            sys.exit(f"{options.json} is from another machine or has other settings. Run without --keep.")
+        results["rows"] = [row for row in earlier["rows"] if row["row"] not in again]
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
     for name, rows in selection.items():
         suite = found[name]
@@ -49,6 +58,8 @@ def main():
     print(f"\n{report.summary(results['rows'])} Every sample is in {options.json}.")
     if options.chart:
         chart.draw(results, options.chart)
+    if options.page:
+        page.write(results, options.page, options.chart)
 
 
 def parse(found):
@@ -68,6 +79,8 @@ def parse(found):
     parser.add_argument("--directory", type=Path, default=ROOT / "build", help="a directory on the disk to measure")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "benchmarks.json")
     parser.add_argument("--chart", type=Path, help="draw the headline rows to this SVG or PNG file")
+    parser.add_argument("--page", type=Path, help="write the figures to this Markdown file, beside the chart")
+    parser.add_argument("--keep", action="store_true", help="keep the other rows that --json has from an earlier run")
     return parser.parse_args()
 
 

@@ -116,3 +116,19 @@ def test_every_suite_imports_without_the_tests_own_path(monkeypatch):
     assert done.returncode == 0, done.stderr
     suites = {path.stem for path in (BENCHMARKS / "suites").glob("[!_]*.py")}
     assert {line.split()[0] for line in done.stdout.splitlines()} == suites
+
+
+def test_the_page_has_a_figure_for_every_row_and_no_target(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness import machine, page, report
+
+    suites = [importlib.import_module(f"suites.{path.stem}") for path in BENCHMARKS.glob("suites/[a-z]*.py")]
+    figures = dict(enumerate((row for suite in suites for row in suite.ROWS), 101))
+    rows = [
+        report.judge("any", row, {name: [900 if "4-threads" in name else figure] for name in row.contenders})
+        for figure, row in figures.items()
+    ]
+    page.write({"machine": machine.describe(tmp_path), "ranks": 2, "scale": 1, "rows": rows}, tmp_path / "page.md")
+    text = (tmp_path / "page.md").read_text()
+    assert [row.name for figure, row in figures.items() if f"| {figure}" not in text] == []
+    assert "| 900" not in text and "missed" not in text.lower()

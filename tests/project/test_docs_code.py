@@ -99,6 +99,27 @@ def test_training():
     assert sk.Checkpointer("run").steps() == [60, 80, 100]
 
 
+def test_average(tmp_path, monkeypatch, in_process):
+    monkeypatch.chdir(tmp_path)
+    with sk.Checkpointer("run") as ckpt:
+        for step in range(10):
+            ckpt.save(step, {"model": {"w": torch.tensor([float(step)])}})
+    for name, value in ("base", 0.0), ("tuned", 4.0):
+        sk.save({"w": torch.tensor([value])}, name)
+    assert [in_process(*command).returncode for command in commands_of("average.md")] == [0, 0, 0]
+    assert sk.read("run/average-5-to-9")["model"]["w"] == 7 and sk.read("merged")["w"] == 3
+    assert load_file("final/model.safetensors")["w"] == 4.5
+
+
+def test_monitoring(tmp_path, monkeypatch, caplog, capsys):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("WARNING", "shardkeep")  # and puts it back afterwards
+    monkeypatch.setattr("logging.root.handlers", [])
+    run("".join(blocks_of("monitoring.md")))
+    printed = capsys.readouterr()
+    assert "Saved step 1" in printed.err and "shardkeep.save.write" in printed.out
+
+
 def test_runs(capsys):
     model = torch.nn.Linear(8, 8)
     with sk.Checkpointer("run") as ckpt:

@@ -19,6 +19,7 @@ RUN_BY = {
     "docs/huggingface.md": "hf/test_hf_types.py::test_the_page",
     "docs/lightning.md": "integrations/test_lightning_docs.py::test_examples",
     "docs/megatron.md": "project/test_docs_code.py::test_megatron",
+    "docs/monitoring.md": "project/test_docs_code.py::test_monitoring",
     "docs/node-local.md": "project/test_docs_code.py::test_node_local",
     "docs/object-stores.md": "storage/test_object_store_settings.py::test_the_example_of_the_page_runs",
     "docs/other-formats.md": "project/test_docs_code.py::test_other_formats",

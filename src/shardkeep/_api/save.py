@@ -82,13 +82,23 @@ def save_async(
     overlap: bool = False,
     staging_bytes: int | None = None,
 ) -> PendingSave:
-    """Copy the state as it is now, and save it in the background. The other arguments are those of `save`.
+    """Copy the state as it is now, and save it in the background.
 
     A process runs one save at a time, so this first waits for any that is pending. Every error, of the arguments too,
     is raised by the result's `wait`, and logged if nobody is waiting. With `check_replicas`, the pause includes a hash
     of every tensor that several ranks hold under one key, which under DDP is the whole state.
 
     Args:
+        state: A dict of modules, optimizers, tensors, objects with a `state_dict`, and Python values.
+        path: A directory. It may be shared by all ranks or private to each node.
+        overwrite: Replace a checkpoint that is there. The old one stays whole until the new one commits.
+        files: Local files, by name, that commit with the checkpoint. Each file need exist on only one rank.
+        replicas: How many nodes keep each byte.
+        check_replicas: Compare, by hash, the tensors that several ranks hold under one key.
+        storage_options: Settings for an object store, beyond those in the environment.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part. By default all, or this process alone if there is no process group.
+        collective: If false, this rank saves by itself, even inside a job.
         overlap: Do not wait for the copy of the parameters and state of the optimizers in `state`. Their `step` waits
             for it instead. Until then nothing else may change those tensors.
         staging_bytes: A cap on the host memory that is copied into. What does not fit is written before this returns.
@@ -118,6 +128,13 @@ def warm_staging(
     """Allocate and pin the memory that an async save of `state` will copy into. Every rank calls this.
 
     A fresh optimizer has no state yet, so call it after the first step or after a load.
+
+    Args:
+        state: What will be saved.
+        staging_bytes: The cap that the saves will have.
+        timeout: Seconds without progress after which every rank raises.
+        group: The ranks that take part. By default all, or this process alone if there is no process group.
+        collective: If false, this rank acts by itself, even inside a job.
     """
     with open_after_pending("warm_staging", "", timeout, resolve_group(group, collective)) as call:
         check_timeout(timeout)

@@ -46,7 +46,15 @@ class Conventions(NamedTuple):
 
 @dataclass(frozen=True)
 class PartInfo:
-    """One directory that took part in the save: where it was, who wrote to it, and which of its files are not here."""
+    """One directory that took part in a save.
+
+    Attributes:
+        host: The host that it was on.
+        path: Its path on that host.
+        ranks: The ranks that wrote to it.
+        bytes: The size of its data files.
+        absent: Those of its files that are in none of the directories given.
+    """
 
     host: str
     path: str

@@ -45,7 +45,7 @@ _SLOWEST_POLL = 0.5  # seconds
 class Subscriber:
     """Takes the versions of a `Publisher`, in any layout. It may start before the publisher, or at any time after.
 
-    Each method waits for a version that is newer than the last one that this subscriber gave, and takes the newest.
+    Each method waits for a version that is newer than the last one that it returned, and takes the newest.
 
     Args:
         address: The publisher's address.

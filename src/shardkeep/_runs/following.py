@@ -29,7 +29,12 @@ _RELEASE_WAIT = 5.0  # a hold that stays only delays the pruning of one step
 
 @dataclass(frozen=True)
 class FollowedStep:
-    """A committed step. `path` is its directory, for `load`, `read` and the rest."""
+    """A committed step.
+
+    Attributes:
+        number: The step's number.
+        path: Its directory, for `load`, `read` and the other functions.
+    """
 
     number: int
     path: str

@@ -54,7 +54,14 @@ class Change:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """How two checkpoints differ. `ok` says that they hold the same bits under the same keys, and equal files."""
+    """How two checkpoints differ. `ok` says that they hold the same bits under the same keys, and equal files.
+
+    Attributes:
+        only_in_a: The keys that only the first has.
+        only_in_b: The keys that only the second has.
+        changed: The entries that both have, and that differ.
+        compared: The number of entries that both have.
+    """
 
     only_in_a: list[str]
     only_in_b: list[str]

@@ -38,12 +38,16 @@ class CheckpointInfo:
     """What a checkpoint holds.
 
     Attributes:
-        format: "shardkeep", "dcp", "megatron", "hf" or "torch". For the last four, `version` is 0, `save_id` is a
-            hash of the listing, `committed_at` is when that was last written, and `parts` is empty.
+        path: The checkpoint's location.
+        format: The format's name, such as "shardkeep", "dcp", "megatron", "hf" or "torch".
+        version: The version of shardkeep's format, or 0 for another format.
+        save_id: The id of the save. For another format, it is a hash of the file that lists the entries.
+        committed_at: The Unix time of the commit. For another format, it is when that file was last written.
+        world_size: The number of ranks that saved it.
         bytes: The size of its data files and of those saved with `files=`.
         entries: The leaves, by key.
         files: The local path of each file saved with `files=`.
-        parts: The directories that it was saved to.
+        parts: The directories that it was saved to. It is empty for another format.
         complete: Whether every file is in the directories given.
     """
 
@@ -61,7 +65,12 @@ class CheckpointInfo:
 
 
 def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
-    """Describe a checkpoint from its listing, without reading its data. `path` may be a list of node directories."""
+    """Describe a checkpoint from its listing, without reading its data.
+
+    Args:
+        path: A checkpoint of any format that `read` takes, or a list of the directories of several nodes.
+        storage_options: Settings for an object store, beyond those in the environment.
+    """
     return run_alone("inspect", lambda: describe(open_source(path, storage_options, whole=False)), f"opening {path}")
 
 

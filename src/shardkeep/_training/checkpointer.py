@@ -266,9 +266,14 @@ class Checkpointer:
     def restore(self, state: Any, *, step: int | None = None, required: bool = False, **options: Any) -> int | None:
         """Load the step that was committed last, or `step`, and return its number.
 
-        `options` are those of `load` from `device` to `share_reads`.
-        Without `step`, a damaged checkpoint is passed over with a warning. The result is None only if the root holds
-        nothing that looks like a checkpoint; with `required` that is an error.
+        The result is None only if the root holds nothing that looks like a checkpoint.
+
+        Args:
+            state: The target, as for `load`.
+            step: The step to load. Without it, a damaged latest step is passed over with a warning.
+            required: Raise if there is nothing to load.
+            **options: `device`, `allow_missing`, `allow_resized`, `extra`, `per_rank`, `cast`, `rename` and
+                `share_reads`, as for `load`.
         """
         options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
 
