@@ -12,7 +12,7 @@ validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, toc.integrate, content.code.copy]
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, toc: {permalink: true}]
 plugins:
   - search
