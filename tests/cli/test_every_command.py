@@ -39,6 +39,7 @@ LINES = {
     "verify": ("PATH", "run/step-00000001"),
     "diff": ("PATH run/step-00000001", "run/step-00000001"),
     "convert": ("PATH out --to shardkeep", "run/step-00000001"),
+    "average": ("PATH run/step-00000001 --out out", "run/step-00000001"),
     "copy": ("PATH out", "run/step-00000001"),
     "gather": ("PATH out", "run/step-00000001"),
     "strip": ("PATH --drop model --dry-run", "run/step-00000001"),
@@ -51,7 +52,7 @@ LINES = {
 }
 #: The escape sequences that redraw the bar: erase the line, go up one, and hide or show the cursor.
 REDRAW = re.compile(r"\x1b\[(2K|1A|\?25[lh])")
-MOVES_BYTES = ["verify", "diff", "convert", "copy", "gather"]
+MOVES_BYTES = ["verify", "diff", "convert", "average", "copy", "gather"]
 
 
 def names(group, above=""):
@@ -201,7 +202,7 @@ def test_an_unreadable_path_is_one_message(run, name):
     path.chmod(0)
     os.seteuid(user or 65534)  # root may read anything
     try:
-        done = run(*(word.replace("out", "new") for word in line(name)))
+        done = run(*("new" if word == "out" else word for word in line(name)))
     finally:
         os.seteuid(user)
         path.chmod(0o700)

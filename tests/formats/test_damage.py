@@ -155,7 +155,7 @@ def test_an_older_manifest_never_stands_in_for_a_damaged_one(path):
     [
         ({"version": 2}, "version 2"),
         ({"version": 2, "hash": {"name": "other"}, "required_features": {}, "tree": []}, "version 2"),
-        ({"required_features": ["zstd", "delta"]}, "delta, zstd"),
+        ({"required_features": ["zstd", "parity"]}, "parity, zstd"),
         ({"hash": "blake3"}, "blake3"),
     ],
 )

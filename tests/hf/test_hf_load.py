@@ -226,7 +226,7 @@ def test_another_vocabulary_is_refused_until_it_is_allowed_and_then_gets_the_row
     def job(rank):
         model = hf.sharded(hf.tiny("llama", vocab_size=rows, seed=1))
         expected = hf.tensors_of(model)
-        with pytest.raises(sk.StateError, match=r"\[64, 32\].*allow_resized="):
+        with pytest.raises(sk.StateError, match=r"(?s)\[64, 32\].*allow_resized="):
             sk.load(model, tmp_path)
         sk.load(model, tmp_path, allow_resized=EMBEDDINGS)
         for name, tensor in hf.tensors_of(saved).items():

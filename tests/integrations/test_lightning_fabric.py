@@ -151,7 +151,7 @@ def test_state_that_differs_by_rank(run):
     assert run(2, save) == run(2, load)
 
     def elsewhere(lit):
-        with pytest.raises(sk.StateError, match="'loader' differs by rank.*'best' differs by rank"):
+        with pytest.raises(sk.StateError, match="(?s)'loader' differs by rank.*'best' differs by rank"):
             load(lit)
         state = {"step": 0}
         assert not {"loader", "best"} & lit.FabricRun("ddp").fabric.load("ckpt", state).keys() and state["step"] == 1

@@ -211,7 +211,7 @@ def test_state_that_differs_by_rank(run, tmp_path):
     assert run(2, job, 1, "last") == [(10 + rank, f"file-{rank}", 20 + rank, scores[rank], []) for rank in (0, 1)]
 
     def refused(lit):
-        with pytest.raises(sk.StateError, match="Counter' differs by rank.*Data' differs by rank.*per_rank="):
+        with pytest.raises(sk.StateError, match="(?s)Counter' differs by rank.*Data' differs by rank.*per_rank="):
             job(lit, 1, "last")
 
     run(3, refused)

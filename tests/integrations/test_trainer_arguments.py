@@ -265,9 +265,9 @@ def test_an_unknown_release_fails_at_the_start(tmp_path):
 
 
 def test_a_run_that_stops_early_keeps_its_last_step_and_the_stock_ones(tmp_path):
-    train(tmp_path, stock=True, stop=2)
+    train(tmp_path, stock=True, stop=2, **scored(), **BEST)  # a resumed run keeps the intervals of its checkpoint
     train(tmp_path, resume=True, stop=6, save_total_limit=1, **scored(), **BEST)
-    assert steps_in(tmp_path) == [2, 3, 6]
+    assert steps_in(tmp_path) == [1, 2, 3, 6]
 
 
 @pytest.mark.parametrize("name", ["_save", "_load_from_checkpoint", "_save_optimizer_and_scheduler", "save_model"])
@@ -282,7 +282,7 @@ class Wrapper(torch.nn.Module):
         self.models = torch.nn.ModuleList(models)
         self.register_buffer("calls", torch.zeros(()))
 
-    def forward(self, input_ids, labels):
+    def forward(self, input_ids, labels, **_):
         self.calls += 1
         return {"loss": sum(each(input_ids=input_ids, labels=labels).loss for each in self.models)}
 

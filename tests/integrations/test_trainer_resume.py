@@ -81,10 +81,13 @@ def test_a_checkpoint_of_the_stock_trainer(tmp_path, kind):
 
 
 @pytest.mark.parametrize("layout", [FSDP, SHARDED])
-@pytest.mark.parametrize("kind", ["moe", "lora alone"])  # the stock Trainer cannot save modules_to_save under FSDP2
+@pytest.mark.parametrize("kind", ["moe", "lora alone"])
 def test_a_checkpoint_of_the_stock_trainer_under_fsdp_resumes_without_it(tmp_path, kind, layout):
     world_size = 1 if (kind, layout) == ("lora alone", FSDP) else 2  # on two CPU ranks, that save crashes
-    unbroken = on_ranks(world_size, lambda: train(tmp_path, kind, stock=True, save_steps=4, **layout))[0]
+    # On the CPU, the stock `save_model` fails to gather a full model. A resume under FSDP does not read its files.
+    skipping = {"save_model": lambda *_, **__: None} if (kind, layout) == ("moe", FSDP) else None
+    options = {"stock": True, "save_steps": 4, "attributes": skipping, **layout}
+    unbroken = on_ranks(world_size, lambda: train(tmp_path, kind, **options))[0]
     assert list(tmp_path.glob("checkpoint-4/pytorch_model_fsdp*"))
     shutil.rmtree(tmp_path / "checkpoint-8")
     assert_close(train(tmp_path, kind, resume=True, seed=1), unbroken)

@@ -157,7 +157,7 @@ def test_a_rename_rule_that_changes_nothing_is_named_once(tmp_path):
         rules = {"old": "model", "own.of0": "own.n", "own.of1": "own.n"}  # each of the last two is for one rank
         sk.load(target, tmp_path, rename=rules)
         assert target["own"].value == {"n": rank} and not warnings
-        with pytest.raises(sk.StateError, match=r"lacks 'model/a.weight'.* change no saved key: 'ol'\."):
+        with pytest.raises(sk.StateError, match=r"(?s)lacks 'model/a.weight'.* change no saved key: 'ol'\."):
             sk.load({"model": net("a")}, tmp_path, rename={"ol": "model"})
         sk.load(target, tmp_path, rename=rules | {"old.head": "model.b"})
         return warnings

@@ -134,7 +134,7 @@ def test_per_rank_decides_at_another_world_size(cursors, world_size):
         return saved[1]
 
     def job(rank):
-        with pytest.raises(sk.StateError, match=r"'loader' differs by rank.*per_rank=") as caught:
+        with pytest.raises(sk.StateError, match=r"(?s)'loader' differs by rank.*per_rank=") as caught:
             load_cursors(cursors)
         assert not caught.value.target_modified
         assert load_cursors(cursors, per_rank="first") == exact([cursor(0), cursor(0), 5, {"count": 5}])

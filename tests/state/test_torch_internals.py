@@ -44,6 +44,8 @@ def require(obj, *names, user="_torch_internals.py"):
         ("torch", "_C.DisableTorchFunctionSubclass"),
         ("torch", "Tensor.__torch_dispatch__"),
         ("torch", "Tensor._version"),
+        ("torch", "autograd._profiler_enabled"),
+        ("torch.utils._pytree", "tree_map"),
         ("torch", "Tensor._make_wrapper_subclass"),
         ("torch", "Tensor._indices"),
         ("torch", "Tensor._values"),

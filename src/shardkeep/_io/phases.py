@@ -23,8 +23,9 @@ def profiler_range(name: str) -> Iterator[None]:
         if is_profiling_this_thread():
             ranges.enter_context(torch.profiler.record_function(f"shardkeep.{name}"))
         if torch.cuda.is_initialized():
-            torch.cuda.nvtx.range_push(f"shardkeep.{name}")
-            ranges.callback(torch.cuda.nvtx.range_pop)
+            with contextlib.suppress(RuntimeError):  # torch can be built without NVTX
+                torch.cuda.nvtx.range_push(f"shardkeep.{name}")
+                ranges.callback(torch.cuda.nvtx.range_pop)
         yield
 
 

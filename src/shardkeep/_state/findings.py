@@ -5,11 +5,11 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from shardkeep._state.results import KEEP, Result
 
 _WIDTH = 120
+_LONGEST = 200  # a sentence about one key stays on one line, where a search of the logs finds it
 _SHOWN = 5
 
 
@@ -50,16 +50,21 @@ class Findings:
 def explain(heading: str, problems: Mapping[str, list[str]]) -> str:
     """Return one problem as a sentence, and several as a list in which each piece of advice stands once."""
     (advice, (first, *others)), *other_kinds = problems.items()
-    if not (others or other_kinds) and len(first) <= _WIDTH:
+    if not (others or other_kinds) and len(first) <= _LONGEST:
         return f"{heading} {first} {advice}".rstrip()
-    fill = partial(textwrap.fill, width=_WIDTH, break_long_words=False, break_on_hyphens=False)
     lines = [heading]
     for advice, texts in list(problems.items())[:_SHOWN]:
-        lines += (fill(text, initial_indent="- ", subsequent_indent="  ") for text in texts[:_SHOWN])
+        lines += (_wrapped(f"- {text}") for text in texts[:_SHOWN])
         if len(texts) > _SHOWN:
             lines.append(f"- and {len(texts) - _SHOWN} more.")
         if advice:
-            lines.append(fill(advice))
+            lines.append(_wrapped(advice))
     if hidden := sum(map(len, list(problems.values())[_SHOWN:])):
         lines.append(f"There are {hidden} more problems.")
     return "\n".join(lines)
+
+
+def _wrapped(text: str) -> str:
+    if len(text) <= _LONGEST:
+        return text
+    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

@@ -314,7 +314,7 @@ class Match:
         if held.key in self.findings.float32:
             self.findings.problem(f"{both}, and transformers keeps it in float32.", "Make it so before it is wrapped.")
         elif can_cast(dtype, held.dtype):
-            self.findings.problem(f"{both}, so loading it can lose information.", "Pass cast=True to accept that.")
+            self.findings.problem(f"{both}.", "That cast can lose information. Pass cast=True to accept that.")
         else:
             self.findings.problem(f"{both}, and one cannot be cast to the other.")
         return False

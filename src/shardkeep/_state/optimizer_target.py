@@ -86,6 +86,8 @@ class OptimizerTarget:
         owned = {id(tensor) for group in self._local.param_groups for tensor in group["params"]}
         for group, members in zip(self._optimizer.param_groups, held.groups, strict=True):
             for tensor, parameters in members:
+                if not parameters:  # it is frozen, and not in the state
+                    continue
                 found = [each for each in parameters if keys.join(groups.key, self._name(each)) in self._saved.tree]
                 if not found:
                     self._miss(groups, parameters, tensor.requires_grad)
