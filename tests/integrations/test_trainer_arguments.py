@@ -290,7 +290,7 @@ class Wrapper(torch.nn.Module):
 @pytest.mark.parametrize("kinds", [["lora"], ["dense", "dense"]])
 def test_a_module_around_models_and_an_optimizer_of_all_its_parameters(tmp_path, kinds):
     def run(name, seed=0, **options):
-        trainer = build(tmp_path / name, **options)
+        trainer = build(tmp_path / name, data_seed=0, **options)  # or the order of the data follows the model's seed
         trainer.model = trainer.model_wrapped = Wrapper(*(model_of(kind, seed) for kind in kinds))
         trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
         trainer.train(name == "run")
