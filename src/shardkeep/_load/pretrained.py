@@ -17,10 +17,11 @@ from torch import nn
 
 from shardkeep._core import keys
 from shardkeep._core.tree import Branch, Tensor, Unsaved
-from shardkeep._errors import StateError, some
+from shardkeep._errors import StateError
 from shardkeep._formats.hf import NOTE
 from shardkeep._lazy import cached_property
 from shardkeep._load import module_hooks
+from shardkeep._load.into_adapters import Adapters
 from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping
@@ -185,15 +186,23 @@ class _Weights:
         if self._module is not None and self._configs:
             adapters.check_unmerged(self._module)
         if adapters.is_adapter(tensors) and self._absent(tensors):
-            return self._into_adapter(tensors)
+            if not self._configs:
+                raise StateError(
+                    f"{self._saved.source.location} is a PEFT adapter, and {keys.show(self._key)} has none. Load the "
+                    "base model, wrap it with get_peft_model and this adapter's config, and then load the adapter."
+                )
+            return self._adapters().fill(tensors, self._read(adapters.CONFIG))
         if not self._configs or adapters.is_wrapped(tensors) or any(map(adapters.slot_of, tensors)):
             return self._as_from_pretrained(tensors, {name: name for name in self._wanted})
         bases = {name: base for name in self._wanted if (base := adapters.base_name(name))}
         if not (set(bases) & set(found := self._as_from_pretrained(tensors, bases))):
             return tensors
-        for name in self._wanted.keys() - bases.keys():
-            self._keep_adapter(name)
+        self._adapters().keep(self._wanted.keys() - bases.keys())
         return found
+
+    def _adapters(self) -> Adapters:
+        assert self._module is not None
+        return Adapters(self._module, self._wanted, self._findings, self._saved.source.location)
 
     def _as_from_pretrained(self, files: Tensors, bases: dict[str, str]) -> Tensors:
         """Return the tensors under the target's names. `bases` has the name of each in a model with no adapter."""
@@ -224,55 +233,6 @@ class _Weights:
                 del tensors[name]
         placed = {name: tensors[base] for name, base in bases.items() if base in tensors}
         return {name: tensor for name, tensor in tensors.items() if name not in shapes} | placed
-
-    def _keep_adapter(self, name: str) -> None:
-        slot = adapters.slot_of(name)
-        assert slot is not None
-        if option := adapters.starts_from_base(self._configs.get(slot.adapter, {})):
-            raise StateError(
-                f"With {option}, the adapter {slot.adapter!r} started from the weights that the model had then, and "
-                f"{self._saved.source.location} has only a base model. Load the base model first, and wrap it after."
-            )
-        self._findings.optional.add(self._wanted[name].key)
-
-    def _into_adapter(self, files: Tensors) -> Tensors:
-        """Fill the active adapter, and whatever else the files have. The rest of the model stays as it is."""
-        location = self._saved.source.location
-        if not self._configs:
-            raise StateError(
-                f"{location} is a PEFT adapter, and {keys.show(self._key)} has none. Load the base model, wrap it with "
-                "get_peft_model and this adapter's config, and then load the adapter."
-            )
-        assert self._module is not None
-        adapter = adapters.active_adapter(unwrapped_module(self._module))
-        own, stated = self._configs[adapter], self._read(adapters.CONFIG)
-        adapters.check_kind(own)
-        slots = {name: adapters.slot_of(name) for name in self._wanted}
-        active = {name for name, slot in slots.items() if slot and slot.adapter == adapter}
-        others = (name for name, slot in slots.items() if slot is None)
-        targets = {adapters.file_name(name): name for name in (*others, *active)}
-        advice = f"Wrap the model with the {adapters.CONFIG} that lies there."
-        if differing := adapters.differences(stated, own):
-            raise StateError(f"The adapter in {location} has {some(differing)}, unlike the target's. {advice}")
-        layers = {(adapters.base_name(name) or "").rpartition(".")[0] for name in self._wanted}
-        if strays := [repr(name) for name in files if name not in targets and adapters.layer_of(name) in layers]:
-            raise StateError(f"The target has no place for {some(strays, 3)} of the adapter in {location}. {advice}")
-        filled = {id(self._wanted[name].obj) for name in active if adapters.file_name(name) in files}
-        absent = sorted(name for name in active if id(self._wanted[name].obj) not in filled)
-        if not all(self._findings.may_miss(self._wanted[name].key) for name in absent):
-            raise StateError(f"The adapter in {location} lacks {some(map(repr, absent), 3)}. {advice}")
-        for name in active:
-            slot = slots[name]
-            if stated and slot and slot.kind in ("lora_A", "lora_embedding_A") and adapters.file_name(name) in files:
-                rank = files[adapters.file_name(name)].shape[0]
-                scales = [adapters.scale_of(config, slot.module, rank) for config in (stated, own)]
-                if scales[0] != scales[1]:
-                    raise StateError(
-                        f"The adapter in {location} scales {slot.module!r} by {scales[0]:g}, and the target by "
-                        f"{scales[1]:g}. Give the target the lora_alpha and use_rslora of that {adapters.CONFIG}."
-                    )
-        self._findings.kept.update(held.key for name, held in self._wanted.items() if name not in active)
-        return {targets.get(name, name): tensor for name, tensor in files.items()}
 
     def _refuse_quantized(self, tensors: Tensors) -> None:
         """Explain a weight that seems to be missing because it is packed under other names."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from shardkeep._core import keys
 from shardkeep._core.boxes import Box, Shape, split_box, whole
+from shardkeep._core.tree import Tensor, Tree
 from shardkeep._errors import StateError
 from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._mapping.mapped_tensors import FLOATS, MappedTensor, SavedTensor
@@ -39,6 +41,14 @@ def scales_in(dtypes: Mapping[str, str]) -> dict[str, str]:
                 if weight := next((each for each in weights if dtypes.get(each) in QUANTIZED), None):
                     found[name] = weight
     return found
+
+
+def scales_of(reads: Iterable[ReadItem], tree: Tree) -> dict[str, ReadItem]:
+    """Return the dotted keys of the saved scales whose quantized weights are being read, each with such a read."""
+    items = {keys.dotted(item.key): item for item in reads if item.node.dtype in QUANTIZED}
+    nodes = tree.items() if items else ()
+    dtypes = {keys.dotted(key): node.dtype for key, node in nodes if isinstance(node, Tensor)}
+    return {scale: items[weight] for scale, weight in scales_in(dtypes).items() if weight in items}
 
 
 def refusal(weight: str, scale: str) -> str:

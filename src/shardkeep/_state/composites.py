@@ -18,9 +18,9 @@ from shardkeep._core import keys
 from shardkeep._core.boxes import Box, Shape, whole
 from shardkeep._core.inner_tensors import InnerLayout
 from shardkeep._core.plans import Rule
-from shardkeep._core.tree import SPEC, Branch
+from shardkeep._core.tree import SPEC, Branch, Node, Tensor
 from shardkeep._errors import StateError
-from shardkeep._state.held import HeldBranch
+from shardkeep._state.held import HeldBranch, HeldTensor
 from shardkeep._state.records import Classes, Record, kind_of, name_of
 from shardkeep._state.tensors import plain
 from shardkeep._state.values import Encoder
@@ -137,6 +137,25 @@ def mismatch(held: HeldBranch, own: dict[str, Any], node: Branch, saved: Any, cl
     for name, (a, b) in pairs.items():
         if name not in _NOT_COMPARED and encoder.encode(a, held.key) != encoder.encode(b, held.key):
             return f"has the {name} {a!r:.150} in the checkpoint, but {b!r:.150} in the target"
+    return None
+
+
+def other_parts(held: HeldBranch, inner: Mapping[str, Node]) -> str | None:
+    """Return how the names of the saved inner tensors differ from the target's."""
+    saved, own = (sorted(names.keys() - {SPEC}) for names in (inner, held.children))
+    return None if saved == own else f"has the inner tensors {saved} in the checkpoint, but {own} here"
+
+
+def other_blocks(held: HeldBranch, inner: Mapping[str, Node]) -> str | None:
+    """Return how the dtype or the shape of a saved inner tensor differs from the target's."""
+    for name, own in held.children.items():
+        if not (isinstance(own, HeldTensor) and isinstance(saved := inner[name], Tensor)):
+            continue
+        if (saved.dtype, saved.shape) != (own.dtype, own.cut.shape):
+            return (
+                f"is quantized in other blocks in the checkpoint: its {name} is {saved.dtype} {list(saved.shape)} "
+                f"there, and {own.dtype} {list(own.cut.shape)} in the target"
+            )
     return None
 
 

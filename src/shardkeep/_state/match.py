@@ -223,28 +223,17 @@ class Match:
             )
         classes, spec = self.capture.classes, self._create(own_spec.key)
         problem = composites.mismatch(held, values.decode(own_spec.encoded, classes, key), node, spec, classes)
-        saved, own = ({keys.last(each) for each in self.saved.children(key)}, held.children.keys())
-        if problem is None and saved != own:
-            problem = (
-                f"has the inner tensors {sorted(saved - {SPEC})} in the checkpoint, but {sorted(own - {SPEC})} here"
-            )
-        if problem:
+        inner = {keys.last(each): self.saved.tree[each] for each in self.saved.children(key)}
+        if problem := problem or composites.other_parts(held, inner):
             return self.findings.problem(f"{key!r} {problem}.")
         if held.type == "sparse":
             self.builder.devices[key] = held.obj.device
             return Supplied(self._create(key))
+        if problem := composites.other_blocks(held, inner):
+            return self.findings.problem(
+                f"{key!r} {problem}.", "Load it with the settings and the layout that saved it."
+            )
         for name, child in held.children.items():
-            inner = self.saved.tree[child.key]
-            if (
-                isinstance(child, HeldTensor)
-                and isinstance(inner, Tensor)
-                and (inner.dtype, inner.shape) != (child.dtype, child.cut.shape)
-            ):
-                return self.findings.problem(
-                    f"{key!r} is quantized in other blocks in the checkpoint: its {name} is {inner.dtype} "
-                    f"{list(inner.shape)} there, and {child.dtype} {list(child.cut.shape)} in the target.",
-                    "Load it with the settings and the layout that saved it.",
-                )
             if name != SPEC and isinstance(result := self.match(child, 0), Supplied):
                 return self.findings.problem(
                     f"{child.key!r} differs by rank, and cannot take {type(result.value).__name__}."
@@ -346,7 +335,7 @@ class Match:
         """
         skipped = list(self.findings.skipped)
         unplaced: list[str] = []
-        scales = self._scales()
+        scales = quantization.scales_of(self.read_items, self.saved.source.tree)
         for held, filled, in_object in self._branches:
             unasked = [key for key in self.saved.children(held.key) if keys.last(key) not in held.children]
             for key in unasked:
@@ -378,13 +367,6 @@ class Match:
             )
         self._raise_problems()
         return skipped
-
-    def _scales(self) -> dict[str, ReadItem]:
-        """Return the dotted keys of the saved scales whose quantized weights are being read, each with such a read."""
-        items = {keys.dotted(item.key): item for item in self.read_items if item.node.dtype in quantization.QUANTIZED}
-        nodes = self.saved.source.tree.items() if items else ()
-        dtypes = {keys.dotted(key): node.dtype for key, node in nodes if isinstance(node, Tensor)}
-        return {scale: items[weight] for scale, weight in quantization.scales_in(dtypes).items() if weight in items}
 
     def _can_create(self, parent: HeldBranch, key: str) -> bool:
         def has_weights(key: str) -> bool:

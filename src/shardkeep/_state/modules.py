@@ -16,6 +16,7 @@ from shardkeep import _torch_internals as internals
 from shardkeep._core import keys
 from shardkeep._core.plans import Rule
 from shardkeep._errors import StateError
+from shardkeep._state import bitsandbytes
 from shardkeep._state.held import Held, HeldBranch, HeldObject, HeldTensor, HeldUnsaved, Parameter
 from shardkeep._state.tensors import Lowering, plain
 from shardkeep._state.walker import Walker
@@ -59,7 +60,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
         if not flat or name in state:
             capture.name_parameter(parameter, child_key(name))
     buffers = {clean(name) for name, _ in module.named_buffers(remove_duplicate=False)}
-    packed = {prefix: sub for prefix, sub in prefixes.items() if capture.loading and _is_quantized_layer(type(sub))}
+    packed = {prefix: sub for prefix, sub in prefixes.items() if capture.loading and bitsandbytes.is_layer(type(sub))}
     if capture.loading and not flat:
         known = buffers | {clean(name) for name, _ in module.named_parameters(remove_duplicate=False)}
         made = (name for name in state if clean(name) not in known and not name.endswith(EXTRA_STATE))
@@ -79,7 +80,7 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
         raw = OrderedDict((names.get(name, name), value) for name, value in loaded.items())
         internals.copy_metadata(state, raw)
         for prefix, sub in packed.items() if not flat else ():
-            _restore_scales(sub, raw, plain_name(prefix) if prefix + "weight" not in raw else prefix)
+            bitsandbytes.restore_scales(sub, raw, plain_name(prefix) if prefix + "weight" not in raw else prefix)
         if not flat:
             module.load_state_dict(raw)  # the tensors are in place already; this runs the module's own hooks
             return
@@ -91,21 +92,8 @@ def capture_module(capture: Walker, key: str, given: nn.Module) -> HeldObject:
 
 
 def may_change_size(name: str) -> bool:
-    """Whether an entry of a module's state is data, and no weight. bitsandbytes keeps some JSON in a tensor."""
-    return name.endswith(EXTRA_STATE) or ".quant_state.bitsandbytes__" in name
-
-
-def _is_quantized_layer(cls: Any) -> bool:
-    return any(base.__module__ == "bitsandbytes.nn.modules" for base in cls.__mro__)
-
-
-def _restore_scales(layer: Any, state: dict[str, Any], prefix: str) -> None:
-    """Take the scales of a layer of bitsandbytes out of its state, where it would refuse them."""
-    start, weight = prefix + "weight.", layer.weight
-    if parts := {name[len(start) :]: state.pop(name) for name in list(state) if name.startswith(start)}:
-        layer.quant_state = weight.quant_state = type(weight.quant_state).from_dict(parts, weight.device)
-    if getattr(weight, "SCB", None) is None:  # an 8-bit layer that has run keeps them elsewhere, and they are filled
-        state.pop(prefix + "SCB", None)
+    """Whether an entry of a module's state is data, and no weight."""
+    return name.endswith(EXTRA_STATE) or bitsandbytes.SETTINGS in name
 
 
 def _check_loadable(key: str, made: Iterable[str], prefixes: dict[str, nn.Module], known: Container[str]) -> None:
