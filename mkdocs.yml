@@ -25,7 +25,9 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            show_bases: false
+            show_bases: true
+            show_signature_annotations: true
+            signature_crossrefs: true
             separate_signature: true
             merge_init_into_class: true
             members_order: source

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 CONTENDERS = {
-    **dict.fromkeys(("shardkeep", "to-hf", "to-dcp", "to-bfloat16", "one-file"), "shardkeep"),
+    **dict.fromkeys(("shardkeep", "to-hf", "to-dcp", "to-bfloat16", "average", "one-file"), "shardkeep"),
     "shardkeep:overlap": "shardkeep with overlap",
     "copy": "One copy",
     "dcp": "DCP",
@@ -161,6 +161,7 @@ SECTIONS = [
             **{f"convert-{name}": f"To {words}" for name, words in _FORMATS.items()},
             **{f"convert-{name}-memory": f"To {words}, extra memory" for name, words in _FORMATS.items()},
             "convert-one-tensor-memory": "One float32 tensor to bfloat16, extra memory",
+            "average-memory": "The mean of three checkpoints, extra memory",
             "zero3-to-hf": "DeepSpeed ZeRO-3 to Hugging Face",
             "zero3-to-hf-memory": "DeepSpeed ZeRO-3 to Hugging Face, extra memory",
         },

@@ -25,6 +25,7 @@ ROWS = [
     *(Row(f"convert-{to}", (name, _PEER, "raw"), (Ratio("raw", 0.9),), subject=name) for name, to in _FORMATS.items()),
     *(Row(f"convert-{to}-memory", (name, _PEER), (Limit(256),), "MiB", name) for name, to in _FORMATS.items()),
     Row(_ONE_TENSOR, ("to-bfloat16",), (Limit(256),), "MiB", "to-bfloat16"),
+    Row("average-memory", ("average",), (Limit(256),), "MiB", "average"),
 ]
 
 
@@ -38,6 +39,8 @@ def measure(plan):
         remove(target)
         if name == "to-bfloat16":
             return {_ONE_TENSOR: launch(1, _convert, single, target, "hf", "bfloat16", 0)[1]}
+        if name == "average":
+            return {"average-memory": launch(1, _average, source, target)}
         if name == "raw":
             return dict.fromkeys(plan.rows_of(name), launch(1, _write_raw, plan.scaled(SIZE), target))
         machine.warm(source)
@@ -59,6 +62,11 @@ def _save_one_tensor(size, path):
     column = torch.rand(side, side // 32)
     shards = [shardkeep.Shard(column, (side, side), (0, at)) for at in range(0, side, side // 32)]
     shardkeep.save({"weight": shardkeep.Parts(shards)}, path)
+
+
+def _average(source, target):
+    average = shardkeep.average
+    return machine.extra_memory(lambda: average([source] * 3, target))
 
 
 def _write_raw(size, path):

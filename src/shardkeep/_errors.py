@@ -1,11 +1,16 @@
-"""The errors that callers see, and the logger that carries warnings."""
+"""The errors that callers see, the logger that carries warnings, and the wording that their messages share."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Mapping
 
 log = logging.getLogger("shardkeep")
+
+_WIDTH = 120
+_LONGEST = 200  # a sentence about one key stays on one line, where a search of the logs finds it
+_SHOWN = 5
 
 
 class CheckpointError(Exception):
@@ -84,3 +89,34 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank, rank])
     spans = (str(a) if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in runs)
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {some(spans, 16)}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 1023.95 or unit == "PiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def explain(heading: str, problems: Mapping[str, list[str]]) -> str:
+    """Return one problem as a sentence, and several as a list in which each piece of advice stands once."""
+    (advice, (first, *others)), *other_kinds = problems.items()
+    if not (others or other_kinds) and len(first) <= _LONGEST:
+        return f"{heading} {first} {advice}".rstrip()
+    lines = [heading]
+    for advice, texts in list(problems.items())[:_SHOWN]:
+        lines += (_wrapped(f"- {text}") for text in texts[:_SHOWN])
+        if len(texts) > _SHOWN:
+            lines.append(f"- and {len(texts) - _SHOWN} more.")
+        if advice:
+            lines.append(_wrapped(advice))
+    if hidden := sum(map(len, list(problems.values())[_SHOWN:])):
+        lines.append(f"There are {hidden} more problems.")
+    return "\n".join(lines)
+
+
+def _wrapped(text: str) -> str:
+    if len(text) <= _LONGEST:
+        return text
+    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

@@ -25,7 +25,7 @@ from shardkeep._core.boxes import Box, Shape, flat_boxes, intersect, whole
 from shardkeep._core.dtypes import is_lossless
 from shardkeep._core.tiling import cover_fault
 from shardkeep._core.tree import STATEFUL, Branch, RankLocal, Tensor, Tree, Unsaved, Value, children_of
-from shardkeep._errors import check_count, log, name_ranks, some
+from shardkeep._errors import check_count, explain, log, name_ranks, some
 from shardkeep._formats.hf_writer import WEIGHT_FILE
 from shardkeep._formats.megatron import ASIDE, DCP_NOTE, NOTE
 from shardkeep._formats.native import discovery
@@ -136,6 +136,7 @@ __all__ = [
     "directory_at",
     "discovery",
     "encode_value",
+    "explain",
     "flat_boxes",
     "internals",
     "intersect",

@@ -169,6 +169,8 @@ def test_a_stack_in_an_error_keeps_its_lines(in_process, monkeypatch, tmp_path):
         ({"reads": 0}, 0, None),
         ({"reads": 3}, 0, "10 reads"),
         ({"accelerator": None}, 0, "needs --accelerator-type"),
+        ({"folder": "/dev/shm/llama3-8b", "results_dir": "/dev/shm/new/results"}, 0, "another filesystem"),
+        ({"folder": "/dev/shm/llama3-8b", "results_dir": "/results"}, 0, None),
         ({"model": LLAMAS["llama3-70b"][0], "layout": LLAMAS["llama3-70b"][1]}, 0, "only of llama3-8b"),
     ],
 )
@@ -187,3 +189,15 @@ def test_a_run_that_only_reads_knows_how_old_the_checkpoints_are(tmp_path):
             Settings(model=model, layout=layout, processes=8, writes=0, reads=1), PosixDirectory(str(tmp_path))
         )
     assert 100 <= found.age < 160
+
+
+def test_the_gap_between_two_runs_ends_when_the_second_starts():
+    model, layout = LLAMAS["llama3-8b"]
+    settings = Settings(model=model, layout=layout, processes=1, division="open", accelerator="b200")
+    reads = [Timing(bytes=[1], seconds=[1.0])]
+    results = Results(
+        settings=settings, hosts=["a"], writes=[], reads=reads, cache="", generation_share=0, written_at=1000
+    )
+    for start, is_late in ("1970-01-01T00:17:10+00:00", False), ("1970-01-01T00:17:11+00:00", True):
+        found = summarise(results, start, start)
+        assert any("within 30 s" in note for note in found.notes) == is_late and found.accelerator == "b200"

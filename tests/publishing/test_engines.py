@@ -71,11 +71,11 @@ def test_the_example_generates_with_the_trainers_logits(tmp_path):
 
 def test_the_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    served, loaded = hf_models.tiny("llama", seed=1).bfloat16(), {}
-    names = {"model": hf_models.tiny("llama"), "served": served, "load_weights": loaded.update}
+    loaded = {}
+    names = {"load_weights": loaded.update}
     for block in doc_pages.blocks_of("docs/publishing.md"):
         exec(block, names)
-    for weights in served.state_dict(), loaded, hf_models.weights_in(tmp_path / "served"):
+    for weights in names["served"].state_dict(), loaded, hf_models.weights_in(tmp_path / "served"):
         assert not hf_models.differences(weights, names["model"].bfloat16().state_dict())
 
 

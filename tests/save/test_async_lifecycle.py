@@ -55,7 +55,7 @@ def test_it_commits_by_itself_and_a_timed_wait_leaves_it_running(tmp_path):
         assert not pending.done()
     until(lambda: list(tmp_path.glob("shardkeep-*.json")))
     assert sk.read(tmp_path) == {"step": 3}
-    assert set(pending.wait().seconds) == {"pause", "plan", "stage", "write", "commit"}
+    assert set(pending.wait().seconds) == {"pause", "wait", "plan", "stage", "write", "commit"}
     assert pending.done() and not pending.abort()
     assert pending.wait().bytes == sum(file.stat().st_size for file in files_in(tmp_path))
 

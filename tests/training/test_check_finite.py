@@ -103,7 +103,7 @@ def test_a_refused_save_leaves_the_run_as_it_was(tmp_path, options, monkeypatch)
         model.weight.data[1, 2] = math.nan
         optimizer.state[model.bias]["exp_avg_sq"][0] = math.inf
         for step in (1, 2, 3, 4):
-            with pytest.raises(sk.StateError, match="in 'model/weight', 'optimizer/state/model.bias/exp_avg_sq', so"):
+            with pytest.raises(sk.StateError, match="in 'model/weight', 'optimizer/state/model.bias/exp_avg_sq'. If"):
                 ckpt.save(step, state).wait()
         assert files() == before
         assert ckpt.restore(state) == 1 and torch.equal(model.weight, good)
@@ -175,7 +175,7 @@ def test_a_weight_is_checked_when_a_buffer_that_is_tied_to_it_stores_it(tmp_path
 
 
 def test_a_message_names_only_the_first_keys(tmp_path):
-    with pytest.raises(sk.StateError, match="in 'w000', .*'w007' and more, so"):
+    with pytest.raises(sk.StateError, match="in 'w000', .*'w007' and more. If"):
         save(tmp_path, {f"w{number:03}": spoiled() for number in range(500)})
 
 
@@ -187,11 +187,11 @@ def test_a_file_is_linked_only_if_it_has_passed_the_same_check(tmp_path):
         for step in (1, 2):
             ckpt.save(step, {"model": model}).wait()
         assert [os.stat(file).st_nlink for file in tmp_path.glob("*2/*/*.safetensors")] == [2, 2]
-        with pytest.raises(sk.StateError, match="in 'model/mask', so"):
+        with pytest.raises(sk.StateError, match="in 'model/mask'. If"):
             ckpt.save(3, {"model": model.state_dict()}).wait()
         model.frozen[7] = math.nan
         for step in (4, 5):
-            with pytest.raises(sk.StateError, match="in 'model/frozen', so"):
+            with pytest.raises(sk.StateError, match="in 'model/frozen'. If"):
                 ckpt.save(step, {"model": model}).wait()
 
 
@@ -226,8 +226,8 @@ def test_all_ranks_get_one_error_with_the_keys_of_all(tmp_path, replicas):
 
     results = run_ranks(3, rank)
     for (kind, message, ranks, _), replicated in results:
-        assert (kind, ranks) == ("StateError", [1, 2]) and "in 'model/weight', 'own', so" in message
-        assert replicated[0] == "StateError" and "in 'shared', so" in replicated[1]
+        assert (kind, ranks) == ("StateError", [1, 2]) and "in 'model/weight', 'own'. If" in message
+        assert replicated[0] == "StateError" and "in 'shared'. If" in replicated[1]
     assert {file.relative_to(tmp_path).parts[1] for file in tmp_path.glob("*/step-*/**/*.*")} == {"step-00000001"}
 
 

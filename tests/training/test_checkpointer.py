@@ -339,7 +339,7 @@ def test_the_log_line_and_the_callback_give_the_same_figures(tmp_path, caplog):
     for metrics, line in zip(calls, lines, strict=True):
         assert metrics.bytes == sum(map(len, filter(None, faults.tree_of(metrics.path).values())))
         assert metrics.bytes_per_second == metrics.bytes / metrics.seconds and metrics.pause > 0
-        assert f"paused {metrics.pause:.3f} s, durable after {metrics.seconds:.2f} s" in line
+        assert f"paused {metrics.pause:.3f} s, committed after {metrics.seconds:.2f} s" in line
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -42,7 +43,36 @@ def test_on_save_gets_the_phases_and_the_slowest_rank(tmp_path):
         assert calls[0].phases | {"pause": calls[0].pause} == report.seconds
         return list(calls[0].phases), calls[0].slowest_rank == report.slowest_rank
 
-    assert run_ranks(2, work) == [(["plan", "stage", "write", "commit"], True)] * 2
+    assert run_ranks(2, work) == [(["wait", "plan", "stage", "write", "commit"], True)] * 2
+
+
+@pytest.mark.parametrize("save", [sk.save, lambda *args: sk.save_async(*args).wait()])
+def test_the_wait_for_the_save_before_is_counted(tmp_path, save):
+    called = threading.Event()
+
+    def on_save(metrics):
+        called.wait(60)
+        time.sleep(0.3)
+
+    with sk.Checkpointer(tmp_path / "run", on_save=on_save) as ckpt, torch.profiler.profile() as profile:
+        ckpt.save(1, state())
+        called.set()
+        seconds = save(state(), tmp_path / "ckpt").seconds
+    assert seconds.get("pause", seconds["wait"]) >= seconds["wait"] > 0.1
+    assert "shardkeep.wait" in {event.name for event in profile.events()}
+
+
+@pytest.mark.clocked
+def test_a_rank_that_calls_late_is_the_slowest(tmp_path):
+    def work(rank):
+        slowest = []
+        for late in (1, 0):
+            torch.distributed.barrier()
+            time.sleep(1.0 * (rank == late))
+            slowest.append(sk.save(state(), tmp_path / str(late)).slowest_rank)
+        return slowest
+
+    assert run_ranks(2, work) == [[1, 0]] * 2
 
 
 def test_the_profiler_shows_the_phases(tmp_path):
@@ -83,3 +113,27 @@ def test_an_error_about_many_keys_gives_each_piece_of_advice_once(tmp_path):
     assert message.count("cast=True") == message.count("allow_missing=") == 1
     assert names[0] in message and names[20] in message and "and 15 more" in message
     assert max(map(len, message.splitlines()[1:])) <= 120
+
+
+def test_other_errors_about_many_keys_fit_a_terminal(tmp_path):
+    names = [f"model.layers.{number}.self_attn.q_proj.parametrizations.weight" for number in range(40)]
+
+    def work(rank):
+        def check_finite():
+            with sk.Checkpointer(tmp_path / "run", check_finite=True) as ckpt:
+                ckpt.save(1, {name: torch.full((2,), torch.nan) for name in names})
+
+        for size in (2, 3):
+            sk.save({name: torch.ones(size) for name in names}, tmp_path / str(size))
+        widths = []
+        for fail in (
+            check_finite,
+            lambda: sk.save({name: torch.full((2,), rank) for name in names}, tmp_path / "replicas"),
+            lambda: sk.average([tmp_path / "2", tmp_path / "3"], tmp_path / f"mean-{rank}"),
+        ):
+            with pytest.raises(sk.StateError, match=names[0]) as raised:
+                fail()
+            widths.append(max(map(len, str(raised.value).replace(str(tmp_path), "").splitlines())))
+        return max(widths)
+
+    assert max(run_ranks(2, work)) <= 200

@@ -74,6 +74,9 @@ def load(
         collective: If false, this rank loads by itself, even inside a job.
 
     Raises:
+        NotFoundError: If the path holds no checkpoint.
+        StateError: If the checkpoint does not fit the target.
+        DamageError: If a file is missing, cut short or changed.
         CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
     """
     options: dict[str, Any] = {"device": device, "allow_resized": allow_resized}

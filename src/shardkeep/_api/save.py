@@ -53,10 +53,14 @@ def save(
         collective: If false, this rank saves by itself, even inside a job.
 
     Raises:
+        ExistsError: If the path holds a checkpoint, and `overwrite` is false.
+        StateError: If the state cannot be saved as it is.
         CheckpointError: On every rank. The path then holds what it held before, unless the message says otherwise.
     """
+    since = time.monotonic()
     call = open_after_pending("save", path, timeout, resolve_group(group, collective))
     with Save(call) as saving, call:
+        saving.phase.count_wait(since)
         check_timeout(timeout)
         options = SaveOptions(
             _directory(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas

@@ -45,7 +45,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         cache: How reads were kept from the page cache, as a phrase for the report. Empty if nothing was read.
         generation_share: The most of the timed writes that can have gone into making data, from 0 to 1.
         notes: Sentences on whatever else a reader of the figures must know.
-        idle: In a run that only reads, the seconds from the last commit of the run that wrote to this run's checks.
+        written_at: In a run that only reads, the Unix time of the last commit of the run that wrote.
     """
 
     settings: Settings
@@ -55,7 +55,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     cache: str
     generation_share: float
     notes: list[str] = []
-    idle: float = 0.0
+    written_at: float = 0.0
 
 
 def timing(ranks: Sequence[Measured]) -> Timing:

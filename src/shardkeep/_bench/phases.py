@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from types import NoneType
 
@@ -27,6 +28,7 @@ class Phases:
         settings = self._settings
         surveys = self._check()
         self._prepare(local)
+        written_at = max((time.time() - found.age for found in surveys if found.age), default=0.0)
         removers = sorted({found.directory for found in surveys})
         if old := sorted({number for found in surveys for number in found.present if number <= settings.writes}):
             self._remove(f"removing {len(old)} checkpoints of an earlier run", removers, old)
@@ -58,7 +60,7 @@ class Phases:
             cache=cache_phrase(evictions, self._sizes.total_bytes * len(reads), object_store) if reads else "",
             generation_share=share,
             notes=self._notes,
-            idle=min((found.age for found in surveys if found.age), default=0.0),
+            written_at=written_at,
         )
 
     def _check(self) -> list[Survey]:

@@ -67,7 +67,7 @@ def write_reports(summary: Summary, results_dir: str) -> Path:
 
 
 def facts(summary: Summary) -> list[tuple[str, str]]:
-    rows = [("System", summary.system)] if summary.system else []
+    rows = [(name, text) for name, text in (("System", summary.system), ("Accelerator", summary.accelerator)) if text]
     rows += [
         ("Model", f"{summary.model}, {summary.layout}"),
         ("Ranks", f"{summary.num_processes:,} on {summary.num_hosts:,} host{'s' * (summary.num_hosts != 1)}"),

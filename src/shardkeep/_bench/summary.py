@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
 from statistics import fmean, median_low, pstdev
 
 import msgspec
@@ -71,6 +74,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     scale: float
     simulate: bool
     division: str | None
+    accelerator: str | None
     checkpoint_folder: str
     total_bytes: int
     cache: str
@@ -89,6 +93,7 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
     settings = results.settings
     write, read = _phase(results.writes, results.hosts), _phase(results.reads, results.hosts)
     total = sum((results.writes or results.reads)[0].bytes)
+    idle = datetime.fromisoformat(start).timestamp() - results.written_at if results.written_at else 0.0
     return Summary(
         system=system and printable(system),  # an argument of the command may not be UTF-8
         start=start,
@@ -101,11 +106,12 @@ def summarise(results: Results, start: str, end: str, system: str | None = None)
         scale=settings.scale,
         simulate=settings.simulate,
         division=settings.division,
+        accelerator=settings.accelerator,
         checkpoint_folder=settings.folder,
         total_bytes=total,
         cache=results.cache,
         generation_share=results.generation_share,
-        notes=[*departures(settings, results.hosts, results.idle), *results.notes],
+        notes=[*departures(settings, results.hosts, idle), *results.notes],
         metric={**_metric("save", write), **_metric("load", read), "checkpoint_size_GB": total / GIB},
         write=write,
         read=read,
@@ -190,3 +196,13 @@ def _broken_rules(settings: Settings, placement: Sequence[str], idle: float) -> 
         yield f"pauses for {_MLPERF_PAUSE:g} s before each checkpoint"
     if min(Counter(placement).values()) < _MLPERF_RANKS_PER_HOST:
         yield f"runs at least {_MLPERF_RANKS_PER_HOST} ranks on each host"
+    if _share_a_filesystem(settings):
+        yield "keeps the results on another filesystem than the checkpoints"
+
+
+def _share_a_filesystem(settings: Settings) -> bool:
+    """Whether this host has the checkpoint folder, and the results go to its filesystem."""
+    folder, results = Path(settings.folder).parent, Path(settings.results_dir)
+    if not (folder.is_absolute() and os.path.isdir(folder)):
+        return False
+    return folder.stat().st_dev == next(filter(os.path.exists, (results, *results.parents))).stat().st_dev

@@ -9,9 +9,9 @@ import typer
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import Json, Name, argument
-from shardkeep._cli.output import Status, counted, say_ok, size
+from shardkeep._cli.output import Status, counted, say_ok
 from shardkeep._cli.runs import run_at
-from shardkeep._errors import CheckpointError, NotFoundError
+from shardkeep._errors import CheckpointError, NotFoundError, size
 
 
 def average(

@@ -13,9 +13,9 @@ import typer
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.bench_flags import Command, Flags
-from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, say_ok, size
+from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, say_ok
 from shardkeep._cli.table import heading, table
-from shardkeep._errors import CheckpointError, name_ranks
+from shardkeep._errors import CheckpointError, name_ranks, size
 
 if TYPE_CHECKING:
     from shardkeep._bench.settings import Settings

@@ -18,7 +18,7 @@ from shardkeep._errors import CheckpointError, log
 
 LEVELS = ("DEBUG", "VERBOSE", "INFO", "STATUS", "WARNING", "ERROR", "CRITICAL")
 _MOST_RANKS = 1 << 20
-_ACCELERATOR_GB = {"b200": 180, "mi355": 288}  # in GiB, like all of MLPerf's sizes
+_ACCELERATOR_GIB = {"b200": 180, "mi355": 288}  # in GiB, like all of MLPerf's sizes
 _PARAMS: dict[str, tuple[str, type]] = {
     "model.parallelism.tensor": ("tp", int),
     "model.parallelism.pipeline": ("pp", int),
@@ -113,8 +113,8 @@ def _check(flags: Flags) -> None:
         raise CheckpointError(f"--exec-type can only be mpi, not {flags.exec_type!r}. Run this inside the container.")
     if flags.log_level.upper() not in LEVELS:
         raise CheckpointError(f"--stream-log-level is one of {', '.join(LEVELS)}, not {flags.log_level!r}.")
-    if flags.accelerator is not None and flags.accelerator.lower() not in _ACCELERATOR_GB:
-        raise CheckpointError(f"--accelerator-type is {' or '.join(_ACCELERATOR_GB)}, not {flags.accelerator!r}.")
+    if flags.accelerator is not None and flags.accelerator.lower() not in _ACCELERATOR_GIB:
+        raise CheckpointError(f"--accelerator-type is {' or '.join(_ACCELERATOR_GIB)}, not {flags.accelerator!r}.")
     if flags.results_dir and _is_url(flags.results_dir):
         raise CheckpointError("--results-dir must be a local directory, not a URL.")
     if flags.dlio is not None:
@@ -150,7 +150,7 @@ def _check_rules(flags: Flags, settings: Settings, usual: Layout | None) -> None
         broken.append(f"--closed fixes {settings.model.name} at {usual.ranks} processes ({usual}). Use --open.")
     if flags.accelerator:
         needed = sum(map(settings.workload().bytes_of, range(settings.processes))) / 2**30
-        if needed > (held := _ACCELERATOR_GB[flags.accelerator.lower()] * settings.processes):
+        if needed > (held := _ACCELERATOR_GIB[flags.accelerator.lower()] * settings.processes):
             broken.append(
                 f"The {flags.accelerator} accelerators hold {held:,} GiB, and the state is {needed:,.0f} GiB."
             )

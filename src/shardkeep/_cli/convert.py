@@ -9,7 +9,8 @@ import typer
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import DryRun, Json, Sources, argument
-from shardkeep._cli.output import Status, counted, say_ok, size
+from shardkeep._cli.output import Status, counted, say_ok
+from shardkeep._errors import size
 
 
 def convert(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from shardkeep._cli import output, progress, torchrun
 from shardkeep._cli.options import Json, Sources, argument
-from shardkeep._cli.output import Status, say_ok, size
-from shardkeep._errors import CheckpointError
+from shardkeep._cli.output import Status, say_ok
+from shardkeep._errors import CheckpointError, size
 
 if TYPE_CHECKING:
     from shardkeep._tools.copy import GatherReport

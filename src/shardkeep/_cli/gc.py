@@ -8,8 +8,9 @@ import typer
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import DryRun, Json, argument
-from shardkeep._cli.output import Status, Style, Styled, counted, say, size
+from shardkeep._cli.output import Status, Style, Styled, counted, say
 from shardkeep._cli.table import table
+from shardkeep._errors import size
 from shardkeep._tools.gc import STALE_AFTER, collect_garbage
 
 

@@ -14,12 +14,12 @@ import typer
 from shardkeep._cli import output, progress
 from shardkeep._cli.drawing import show_layouts
 from shardkeep._cli.options import All, Json, Paths
-from shardkeep._cli.output import Status, Style, Styled, counted, say, size
+from shardkeep._cli.output import Status, Style, Styled, counted, say
 from shardkeep._cli.parts import show_parts
 from shardkeep._cli.table import table
 from shardkeep._cli.tree import Leaf, leaf_row, show_tree
 from shardkeep._core.keys import matcher
-from shardkeep._errors import StateError, some
+from shardkeep._errors import StateError, size, some
 
 if TYPE_CHECKING:
     from shardkeep._core.tree import Layout

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import Json, Name, argument
-from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say, size
+from shardkeep._cli.output import Piece, Status, Style, Styled, counted, say
 from shardkeep._cli.table import heading, table
-from shardkeep._errors import some
+from shardkeep._errors import size, some
 
 if TYPE_CHECKING:
     from shardkeep._runs.survey import Entry, Survey

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shardkeep._cli.output import Piece, Style, Styled, counted, say, say_rest, size
+from shardkeep._cli.output import Piece, Style, Styled, counted, say, say_rest
 from shardkeep._cli.table import table
-from shardkeep._errors import name_ranks
+from shardkeep._errors import name_ranks, size
 
 if TYPE_CHECKING:
     from shardkeep._io.source import PartInfo

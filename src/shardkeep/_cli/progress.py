@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from shardkeep._cli import output
-from shardkeep._cli.output import size
+from shardkeep._errors import size
 from shardkeep._progress import Progress, reporting_to
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ import typer
 
 from shardkeep._cli import output
 from shardkeep._cli.options import DryRun, Json, Name, argument
-from shardkeep._cli.output import Status, counted, say, size
+from shardkeep._cli.output import Status, counted, say
 from shardkeep._cli.runs import Before, for_each, run_at
 from shardkeep._cli.table import table
-from shardkeep._errors import CheckpointError, NotFoundError, some
+from shardkeep._errors import CheckpointError, NotFoundError, size, some
 
 if TYPE_CHECKING:
     from shardkeep._runs.survey import Entry, Survey

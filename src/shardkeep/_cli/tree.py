@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from shardkeep._cli import output
-from shardkeep._cli.output import Piece, Style, Styled, counted, size
+from shardkeep._cli.output import Piece, Style, Styled, counted
 from shardkeep._cli.table import table
+from shardkeep._errors import size
 
 if TYPE_CHECKING:
     from rich.tree import Tree

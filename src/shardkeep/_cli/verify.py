@@ -9,11 +9,11 @@ import typer
 
 from shardkeep._cli import output, progress
 from shardkeep._cli.options import All, Json, Name, Paths
-from shardkeep._cli.output import Status, Style, Styled, counted, say, say_ok, say_rest, size
+from shardkeep._cli.output import Status, Style, Styled, counted, say, say_ok, say_rest
 from shardkeep._cli.parts import show_parts
 from shardkeep._cli.runs import run_at
 from shardkeep._cli.table import heading, table
-from shardkeep._errors import CheckpointError, some
+from shardkeep._errors import CheckpointError, size, some
 
 if TYPE_CHECKING:
     from shardkeep._runs.survey import Survey

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from shardkeep._errors import log
+from shardkeep._errors import log, size
 from shardkeep._torch_internals import is_profiling_this_thread
 
 
@@ -44,11 +44,15 @@ class Phases:
         self.seconds[name] = self.seconds.get(name, 0.0) + now - self._since
         self._since = now
 
+    def count_wait(self, since: float) -> None:
+        """Count the time from `since` to the first phase, in which a save waits for the one before."""
+        self.seconds["wait"] = self._since - since
 
-def log_load(rank: int, location: str, size: int, seconds: Mapping[str, float]) -> None:
+
+def log_load(rank: int, location: str, count: int, seconds: Mapping[str, float]) -> None:
     if rank == 0:
         total = sum(seconds.values())
-        log.info("Loaded %s in %.2f s (%s). Rank 0 read %.3g GB.", location, total, in_words(seconds), size / 1e9)
+        log.info("Loaded %s in %.2f s (%s). This rank read %s.", location, total, in_words(seconds), size(count))
 
 
 def in_words(seconds: Mapping[str, float]) -> str:

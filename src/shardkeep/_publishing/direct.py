@@ -10,7 +10,6 @@ import bisect
 import contextlib
 import os
 import tempfile
-import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -40,10 +39,10 @@ from shardkeep._publishing.snapshot import Snapshot
 from shardkeep._publishing.versions import Prepared, Version
 from shardkeep._save import replica_check
 from shardkeep._save.arena import Arena
-from shardkeep._save.commit import CommitDecision, Vote, count_votes
+from shardkeep._save.commit import CommitDecision, Vote, count_votes, delay_of
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
-from shardkeep._save.pipeline import Save, SaveReport
+from shardkeep._save.pipeline import Hooks, Save, SaveReport
 from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import ALIGN, Files
 from shardkeep._storage.paths import directory_at
@@ -95,7 +94,7 @@ def _memory_of(tensor: Any) -> memoryview:
 
 
 class DirectOutlet:
-    """Two arenas take turns, so a version can be read until the second after it is published."""
+    """Two arenas take turns, so a version can be read until two newer ones are published."""
 
     def __init__(self, call: Collective, url: str, dtype: str | None) -> None:
         given, self._dtype = Address.parse(url), dtype
@@ -114,44 +113,48 @@ class DirectOutlet:
         self._transport = Transport(self._endpoint, self._serve)
         call.barrier()
 
-    def hooks(self, number: int, since: float) -> None:
-        return None
+    def hooks(self, number: int, since: float) -> Hooks:
+        (hooks := Hooks()).name = f"version {number}"
+        return hooks
 
     def options(self, number: int) -> SaveOptions:
         return SaveOptions(directory_at(os.sep), notes={"step": number})  # nothing is written there
 
     def prepare(self, state: Any, options: SaveOptions, saving: Save) -> Prepared:
         snapshot = Snapshot(LocalPlan(state), self._dtype, self._arenas[0], saving.call.world_size)
-        return snapshot, partial(self._publish, saving.call, snapshot, options)
+        return snapshot, partial(self._publish, saving, snapshot, options)
 
-    def _publish(self, call: Collective, snapshot: Snapshot, options: SaveOptions) -> SaveReport:
-        started, self._files[0] = time.monotonic(), {}
-        draft = snapshot.plan(call, options)
-        draft.notes, items, planned = options.notes, snapshot.take(call, options), time.monotonic()
+    def _publish(self, saving: Save, snapshot: Snapshot, options: SaveOptions) -> SaveReport:
+        call, phase, self._files[0] = saving.call, saving.phase, {}
+        with phase("plan"):
+            draft = snapshot.plan(call, options)
+        with phase("stage"):
+            draft.notes, items = options.notes, snapshot.take(call, options)
 
         def describe() -> list[tuple[DataFile, _MemoryFile]]:
             parts = enumerate(writer.split_into_files(items))
             return [_as_file(writer.file_name(draft.save_id, call.rank, at), call.rank, part) for at, part in parts]
 
-        files = call.run(describe, "hashing")
+        with phase("write"):
+            files = call.run(describe, "hashing")
         self._files[0] = {record.name: file for record, file in files}
         self._files[0] |= {
             f"{draft.save_id}/files/{name}": _MemoryFile([data]) for name, data in options.files.contents()
         }
-        hashes, seconds = replica_check.summarise(snapshot.replica_hashes), time.monotonic() - planned
-        vote = Vote(call.host, self.address, 0, ManifestSummary(), [record for record, _ in files], seconds, hashes)
-        verdict = call.vote(vote, lambda votes: count_votes(votes, draft), (Vote, CommitDecision))
-        if verdict.mismatch:
-            replica_check.raise_mismatch(call, verdict.mismatch, snapshot.replica_hashes)
-        self._arenas.reverse()
-        self._files.reverse()
-        if call.rank == 0:
-            version = Version(options.notes["step"], draft.save_id, (0, verdict.committed_at))
-            self._endpoint.store(partial(self._announce, version, call.part("manifest", bytes)))
-        self._endpoint.discard()
-        call.barrier()
-        phases = {"stage": planned - started, "write": seconds, "commit": time.monotonic() - planned - seconds}
-        return SaveReport(self.address, verdict.size, phases, call.global_rank(verdict.slowest))
+        hashes, delay = replica_check.summarise(snapshot.replica_hashes), delay_of(phase.seconds)
+        vote = Vote(call.host, self.address, 0, ManifestSummary(), [record for record, _ in files], delay, hashes)
+        with phase("commit"):
+            verdict = call.vote(vote, lambda votes: count_votes(votes, draft), (Vote, CommitDecision))
+            if verdict.mismatch:
+                replica_check.raise_mismatch(call, verdict.mismatch, snapshot.replica_hashes)
+            self._arenas.reverse()
+            self._files.reverse()
+            if call.rank == 0:
+                version = Version(options.notes["step"], draft.save_id, (0, verdict.committed_at))
+                self._endpoint.store(partial(self._announce, version, call.part("manifest", bytes)))
+            self._endpoint.discard()
+            call.barrier()
+        return SaveReport(self.address, verdict.size, phase.seconds, call.global_rank(verdict.slowest))
 
     def _announce(self, version: Version, manifest: bytes, store: Any) -> None:
         self._keys.append(store_client.put(store, {version.save_id: manifest}))

@@ -66,7 +66,8 @@ class StoredOutlet:
         self._list(call)
 
     def hooks(self, number: int, since: float) -> _Hooks:
-        return _Hooks(self.series, number, since)
+        (hooks := _Hooks(self.series, number, since)).name = f"version {number}"
+        return hooks
 
     def options(self, number: int) -> SaveOptions:
         return SaveOptions(self.tier.folder(number), True, notes={"step": number, "published": True}, is_step=True)

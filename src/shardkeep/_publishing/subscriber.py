@@ -87,7 +87,8 @@ class Subscriber:
         Args:
             state: The target, as for `load`. If it is as the last pull left it, only the changes are read.
             timeout: Seconds to wait for a version.
-            **options: Those of `load` from `device` to `share_reads`.
+            **options: `device`, `allow_missing`, `allow_resized`, `extra`, `per_rank`, `cast`, `rename` and
+                `share_reads`, as for `load`.
 
         Raises:
             TimeoutError: If no version comes in time.

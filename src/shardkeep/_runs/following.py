@@ -58,7 +58,7 @@ def follow(
 
     Args:
         root: The Checkpointer's root. It need not exist yet.
-        after: Leave out the steps up to and with this one.
+        after: Leave out the steps up to and including this one.
         idle_timeout: End after waiting this many seconds for a new step. By default, wait for ever.
         name: The Checkpointer's `name`.
         storage_options: Settings for an object store, beyond those in the environment.

@@ -41,7 +41,8 @@ def wait_for_pending() -> None:
         ahead = takewhile(lambda pending: pending._thread is not me, list(_under_way))
         if not (due := [each for each in ahead if not each.done() and (each in earlier or each._caller is me)]):
             return
-        due[0]._join()
+        with profiler_range("wait"):
+            due[0]._join()
 
 
 def open_after_pending(
@@ -280,6 +281,7 @@ def start_async(
 ) -> PendingSave:
     """Start the save, and return when the caller may go on. Its pause is counted from `since`."""
     on_error("collective", pending._give_up)
+    pending._saving.phase.count_wait(since)
     with profiler_range("save.pause"):
         pending._start(state, options, overlap, cap, since)
     return pending

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._core.planner import Plan
 from shardkeep._core.tree import as_ranges
-from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, StateError, log, some
+from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, StateError, explain, log, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory
@@ -32,13 +32,21 @@ class Vote(msgspec.Struct, array_like=True):
     leader: int
     found: ManifestSummary
     files: list[DataFile]
-    seconds: float
+    delay: float  # see `delay_of`
     replicas: replica_check.Summary
     not_finite: list[str] = []
 
     def object_to(self, keys: Iterable[str]) -> None:
         """Vote against a save for the NaN or Inf under `keys`. A vote takes only as many as the error can use."""
         self.not_finite = sorted(keys)[: _KEYS_NAMED + 1]
+
+
+def delay_of(seconds: Mapping[str, float]) -> float:
+    """Return a figure that is largest on the rank that held a save up most, with no clock in common.
+
+    The plan ends on all ranks together, so the rank that came last has spent the least time in it.
+    """
+    return seconds.get("stage", 0.0) + seconds["write"] - seconds["plan"]
 
 
 class CommitDecision(msgspec.Struct, array_like=True):
@@ -116,7 +124,7 @@ def count_votes(votes: list[Vote], draft: Draft) -> Reply[CommitDecision]:
         size=len(data) + sum(manifest.sizes().values()),
         committed_at=manifest.committed_at,
         notes=manifest.notes,
-        slowest=max(range(len(votes)), key=lambda rank: votes[rank].seconds),
+        slowest=max(range(len(votes)), key=lambda rank: votes[rank].delay),
     )
     return Reply(verdict, {"manifest": data})
 
@@ -125,12 +133,9 @@ def _check_finite(votes: list[Vote]) -> None:
     if ranks := [rank for rank, vote in enumerate(votes) if vote.not_finite]:
         found = sorted({key for vote in votes for key in vote.not_finite})
         named = ", ".join(map(repr, found[:_KEYS_NAMED])) + " and more" * (len(found) > _KEYS_NAMED)
-        raise StateError(
-            f"There is NaN or Inf in {named}, so check_finite refuses the save to {votes[0].path}. Inf that is meant "
-            "passes in a buffer of a module, if the state has that module and not its state_dict(). A NumPy array is "
-            "not checked.",
-            ranks=ranks,
-        )
+        advice = "If an Inf is intended, as in a mask, make it a buffer and put the module itself in the state."
+        heading = f"check_finite refuses the save to {votes[0].path}."
+        raise StateError(explain(heading, {advice: [f"There is NaN or Inf in {named}."]}), ranks=ranks)
 
 
 class Publisher:

@@ -6,10 +6,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from shardkeep._comm.collective import Collective, Reply
-from shardkeep._errors import CheckpointError, ExistsError, log
+from shardkeep._errors import CheckpointError, ExistsError, log, size
 from shardkeep._io.phases import Phases, in_words
 from shardkeep._save import replica_check
-from shardkeep._save.commit import CommitDecision, Draft, Publisher, Vote, count_votes
+from shardkeep._save.commit import CommitDecision, Draft, Publisher, Vote, count_votes, delay_of
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.incremental import IncrementalSink, SavedFiles
 from shardkeep._save.options import SaveOptions
@@ -25,9 +25,9 @@ class SaveReport:
     Attributes:
         path: This rank's directory.
         bytes: The size of the checkpoint's files, over all ranks.
-        seconds: This rank's time in each phase: "plan", "write" and "commit". An async save adds "stage", and the
-            "pause" for which its caller waited.
-        slowest_rank: The rank that took longest to write.
+        seconds: This rank's time in each phase: "wait" for an earlier save, "plan", "write" and "commit". An async
+            save adds "stage", and the "pause" for which its caller waited.
+        slowest_rank: The rank that held the save up most, by calling late or by staging and writing slowly.
     """
 
     path: str
@@ -37,19 +37,23 @@ class SaveReport:
 
 
 def log_save(call: Collective, what: str, report: SaveReport, seconds: float | None = None) -> None:
-    """Log a save's one line. `seconds` is the time until it was durable, if that is more than its phases took."""
+    """Log a save's one line. `seconds` is the time until its commit, if that is more than its phases took."""
     if call.rank == 0:
         phases = {name: each for name, each in report.seconds.items() if name != "pause"}
         seconds = seconds or sum(phases.values())
+        slowest = f" Rank {report.slowest_rank} was slowest." if call.world_size > 1 else ""
         log.info(
-            "Saved %s to %s: %.3g GB, paused %.3f s, durable after %.2f s (%s), %.3g GB/s. Rank %d was slowest.",
-            *(what, report.path, report.bytes / 1e9, report.seconds.get("pause", seconds), seconds, in_words(phases)),
-            *(report.bytes / 1e9 / seconds, report.slowest_rank),
+            "Saved %s to %s: %s, paused %.3f s, committed after %.2f s (%s), %s/s.%s",
+            *(what, report.path, size(report.bytes), report.seconds.get("pause", seconds), seconds, in_words(phases)),
+            *(size(report.bytes / seconds), slowest),
         )
 
 
 class Hooks:
     """What a caller adds to a save. Every rank runs these on the save's thread, so they may run rounds."""
+
+    #: What the log calls the save.
+    name = "a checkpoint"
 
     def before_plan(self, saving: Save, options: SaveOptions) -> None:
         pass
@@ -66,7 +70,7 @@ class Hooks:
     def after_async(self, saving: Save, report: SaveReport | None) -> None:
         """Called once an async save has ended and its pause is known. `report` is None after a failure."""
         if report:
-            log_save(saving.call, "a checkpoint", report)
+            log_save(saving.call, self.name, report)
 
 
 class Save:
@@ -86,7 +90,7 @@ class Save:
         #: What this rank wrote, for the next save to link from. It is None unless `SaveOptions.earlier` is given.
         self.saved_files: SavedFiles | None = None
         self.copied_bytes = 0
-        self._phase = Phases("save")
+        self.phase = Phases("save")
         self._publisher = Publisher(call)
 
     def __enter__(self) -> Save:
@@ -116,28 +120,28 @@ class Save:
 
     def run(self, payload: Payload, options: SaveOptions) -> SaveReport:
         self._options = options
-        with self._phase("plan"):
+        with self.phase("plan"):
             self._hooks.before_plan(self, options)
             self.plan(payload)
         sinks, batches = None, iter(payload.stage(self.call, options))
         while True:
-            with self._phase(payload.stage_phase):
+            with self.phase(payload.stage_phase):
                 batch = next(batches, None)
             if batch is None:
                 break
-            with self._phase("write"):
+            with self.phase("write"):
                 if not sinks:
                     self._hooks.before_write(self, options)
                     sinks = self._open_sinks(payload)
                 self.write(sinks[0], batch)
             del batch  # it may refer to tensors that the caller is free to drop
         assert sinks is not None
-        with self._phase("commit"):
+        with self.phase("commit"):
             self._hooks.before_commit(self, options)
             self.commit(payload, sinks[1])
         self._hooks.after_commit(self)
         slowest = self.call.global_rank(self.verdict.slowest)
-        return SaveReport(self.folder.directory.location, self.verdict.size, self._phase.seconds, slowest)
+        return SaveReport(self.folder.directory.location, self.verdict.size, self.phase.seconds, slowest)
 
     def plan(self, payload: Payload) -> None:
         self._draft = payload.plan(self.call, self._options)
@@ -165,8 +169,8 @@ class Save:
             sizes = {file.name: file.size for file in sink.files}
             call.run(lambda: folder.check_sizes(sizes), f"checking the files in {directory.location}")
             hashes = replica_check.summarise(payload.replica_hashes)
-            seconds = self._phase.seconds["write"]
-            vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, seconds, hashes)
+            delay = delay_of(self.phase.seconds)
+            vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, delay, hashes)
             vote.object_to(sink.not_finite)
             self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
             if self.verdict.mismatch:

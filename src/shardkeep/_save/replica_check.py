@@ -10,7 +10,7 @@ import xxhash
 
 from shardkeep._comm.collective import Collective
 from shardkeep._core.union import DIFFER_ADVICE
-from shardkeep._errors import StateError, name_ranks, some
+from shardkeep._errors import StateError, explain, name_ranks, some
 from shardkeep._io.block_writes import digests
 from shardkeep._io.device_copy import Fence
 
@@ -60,10 +60,9 @@ def raise_mismatch(call: Collective, mismatch: Mismatch, found: Digests) -> NoRe
     def name_keys(hashes: list[dict[str, bytes]]) -> None:
         a, b = (hashes[rank] for rank in mismatch.witnesses)
         differing = [repr(key) for key in a if a[key] != b.get(key)]
+        text = f"The replicas of {some(differing, 5)} differ between {name_ranks(mismatch.witnesses)}."
         raise StateError(
-            f"The replicas of {some(differing, 5)} differ between {name_ranks(mismatch.witnesses)}, and only one "
-            f"would be kept. {DIFFER_ADVICE}",
-            ranks=mismatch.ranks,
+            explain("A save keeps only one of the replicas of a tensor.", {DIFFER_ADVICE: [text]}), ranks=mismatch.ranks
         )
 
     own = found[mismatch.shard_id] if call.rank in mismatch.witnesses else {}

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardkeep._state.results import KEEP, Result
-
-_WIDTH = 120
-_LONGEST = 200  # a sentence about one key stays on one line, where a search of the logs finds it
-_SHOWN = 5
 
 
 @dataclass
@@ -45,26 +40,3 @@ class Findings:
     def problem(self, text: str, advice: str = "") -> Result:
         self.problems.setdefault(advice, []).append(text)
         return KEEP
-
-
-def explain(heading: str, problems: Mapping[str, list[str]]) -> str:
-    """Return one problem as a sentence, and several as a list in which each piece of advice stands once."""
-    (advice, (first, *others)), *other_kinds = problems.items()
-    if not (others or other_kinds) and len(first) <= _LONGEST:
-        return f"{heading} {first} {advice}".rstrip()
-    lines = [heading]
-    for advice, texts in list(problems.items())[:_SHOWN]:
-        lines += (_wrapped(f"- {text}") for text in texts[:_SHOWN])
-        if len(texts) > _SHOWN:
-            lines.append(f"- and {len(texts) - _SHOWN} more.")
-        if advice:
-            lines.append(_wrapped(advice))
-    if hidden := sum(map(len, list(problems.values())[_SHOWN:])):
-        lines.append(f"There are {hidden} more problems.")
-    return "\n".join(lines)
-
-
-def _wrapped(text: str) -> str:
-    if len(text) <= _LONGEST:
-        return text
-    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

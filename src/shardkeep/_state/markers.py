@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Shard:
-    """This rank's box of a global tensor. A load fills `tensor` in place.
+    """This rank's slice of a global tensor. A load fills `tensor` in place.
 
     Args:
         tensor: The elements that this rank holds. Any size will do, zero included.

@@ -14,7 +14,7 @@ from shardkeep._core.boxes import Box, intersect, whole
 from shardkeep._core.dtypes import can_cast, is_lossless
 from shardkeep._core.plans import Rule
 from shardkeep._core.tree import COMPOSITES, SEQUENCES, SPEC, STATEFUL, Branch, Node, RankLocal, Tensor, Unsaved, Value
-from shardkeep._errors import StateError, some
+from shardkeep._errors import StateError, explain, some
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem
 from shardkeep._io.torch_dtypes import DTYPE_NAMES
@@ -27,7 +27,7 @@ from shardkeep._mapping.transformers_rules import VOCABULARY
 from shardkeep._state import composites, values
 from shardkeep._state.build import NOTHING
 from shardkeep._state.capture import Capture
-from shardkeep._state.findings import Findings, explain
+from shardkeep._state.findings import Findings
 from shardkeep._state.flatten import Ties, overlapping
 from shardkeep._state.held import (
     Held,

@@ -15,7 +15,7 @@ import torch
 from shardkeep._core import keys as keypaths
 from shardkeep._core.boxes import Box, flat_boxes, whole
 from shardkeep._core.tree import COMPOSITES, Branch, Tensor, Tree, Value
-from shardkeep._errors import CheckpointError, StateError, some
+from shardkeep._errors import CheckpointError, StateError, explain, some
 from shardkeep._formats.conversion import is_training_state
 from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.computed import computed_chunk
@@ -29,11 +29,13 @@ from shardkeep._mapping import adapters, quantization
 from shardkeep._mapping.mapped_tensors import FLOATS
 from shardkeep._mapping.mapping import Mapping as Entries
 from shardkeep._mapping.model_config import read_config
+from shardkeep._storage import buffers
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions
 from shardkeep._tools.convert import ConvertReport, Format, convert_source, dtype_name
 
 _STEP = 1 << 20  # elements that a thread sums at a time
+_COMPARED = 1 << 15
 _SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
@@ -181,23 +183,23 @@ class _Mean(Source):
         for at, part in enumerate(result.split(_STEP)):
             start = offset // result.element_size() + at * _STEP
             boxes = flat_boxes(whole(node.shape), start, start + len(part))
-            total = torch.zeros(len(part), dtype=torch.float64, device="cpu")
+            total, wide = _zeros(2 * len(part), torch.float64).chunk(2)
             for source, share, stored in zip(self._sources, self._shares, self._terms[key], strict=True):
                 if share:  # or 0 times Inf would give NaN
                     term, *twins = (self._read(source, name, saved, boxes) for name, saved in stored.items())
-                    if not all(torch.allclose(term.double(), each.double(), 0, 0, equal_nan=True) for each in twins):
+                    if not all(_are_equal(term, each) for each in twins):
                         raise StateError(
                             f"{some(map(repr, stored))} are tied in {self.location}, but differ in {source.location}. "
                             "Put a checkpoint last in which they are not tied."
                         )
-                    total.add_(term, alpha=share)
+                    total.add_(wide.copy_(term), alpha=share)
             part.copy_(total)
             if part.dtype is torch.float16 and (part.isinf() & total.isfinite()).any():
                 raise StateError(f"The mean of {key!r} is infinite as float16. Choose a dtype of a wider range.")
 
     def _read(self, source: Source, key: str, node: Tensor, boxes: list[Box]) -> torch.Tensor:
         sizes = [box.numel for box in boxes]
-        flat = torch.empty(sum(sizes), dtype=DTYPES[node.dtype], device="cpu")
+        flat = _zeros(sum(sizes), DTYPES[node.dtype])
         views = zip(boxes, flat.split(sizes), strict=True)
         with self._planning:  # a source reads and caches its headers as it goes
             reads = Reads(source, [ReadItem(key, node, box, view.view(box.shape)) for box, view in views])
@@ -248,6 +250,16 @@ class _Mean(Source):
             source.close()
 
 
+def _zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Return memory that goes back to the system. In several threads, malloc would keep hundreds of megabytes."""
+    return torch.frombuffer(buffers.allocate(count * dtype.itemsize), dtype=dtype, count=count)
+
+
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    pairs = zip(a.split(_COMPARED), b.split(_COMPARED), strict=True)
+    return all(torch.allclose(x.double(), y.double(), 0, 0, equal_nan=True) for x, y in pairs)
+
+
 def _match(
     last: Source, wanted: dict[str, tuple[str, Tensor]], source: Source, found: dict[str, tuple[str, Tensor]]
 ) -> dict[str, dict[str, Tensor]]:
@@ -256,9 +268,8 @@ def _match(
     problems = []
     for name in (name for name in wanted if name in found):
         (key, node), (_, other) = wanted[name], found[name]
-        matched.setdefault(key, {})[found[name][0]] = (
-            other  # a format without ties has the weight under each of its names
-        )
+        # A format without ties has the weight under each of its names.
+        matched.setdefault(key, {})[found[name][0]] = other
         if node.shape != other.shape or (node.dtype in FLOATS) != (other.dtype in FLOATS):
             problems.append(
                 f"has {name!r} as {other.dtype} {list(other.shape)}, and not {node.dtype} {list(node.shape)}"
@@ -269,8 +280,7 @@ def _match(
     if others := [repr(name) for name, (key, _) in found.items() if key not in used]:
         problems.append(f"also has {some(others, 4)}")
     if problems:
-        raise StateError(
-            f"{source.location} cannot be averaged with {last.location}: it {some(problems, 4, ', and ')}. If they "
-            "are one model in two formats, convert them to one. Otherwise choose what to average with keys= or --keys."
-        )
+        advice = "If they are one model in two formats, convert them to one. Otherwise choose with keys= or --keys."
+        heading = f"{source.location} cannot be averaged with {last.location}."
+        raise StateError(explain(heading, {advice: [f"It {problem}." for problem in problems]}))
     return matched

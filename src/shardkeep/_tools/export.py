@@ -16,7 +16,7 @@ from torch import nn
 from shardkeep._comm.collective import Collective, run_alone_or_here
 from shardkeep._comm.interrupts import guarded
 from shardkeep._comm.process_groups import check_timeout, resolve_group
-from shardkeep._errors import CheckpointError, ExistsError, StateError, log, some
+from shardkeep._errors import CheckpointError, ExistsError, StateError, log, size, some
 from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import local_files
@@ -89,7 +89,7 @@ def export(
                 _model_of(state), target, to, dtype_name(dtype), files, parse_size(max_shard_size), overwrite
             )
     if call.rank == 0:
-        log.info("Exported %.3g GB to %s in %.2f s.", report.bytes / 1e9, report.path, phase.seconds["export"])
+        log.info("Exported %s to %s in %.2f s.", size(report.bytes), report.path, phase.seconds["export"])
     return report
 
 

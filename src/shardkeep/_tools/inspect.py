@@ -21,7 +21,7 @@ class EntryInfo:
         dtype: A tensor's dtype, by its torch name.
         shape: A tensor's whole shape.
         bytes: The bytes stored for a tensor: none if it is tied to another.
-        shards: The number of distinct boxes that the ranks held of a tensor, or of ranks that kept their own.
+        shards: The number of distinct slices that the ranks held of a tensor, or of ranks that kept their own.
         same_as: The key of the tensor that this one is tied to.
     """
 
@@ -42,7 +42,7 @@ class CheckpointInfo:
         format: The format's name, such as "shardkeep", "dcp", "megatron", "hf" or "torch".
         version: The version of shardkeep's format, or 0 for another format.
         save_id: The id of the save. For another format, it is a hash of the file that lists the entries.
-        committed_at: The Unix time of the commit. For another format, it is when that file was last written.
+        committed_at: When it was committed. For another format, it is when its metadata was last written.
         world_size: The number of ranks that saved it.
         bytes: The size of its data files and of those saved with `files=`.
         entries: The leaves, by key.
@@ -65,7 +65,7 @@ class CheckpointInfo:
 
 
 def inspect(path: Paths, *, storage_options: StorageOptions = None) -> CheckpointInfo:
-    """Describe a checkpoint from its listing, without reading its data.
+    """Describe a checkpoint from its metadata, without reading its data.
 
     Args:
         path: A checkpoint of any format that `read` takes, or a list of the directories of several nodes.

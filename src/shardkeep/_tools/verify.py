@@ -60,6 +60,7 @@ class VerifyReport:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing was found. The report itself has this truth value."""
         return not self.problems and not self.non_finite
 
     def __bool__(self) -> bool:

@@ -50,7 +50,7 @@ class Checkpointer:
 
     Args:
         root: The directory for the steps. It belongs to one job at a time.
-        name: How a step's directory is spelled.
+        name: A template for the name of a step's directory. By default it is "step-{step:08d}".
         keep_last: Keep this many of the latest steps. With no `keep_` option, all are kept.
         keep_every: Also keep the steps that are multiples of this.
         keep_best: Also keep this many steps with the best `metric`.
@@ -177,9 +177,10 @@ class Checkpointer:
         Args:
             step: The step's number. A step that exists is replaced.
             state: What `save` takes.
-            metric: Ranks the step for `keep_best`. Rank 0's counts.
+            metric: Ranks the step for `keep_best`. Only rank 0's value is used.
             files: Local files, by name, that commit with this step, besides the Checkpointer's own.
-            keep: Steps that the root keeps, whatever the `keep_` options say, until the next save. Rank 0's count.
+            keep: Steps that the root keeps until the next save, whatever the `keep_` options say. Only rank 0's
+                value is used.
         """
         since = time.monotonic()
         expect_collective(lambda: self._open_save(step))

@@ -27,8 +27,8 @@ class SaveMetrics:
         pause: The seconds that training waited.
         seconds: The seconds from the call until the checkpoint was durable.
         bytes_per_second: `bytes` divided by `seconds`.
-        phases: This rank's seconds in "plan", "stage", "write" and "commit".
-        slowest_rank: The rank that took longest to write.
+        phases: This rank's seconds in "wait", "plan", "stage", "write" and "commit".
+        slowest_rank: The rank that held the save up most, by calling late or by staging and writing slowly.
     """
 
     step: int
@@ -63,7 +63,7 @@ class Series:
 class StepHooks(Hooks):
     def __init__(self, series: Series, step: int, since: float) -> None:
         self.series, self._step, self._since = series, step, since
-        self._tier = series.tiers.first
+        self._tier, self.name = series.tiers.first, f"step {step}"
         self._listing = Listing([], [])
         self._seconds = 0.0
 
@@ -114,7 +114,7 @@ class StepHooks(Hooks):
         metrics = SaveMetrics(
             self._step, report.path, report.bytes, pause, seconds, report.bytes / seconds, phases, report.slowest_rank
         )
-        log_save(saving.call, f"step {self._step}", report, seconds)
+        log_save(saving.call, self.name, report, seconds)
         try:
             if self.series.on_save:
                 self.series.on_save(metrics)

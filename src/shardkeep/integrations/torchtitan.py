@@ -39,15 +39,20 @@ _METHODS = {
     "maybe_wait_for_saving": "",
     "_close": "",
 }
+_SETTINGS = ("storage_options", "timeout")  # a load and an export take these too
 _OPTIONS = (
     *("local_dir", "local_keep_last", "upload_every", "replicas", "link_unchanged", "files", "keep_every"),
     *("staging_bytes", "check_replicas", "check_finite", "save_every_seconds", "continue_on_failure", "on_save"),
-    *("storage_options", "timeout"),
+    *_SETTINGS,
 )
 
 
 class ShardkeepCheckpointManager(CheckpointManager):  # type: ignore[misc]
-    """torchtitan's `CheckpointManager`, with shardkeep's checkpoints. It also resumes from those that DCP saved."""
+    """torchtitan's `CheckpointManager`, with shardkeep's checkpoints. It also resumes from those that DCP saved.
+
+    torchtitan builds it from a `ShardkeepCheckpointManager.Config`. That has the fields of `CheckpointManager.Config`,
+    and `options`, a dict of the Checkpointer's options such as `local_dir` and `replicas`.
+    """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(CheckpointManager.Config):  # type: ignore[misc]
@@ -63,7 +68,7 @@ class ShardkeepCheckpointManager(CheckpointManager):  # type: ignore[misc]
         without: dict[str, Any] = {"async_mode": "disabled", "keep_latest_k": 0}
         super().__init__(dataclasses.replace(config, **without), **parts)
         self._blocks = config.async_mode == "disabled"
-        self._settings = {name: value for name, value in config.options.items() if name in _OPTIONS[-2:]}
+        self._settings = {name: value for name, value in config.options.items() if name in _SETTINGS}
         self._storage = _Storage(self._settings.get("storage_options"))
         self._exempt: set[int] = set()
         keep_last = config.keep_latest_k or None

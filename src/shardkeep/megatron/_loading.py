@@ -8,7 +8,18 @@ import torch
 import torch.distributed as dist
 
 from shardkeep import Parts, Shard, StateError, load
-from shardkeep._support import DTYPE_NAMES, Box, Path, intersect, is_lossless, log, some, wait_for_pending, whole
+from shardkeep._support import (
+    DTYPE_NAMES,
+    Box,
+    Path,
+    explain,
+    intersect,
+    is_lossless,
+    log,
+    some,
+    wait_for_pending,
+    whole,
+)
 from shardkeep.megatron._catalog import Catalog, find_catalog
 from shardkeep.megatron._claims import Claim, check_access, claim_of, side_collective
 from shardkeep.megatron._kinds import FACTORY, LOCAL, OBJECT, is_sharded, kind_of
@@ -74,9 +85,11 @@ class Loading:
             if keys
         ]
         if sentences and strict.value.startswith(("raise", "assume")):
-            raise StateError(f"{self._path} does not fit the template. {' '.join(sentences)} See the strict argument.")
+            raise StateError(
+                explain(f"{self._path} does not fit the template.", {"See the strict argument.": sentences})
+            )
         if sentences and strict.value.startswith("log"):
-            log.warning("%s", " ".join(sentences))
+            log.warning("%s", explain(f"{self._path} does not fit the template.", {"": sentences}))
 
     def _ask_for(self, shard: Any, claim: Claim) -> None:
         region, catalog = claim.region, self._catalog

@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 from shardkeep._cli import output
 from shardkeep._cli.demo.checks import Check, Report, Resumed, Unbroken, judge
 from shardkeep._cli.options import Json
-from shardkeep._cli.output import Status, Style, Styled, say, size
+from shardkeep._cli.output import Status, Style, Styled, say
 from shardkeep._cli.table import heading, table
+from shardkeep._errors import size
 
 
 def demo(as_json: Json = False) -> Status:
