@@ -153,7 +153,7 @@ def manifest_of(plan, votes):
     """From encoded votes, so that decoding them counts towards rank 0's time."""
     with gc_pause.paused():
         decoded = [msgspec.msgpack.decode(blob, type=Vote) for (blob,) in votes]
-        return count_votes(decoded, Draft(SAVE_ID, plan, {}, {}, 0.0, None)).parts["manifest"]
+        return count_votes(decoded, Draft(SAVE_ID, plan, {})).parts["manifest"]
 
 
 def imbalance(plan, size):

@@ -57,6 +57,18 @@ def test_the_core_suites_run_and_report_every_target(suites, contenders, count, 
     assert list(tmp_path.iterdir()) == [results]
 
 
+def test_the_made_up_ranks_fit_the_planner(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from harness.layouts import Job, manifest_of
+
+    from shardkeep._formats.native import manifest
+    from shardkeep._save.global_plan import plan_globally
+
+    job = Job("fsdp", 64, 1)
+    data = manifest_of(plan_globally(job.local_plans()).plan, job.votes())
+    assert manifest.decode(data, "the benchmark").world_size == 64
+
+
 def test_a_target_is_judged_by_medians_against_the_peers_best_variant(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     from harness import report
