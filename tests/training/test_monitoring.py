@@ -46,6 +46,7 @@ def test_on_save_gets_the_phases_and_the_slowest_rank(tmp_path):
     assert run_ranks(2, work) == [(["wait", "plan", "stage", "write", "commit"], True)] * 2
 
 
+@pytest.mark.clocked
 @pytest.mark.parametrize("save", [sk.save, lambda *args: sk.save_async(*args).wait()])
 def test_the_wait_for_the_save_before_is_counted(tmp_path, save):
     called = threading.Event()

@@ -27,8 +27,8 @@ class Phases:
     def run(self, local: bool, object_store: bool) -> Results:
         settings = self._settings
         surveys = self._check()
-        self._prepare(local)
         written_at = max((time.time() - found.age for found in surveys if found.age), default=0.0)
+        self._prepare(local)
         removers = sorted({found.directory for found in surveys})
         if old := sorted({number for found in surveys for number in found.present if number <= settings.writes}):
             self._remove(f"removing {len(old)} checkpoints of an earlier run", removers, old)

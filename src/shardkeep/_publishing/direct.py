@@ -114,8 +114,7 @@ class DirectOutlet:
         call.barrier()
 
     def hooks(self, number: int, since: float) -> Hooks:
-        (hooks := Hooks()).name = f"version {number}"
-        return hooks
+        return Hooks()
 
     def options(self, number: int) -> SaveOptions:
         return SaveOptions(directory_at(os.sep), notes={"step": number})  # nothing is written there

@@ -101,7 +101,9 @@ class Publisher:
             chosen.files, chosen.check_replicas = UserFiles(self._configs(call, state)), self._check_replicas
             return chosen
 
-        self._pending = PendingVersion(call, self.address, outlet.hooks(number, since), outlet.prepare)
+        hooks = outlet.hooks(number, since)
+        hooks.name = f"version {number}"
+        self._pending = PendingVersion(call, self.address, hooks, outlet.prepare)
         return start_async(self._pending, state, options, False, None, since)
 
     def _configs(self, call: Collective, state: Any) -> dict[str, str]:

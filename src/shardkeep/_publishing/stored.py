@@ -66,8 +66,7 @@ class StoredOutlet:
         self._list(call)
 
     def hooks(self, number: int, since: float) -> _Hooks:
-        (hooks := _Hooks(self.series, number, since)).name = f"version {number}"
-        return hooks
+        return _Hooks(self.series, number, since)
 
     def options(self, number: int) -> SaveOptions:
         return SaveOptions(self.tier.folder(number), True, notes={"step": number, "published": True}, is_step=True)

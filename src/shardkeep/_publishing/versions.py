@@ -29,7 +29,7 @@ class PendingVersion(PendingSave):
     """An async save that has its own memory and channel, so it neither waits for the others nor holds them up."""
 
     def __init__(
-        self, call: Collective, path: str, hooks: Hooks | None, prepare: Callable[[Any, SaveOptions, Save], Prepared]
+        self, call: Collective, path: str, hooks: Hooks, prepare: Callable[[Any, SaveOptions, Save], Prepared]
     ) -> None:
         super().__init__(call, path, hooks)
         self._queue, self._prepare_version = [], prepare
