@@ -12,7 +12,6 @@ import struct
 import sys
 import termios
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -223,9 +222,13 @@ def test_a_missing_extra_is_named(run, monkeypatch, name):
 
 @pytest.mark.parametrize("name", QUICK)
 def test_ctrl_c_ends_work_that_is_stuck(run, monkeypatch, name):
+    first, ended = threading.Lock(), threading.Event()
+
     def stuck(*args):
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(5)
+        if first.acquire(blocking=False):
+            os.kill(os.getpid(), signal.SIGINT)
+        ended.wait(5)
+        raise OSError("A thread that went on from here would send its next signal into a later test.")
 
     monkeypatch.setattr(PosixDirectory, "names", stuck)
     monkeypatch.setattr("shardkeep._cli.bench_settings.read_model", stuck)
@@ -233,6 +236,7 @@ def test_ctrl_c_ends_work_that_is_stuck(run, monkeypatch, name):
     try:
         done = run(*line(name))
     finally:
+        ended.set()
         signal.signal(signal.SIGINT, before)
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
 
