@@ -249,3 +249,16 @@ def test_a_root_with_an_exported_model_is_still_a_run(tmp_path, in_process):
     damage(tmp_path, 2)
     assert in_process("verify", tmp_path).returncode == 1
     assert in_process("verify", tmp_path / "model.safetensors").returncode == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, sk.PerRank])
+def test_the_manifest_names_the_features_of_what_remains(tmp_path, wrap):
+    def features():
+        (manifest,) = tmp_path.glob("shardkeep-*.json")
+        return json.loads(manifest.read_text())["required_features"]
+
+    sk.save({"sparse": wrap(torch.eye(3).to_sparse()), "a": torch.ones(3), "b": torch.ones(2)}, tmp_path)
+    sk.strip(tmp_path, drop="a")
+    assert features() == ["sparse_tensors"]
+    sk.strip(tmp_path, drop="sparse")
+    assert features() == []

@@ -30,6 +30,7 @@ _DTYPES: dict[str, tuple[int, str | None]] = {
 
 ITEMSIZE = {name: size for name, (size, _) in _DTYPES.items()}
 SAFETENSORS_NAME = {name: code for name, (_, code) in _DTYPES.items() if code}
+FROM_SAFETENSORS = {code: name for name, code in SAFETENSORS_NAME.items()}
 
 # Name: (bits of precision, bits of exponent, has a sign).
 _REALS = {

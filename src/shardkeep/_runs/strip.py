@@ -13,7 +13,7 @@ from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective, run_alone
 from shardkeep._core import keys
 from shardkeep._core.planner import Plan
 from shardkeep._core.tree import ranks_with_own_state
-from shardkeep._errors import CheckpointError, ExistsError, StateError, some
+from shardkeep._errors import CheckpointError, ExistsError
 from shardkeep._formats.native import writer
 from shardkeep._formats.native.manifest import Manifest
 from shardkeep._formats.native.reader import NativeSource, require_native
@@ -57,7 +57,7 @@ def strip(path: Path, *, drop: str | Iterable[str], storage_options: StorageOpti
         drop: Glob patterns of keys, such as "optimizer". Each must match.
         storage_options: Settings for an object store, beyond those in the environment.
     """
-    patterns = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
+    patterns = keys.as_globs(drop, "drop")
 
     def work() -> StripReport:
         directory = directory_at(path, storage_options)
@@ -76,11 +76,11 @@ def check_patterns(patterns: list[str], directories: list[Directory]) -> None:
     for directory in directories:
         with contextlib.closing(_open(directory)) as source:
             trees = [source.tree, *map(source.rank_tree, sorted(ranks_with_own_state(source.tree))[:1])]
-        top |= dict.fromkeys(repr(key) for key in source.tree if key and "/" not in key)
+        top |= dict.fromkeys(key for key in source.tree if "/" not in key)
         unmatched = {glob: test for glob, test in unmatched.items() if not any(any(map(test, tree)) for tree in trees)}
         if not unmatched:
             return
-    raise StateError(f"No saved key matches {some(map(repr, unmatched))}. The top-level keys are {some(top)}.")
+    raise keys.no_match(unmatched, top)
 
 
 def strip_directory(directory: Directory, patterns: list[str], dry_run: bool = False) -> StripReport:
@@ -141,7 +141,8 @@ class _StripPayload(Payload):
             kept = ("committed_at", "notes", "world_size", "hosts", "places")
             return replace(manifest, **{name: getattr(original, name) for name in kept})
 
-        return Draft(self._save_id, Plan(stripped.tree, original.layouts, stripped.values), files, amend=amend)
+        plan = Plan(stripped.tree, original.layouts, stripped.values)
+        return Draft(self._save_id, plan, files, features=stripped.features, amend=amend)
 
     def stage(self, call: Collective, options: SaveOptions) -> Iterator[Batch]:
         source, copies = self._stripped.source, []

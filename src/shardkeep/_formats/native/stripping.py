@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
-from shardkeep._core.dtypes import SAFETENSORS_NAME
-from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, Tensor, Tree, Value, ranks_with_own_state
+from shardkeep._core.dtypes import FROM_SAFETENSORS
+from shardkeep._core.tree import COMPOSITES, SEQUENCES, Branch, Tensor, Tree, Value, features_of, ranks_with_own_state
 from shardkeep._errors import StateError
 from shardkeep._formats.native import datafile
 from shardkeep._formats.native.manifest import DataFile, RankTree
@@ -21,7 +21,6 @@ from shardkeep._io.block_reads import BlockRange, fetch, merge
 from shardkeep._io.buffer_pool import borrowed_buffer
 from shardkeep._io.source import Chunk
 
-_DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()}
 _INDIVISIBLE = (*SEQUENCES, *COMPOSITES, "dataclass", "namedtuple", "optimizer")
 
 
@@ -34,9 +33,11 @@ class Stripped:
         self.dropped: list[str] = []
         self._heirs: dict[str, str] = {}  # the key that takes over the data of a tied tensor that goes
         self.tree, self.values = self._without(source.tree)
+        self.features = features_of(self.tree.values())
         self._rank_trees: dict[int, bytes] = {}  # those that change; empty for one that goes
         for rank in sorted(ranks_with_own_state(source.tree)):
             tree, values = self._without(before := source.rank_tree(rank))
+            self.features |= features_of(tree.values())
             if len(tree) < len(before):
                 encoded = msgspec.json.encode(RankTree(list(map(msgspec.Raw, values)), tree))
                 self._rank_trees[rank] = encoded if tree else b""
@@ -98,7 +99,7 @@ class Stripped:
                 offset, size, block, code = index.entries[old]
                 key, box = datafile.key_of_entry(new), whole(entries[old].shape)
                 chunk = Chunk(file, offset, size, box, index.hashes, block, self.source.manifest.block_size)
-                yield WriteItem(key, box, new, _DTYPES[code], size, partial(_fill, key, chunk))
+                yield WriteItem(key, box, new, FROM_SAFETENSORS[code], size, partial(_fill, key, chunk))
 
 
 def _fill(key: str, chunk: Chunk, start: int, target: memoryview) -> None:
