@@ -5,7 +5,6 @@ A change to a name here is checked against every integration, and a change to an
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _progress as progress
@@ -38,7 +37,7 @@ from shardkeep._io.device_copy import Fence
 from shardkeep._io.phases import Phases, log_load
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads, read_box
-from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
+from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES, torch_dtype
 from shardkeep._load.opening import open_together
 from shardkeep._publishing.publisher import withdraw_versions
 from shardkeep._publishing.subscriber import read_version
@@ -46,8 +45,7 @@ from shardkeep._save.async_save import PendingSave, start_async, wait_for_pendin
 from shardkeep._save.leftovers import clear_unfinished, uncommit
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
-from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Hooks, Save, log_save
+from shardkeep._save.pipeline import Hooks, Save, run_save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._state import values
 from shardkeep._state.build import Builder
@@ -169,6 +167,7 @@ __all__ = [
     "side_channel",
     "some",
     "start_async",
+    "torch_dtype",
     "uncommit",
     "unwrapped",
     "values",
@@ -176,16 +175,6 @@ __all__ = [
     "whole",
     "withdraw_versions",
 ]  # fmt: skip
-
-
-def run_save(
-    call: Collective, prepare: Callable[[], tuple[LocalPlan, SaveOptions]], hooks: Hooks | None = None
-) -> None:
-    """Run a blocking save. `prepare` runs inside the collective, so that its errors are raised on every rank."""
-    with Save(call, hooks) as saving, call:
-        local_plan, options = prepare()
-        report = saving.run(StatePayload(local_plan), options)
-    log_save(call, "a checkpoint", report)
 
 
 def peek(path: Path) -> Source:

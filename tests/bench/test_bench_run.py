@@ -30,6 +30,7 @@ from shardkeep._bench.run import describe, run
 from shardkeep._bench.settings import Host, Settings
 from shardkeep._bench.sizing import sizes
 from shardkeep._bench.workload import LLAMAS
+from shardkeep._storage.mounts import mount_of
 
 JOB = str(TESTS / "support/scripts/bench_job.py")
 MPIRUN = shutil.which("mpirun")
@@ -245,7 +246,7 @@ def test_ranks_launched_through_mpirun_write_and_ranks_that_it_started_only_read
     command = [MPIRUN, "-n", "2", "--host", "localhost:2", "--allow-run-as-root", sys.executable]
     results = joined("mpirun", command, settings_for(folder, writes=0), tmp_path)
     assert not results.writes and [timing.bytes for timing in results.reads] == [sizes(settings).rank_bytes]
-    assert results.cache.startswith("NOT bypassed" if checks._is_tmpfs(tmp_path) else "evicted")
+    assert results.cache.startswith("NOT bypassed" if mount_of(str(tmp_path)).is_memory else "evicted")
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
 
 
@@ -307,7 +308,7 @@ def test_data_does_not_compress_or_repeat():
 def test_eviction_empties_the_cache_or_says_that_it_could_not(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(bytes(1 << 20))
-    assert evict([str(path)]).resident == (1 << 20) * checks._is_tmpfs(tmp_path)
+    assert evict([str(path)]).resident == (1 << 20) * mount_of(str(tmp_path)).is_memory
     with tempfile.TemporaryFile(buffering=0, dir="/dev/shm") as kept:
         kept.write(bytes(1 << 20))
         assert evict([f"/proc/self/fd/{kept.fileno()}"]).resident == 1 << 20

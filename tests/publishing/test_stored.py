@@ -296,3 +296,10 @@ def test_a_damaged_manifest_is_named_once(tmp_path, caplog):
         with pytest.raises(TimeoutError):
             subscriber.pull(blank(), timeout=0.05)
     assert [message.startswith("Version 2 is passed over") for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_failed_last_version_fails_a_script_that_exits_well(tmp_path, status):
+    with pytest.raises(SystemExit if status else sk.StateError), sk.Publisher(tmp_path) as publisher:
+        publisher.publish(1, {"code": print})
+        raise SystemExit(status)

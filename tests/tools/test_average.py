@@ -108,3 +108,10 @@ def test_adapters_of_different_scales_are_refused(tmp_path):
         peft.get_peft_model(hf_models.tiny("llama"), config).save_pretrained(tmp_path / str(alpha))
     with pytest.raises(sk.StateError, match="lora_alpha"):
         sk.average([tmp_path / "8", tmp_path / "64"], tmp_path / "mean", to="peft")
+
+
+def test_each_pattern_of_keys_must_match(tmp_path):
+    sk.save({"model": {"w": torch.ones(2)}, "ema": {"w": torch.ones(2)}}, tmp_path / "a")
+    with pytest.raises(sk.StateError, match=r"matches 'emma'\. The top-level keys are 'model', 'ema'"):
+        sk.average([tmp_path / "a"], tmp_path / "mean", keys=["model", "emma"])
+    assert not (tmp_path / "mean").exists()

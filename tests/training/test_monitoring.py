@@ -1,6 +1,7 @@
 """What a user sees of a save or a load: its log line, its phases, and an error about many keys."""
 
 import logging
+import re
 import threading
 import time
 from unittest import mock
@@ -34,6 +35,20 @@ def test_each_save_and_load_logs_one_line_on_rank_0(tmp_path):
     assert run_ranks(2, work) == [expected, []]
 
 
+def test_what_acts_alone_logs_one_line_too(tmp_path, caplog):
+    with sk.Publisher(tmp_path / "versions") as publisher:
+        publisher.publish(3, {"model": state()})
+    sk.save(state(), tmp_path / "a")
+    caplog.set_level(logging.INFO, "shardkeep")
+    sk.read(tmp_path / "a")
+    sk.convert(tmp_path / "a", tmp_path / "b", to="shardkeep")
+    sk.Subscriber(tmp_path / "versions").pull_folder(tmp_path / "c")
+    dict(sk.Subscriber(tmp_path / "versions").pull_tensors()[1])
+    lines = [each.getMessage().replace(f"{tmp_path}/", "") for each in caplog.records if each.levelname == "INFO"]
+    expected = ["Loaded a", "Converted a to b", "Pulled version 3 to c", "Pulled the tensors of version 3"]
+    assert [line.split(":")[0].split(" in ")[0] for line in lines] == expected
+
+
 def test_on_save_gets_the_phases_and_the_slowest_rank(tmp_path):
     def work(rank):
         calls = []
@@ -61,6 +76,24 @@ def test_the_wait_for_the_save_before_is_counted(tmp_path, save):
         seconds = save(state(), tmp_path / "ckpt").seconds
     assert seconds.get("pause", seconds["wait"]) >= seconds["wait"] > 0.1
     assert "shardkeep.wait" in {event.name for event in profile.events()}
+
+
+@pytest.mark.clocked
+@pytest.mark.parametrize("api", ["dcp", "megatron"])
+def test_a_blocking_save_of_an_integration_counts_the_wait(tmp_path, caplog, api):
+    import torch.distributed.checkpoint as dcp
+
+    from shardkeep.integrations.dcp import ShardkeepWriter
+    from shardkeep.megatron import dist_checkpointing
+
+    caplog.set_level(logging.INFO, "shardkeep")
+    with sk.Checkpointer(tmp_path / "run", on_save=lambda metrics: time.sleep(1)) as ckpt:
+        ckpt.save(1, state())
+        if api == "dcp":
+            dcp.save(state(), storage_writer=ShardkeepWriter(tmp_path), no_dist=True)
+        else:
+            dist_checkpointing.save(state(), tmp_path)
+    assert float(re.search(r"Saved a checkpoint.*\(wait ([\d.]+)", caplog.text)[1]) > 0.1
 
 
 @pytest.mark.clocked

@@ -13,9 +13,10 @@ from shardkeep._comm.interrupts import guarded
 from shardkeep._comm.process_groups import check_timeout, resolve_group
 from shardkeep._core import keys as keypaths
 from shardkeep._core.tree import Tree
-from shardkeep._errors import CheckpointError, StateError, log, some
+from shardkeep._errors import CheckpointError, log, some
 from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.device_copy import Fence
+from shardkeep._io.phases import Phases, log_load
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import check_user_file
 from shardkeep._io.tensor_reads import Reads
@@ -79,10 +80,10 @@ def load(
         DamageError: If a file is missing, cut short or changed.
         CheckpointError: On every rank. Its `target_modified` says whether anything may have been overwritten.
     """
-    options: dict[str, Any] = {"device": device, "allow_resized": allow_resized}
+    options: dict[str, Any] = {"device": device, "allow_resized": allow_resized, "share_reads": share_reads}
     options |= {"allow_missing": allow_missing, "extra": extra, "per_rank": per_rank, "cast": cast, "rename": rename}
     members = resolve_group(group, collective)
-    return load_from(state, path, options, members, timeout, share_reads=share_reads, storage_options=storage_options)
+    return load_from(state, path, options, members, timeout, storage_options=storage_options)
 
 
 def load_from(
@@ -92,7 +93,6 @@ def load_from(
     group: dist.ProcessGroup | None,
     timeout: float,
     *,
-    share_reads: bool | None = None,
     storage_options: StorageOptions = None,
     step: int | None = None,
     is_native: bool = False,
@@ -103,11 +103,10 @@ def load_from(
     call = open_after_pending("load", path.location if isinstance(path, Directory) else path, timeout, group, step)
     with Load(call, verify_first) as loading, call:
         check_timeout(timeout)
-        check_share_reads(share_reads)
         matching = LoadOptions(**options)
         directory = directory_at(path, storage_options, timeout)
         opened = open_manifest(call, directory, fallback) if is_native else open_together(call, directory)
-        return loading.run(state, *opened, matching, share_reads)
+        return loading.run(state, *opened, matching)
 
 
 def check_load_options(options: Mapping[str, Any], method: str, own: str) -> dict[str, Any]:
@@ -118,14 +117,8 @@ def check_load_options(options: Mapping[str, Any], method: str, own: str) -> dic
             f"storage_options are the {'Checkpointer' if method == 'restore' else 'Subscriber'}'s."
         )
     options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-    check_share_reads(options.get("share_reads"))
-    LoadOptions(**{name: value for name, value in options.items() if name != "share_reads"})
+    LoadOptions(**options)
     return options
-
-
-def check_share_reads(share_reads: object) -> None:
-    if share_reads is not None and not isinstance(share_reads, bool):
-        raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
 
 
 def read(
@@ -142,18 +135,23 @@ def read(
     """
 
     def work() -> dict[Any, Any]:
+        phase = Phases("load")
         with contextlib.closing(open_source(path, storage_options)) as source:
             for name, record in source.records.items() if keys is None else ():
                 check_user_file(source.file(source.user_files[name]), record)
-            return read_tree(source, keys)
+            return read_tree(source, keys, phase)
 
     return run_alone("read", work, f"reading {path}")
 
 
-def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any]:
-    builder = Builder(source, Classes())
-    tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
-    Reads(source, builder.read_items).run(Fence())
+def read_tree(source: Source, keys: str | Iterable[str] | None, phase: Phases) -> dict[Any, Any]:
+    with phase("plan"):
+        builder = Builder(source, Classes())
+        tree: dict[Any, Any] = builder.build(keypaths.ROOT, None if keys is None else _selection(source.tree, keys))
+        reads = Reads(source, builder.read_items)
+    with phase("read"):
+        reads.run(Fence())
+    log_load(0, source.location, reads.bytes, phase.seconds)
     if buffers := [repr(key) for key in builder.differing_buffers]:
         log.warning("These buffers differed by rank, and are given as the first rank had them: %s.", some(buffers))
     return tree
@@ -161,12 +159,5 @@ def read_tree(source: Source, keys: str | Iterable[str] | None) -> dict[Any, Any
 
 def _selection(tree: Tree, patterns: str | Iterable[str]) -> Callable[[str], bool]:
     """Return a test for the keys that match, and for the containers on the way to them."""
-    globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-    chosen: set[str] = set()
-    for glob in globs:
-        matches = list(filter(keypaths.matcher([glob], "keys"), tree))
-        if not matches:
-            top = some(repr(key) for key in tree if key and "/" not in key)
-            raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
-        chosen.update(ancestor for key in matches for ancestor in keypaths.lineage(key))
-    return chosen.__contains__
+    matches = keypaths.matching(tree, patterns, "keys")
+    return {ancestor for key in matches for ancestor in keypaths.lineage(key)}.__contains__

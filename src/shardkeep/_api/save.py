@@ -18,7 +18,7 @@ from shardkeep._save.async_save import PendingSave, open_after_pending, start_as
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.payloads import StatePayload
-from shardkeep._save.pipeline import Save, SaveReport, log_save
+from shardkeep._save.pipeline import SaveReport, run_save
 from shardkeep._save.user_files import UserFiles
 from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
@@ -58,16 +58,14 @@ def save(
         CheckpointError: On every rank. The path then holds what it held before, unless the message says otherwise.
     """
     since = time.monotonic()
-    call = open_after_pending("save", path, timeout, resolve_group(group, collective))
-    with Save(call) as saving, call:
-        saving.phase.count_wait(since)
+
+    def prepare() -> tuple[LocalPlan, SaveOptions]:
         check_timeout(timeout)
-        options = SaveOptions(
-            _directory(path, storage_options, timeout), overwrite, UserFiles(files), replicas, check_replicas
-        )
-        report = saving.run(StatePayload(LocalPlan(state)), options)
-    log_save(call, "a checkpoint", report)
-    return report
+        directory = _directory(path, storage_options, timeout)
+        options = SaveOptions(directory, overwrite, UserFiles(files), replicas, check_replicas)
+        return LocalPlan(state), options
+
+    return run_save(open_after_pending("save", path, timeout, resolve_group(group, collective)), prepare, since)
 
 
 @guarded

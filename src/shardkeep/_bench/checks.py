@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
 import time
@@ -18,7 +17,8 @@ from shardkeep._errors import CheckpointError, NotFoundError, name_ranks, some
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.registry import open_source
 from shardkeep._storage.directory import Directory
-from shardkeep._storage.posix import reporting
+from shardkeep._storage.mounts import mount_of
+from shardkeep._storage.posix import nearest_existing, reporting
 
 _NAME = re.compile(r"bench-(\d{4,})")
 
@@ -46,9 +46,8 @@ def survey(settings: Settings, folder: Directory) -> Survey:
     committed = [number for number in wanted if manifests.generations(folder.names(checkpoint_name(number)))]
     free, in_memory = None, False
     if not folder.is_object_store:
-        nearest = next(path for path in (Path(folder.location), *Path(folder.location).parents) if path.exists())
-        with reporting("examine", str(nearest)):
-            usage, in_memory = shutil.disk_usage(nearest), _is_tmpfs(nearest)
+        with reporting("examine", nearest := nearest_existing(folder.location)):
+            usage, in_memory = shutil.disk_usage(nearest), mount_of(nearest).is_memory
         if usage.total:  # some FUSE filesystems report no figures
             free = usage.free + sum(folder.usage(checkpoint_name(n))[0] for n in present if n <= settings.writes)
     age = _age(folder.child(checkpoint_name(max(committed)))) if committed else 0.0
@@ -61,15 +60,6 @@ def _age(checkpoint: Directory) -> float:
             return time.time() - source.committed_at
     except CheckpointError:  # the read will report it
         return 0.0
-
-
-def _is_tmpfs(path: Path) -> bool:
-    device = path.stat().st_dev
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        for line in mounts:
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].startswith(("tmpfs", "ramfs"))
-    return False
 
 
 def _memory_limits() -> Iterator[int]:

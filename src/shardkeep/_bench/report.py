@@ -16,7 +16,7 @@ from shardkeep._bench.plots import Bar, figure, text
 from shardkeep._bench.sizing import amount
 from shardkeep._bench.summary import STRAGGLING, Phase, Summary, Worker, spread
 from shardkeep._errors import CheckpointError, name_ranks, some
-from shardkeep._storage.posix import reporting
+from shardkeep._storage.posix import nearest_existing, reporting
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5b6577; --line: #dde1e8; --paper: #fff; --panel: #f4f6f9;
@@ -42,9 +42,8 @@ circle { fill: var(--ink); opacity: .65; pointer-events: none }
 
 def check_results_dir(results_dir: str, model: str) -> None:
     """Raise if the reports could not be written, before a long run and not after it. Nothing is created."""
-    wanted = Path(results_dir, "checkpointing", model)
-    nearest = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+    nearest = nearest_existing(os.path.join(results_dir, "checkpointing", model))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
         raise CheckpointError(f"Cannot write results: {nearest} is not a writable directory. Change --results-dir.")
 
 

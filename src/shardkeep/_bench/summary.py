@@ -16,6 +16,7 @@ from shardkeep._bench.measured import Results, Timing
 from shardkeep._bench.settings import Settings, ranks_by_host
 from shardkeep._bench.workload import LLAMAS, Layout
 from shardkeep._errors import printable
+from shardkeep._storage.posix import nearest_existing
 
 UNOFFICIAL = "These results are not official MLPerf submissions: they come from shardkeep, not MLPerf's own code."
 _MLPERF_CHECKPOINTS = 10
@@ -202,7 +203,7 @@ def _broken_rules(settings: Settings, placement: Sequence[str], idle: float) -> 
 
 def _share_a_filesystem(settings: Settings) -> bool:
     """Whether this host has the checkpoint folder, and the results go to its filesystem."""
-    folder, results = Path(settings.folder).parent, Path(settings.results_dir)
+    folder = Path(settings.folder).parent
     if not (folder.is_absolute() and os.path.isdir(folder)):
         return False
-    return folder.stat().st_dev == next(filter(os.path.exists, (results, *results.parents))).stat().st_dev
+    return folder.stat().st_dev == os.stat(nearest_existing(os.path.realpath(settings.results_dir))).st_dev

@@ -28,7 +28,7 @@ from shardkeep._core.boxes import Box
 from shardkeep._core.tree import Tensor
 from shardkeep._errors import StateError
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads, whole_chunk
 from shardkeep._io.buffer_pool import REQUEST, Buffer
 from shardkeep._load.opening import open_manifest
 from shardkeep._save.local_plan import LocalPlan, LocalWrites
@@ -157,6 +157,5 @@ class Transfers:
                     "differs. Give the --model, --num-processes and --scale that wrote it."
                 )
             for chunk in chunks:
-                step = REQUEST // chunk.block_size * chunk.block_size
-                ranges += [BlockRange(key, chunk, at, min(chunk.size, at + step)) for at in range(0, chunk.size, step)]
+                ranges += whole_chunk(key, chunk)
         return ranges

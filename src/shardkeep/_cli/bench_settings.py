@@ -15,9 +15,9 @@ from shardkeep._bench.settings import Settings, assign_hosts
 from shardkeep._bench.workload import LLAMAS, Layout, Model
 from shardkeep._cli.bench_flags import Flags
 from shardkeep._errors import CheckpointError, log
+from shardkeep._formats.native.manifest import MAX_RANKS
 
 LEVELS = ("DEBUG", "VERBOSE", "INFO", "STATUS", "WARNING", "ERROR", "CRITICAL")
-_MOST_RANKS = 1 << 20
 _ACCELERATOR_GIB = {"b200": 180, "mi355": 288}  # in GiB, like all of MLPerf's sizes
 _PARAMS: dict[str, tuple[str, type]] = {
     "model.parallelism.tensor": ("tp", int),
@@ -88,14 +88,14 @@ def _with_params(flags: Flags) -> Flags:
 
 def _check(flags: Flags) -> None:
     for flag, value, least, most in [
-        ("--num-processes", flags.processes, 1, _MOST_RANKS),
+        ("--num-processes", flags.processes, 1, MAX_RANKS),
         ("--num-checkpoints-write", flags.writes, 0, 10**6),
         ("--num-checkpoints-read", flags.reads, 0, 10**6),
         ("--loops", flags.loops, 1, 10**6),
         ("--pause", flags.pause, 0, 10**6),
-        ("--tp", flags.tp, 1, _MOST_RANKS),
-        ("--pp", flags.pp, 1, _MOST_RANKS),
-        ("--dp", flags.dp, 1, _MOST_RANKS),
+        ("--tp", flags.tp, 1, MAX_RANKS),
+        ("--pp", flags.pp, 1, MAX_RANKS),
+        ("--dp", flags.dp, 1, MAX_RANKS),
         ("--zero", flags.zero, 1, 3),
     ]:
         if value is not None and not least <= value <= most:
@@ -139,8 +139,8 @@ def _layout(flags: Flags, model: Model, usual: Layout | None) -> Layout:
             )
     elif usual is None and not (flags.processes or flags.tp or flags.pp or flags.dp):
         raise CheckpointError("A config.json needs a layout. Give --num-processes, or --tp, --pp and --dp.")
-    if tp * pp * dp > _MOST_RANKS:
-        raise CheckpointError(f"TP {tp} x PP {pp} x DP {dp} has more than {_MOST_RANKS:,} ranks.")
+    if tp * pp * dp > MAX_RANKS:
+        raise CheckpointError(f"TP {tp} x PP {pp} x DP {dp} has more than {MAX_RANKS:,} ranks.")
     return Layout(tp, pp, dp, flags.zero or (usual.zero if usual else 3 if pp == 1 else 1))
 
 

@@ -46,8 +46,9 @@ def convert(
 ) -> Status:
     """Write a checkpoint in another format.
 
-    SRC is a shardkeep, DCP, Megatron or Hugging Face checkpoint, or a torch.save file. DST appears whole or not at
-    all. Llama, Mistral, Qwen2 and Qwen3 models are mapped between Megatron's GPT and Hugging Face.
+    SRC is a shardkeep, DCP, Megatron, DeepSpeed, verl, torch-checkpointing or Hugging Face checkpoint, or a torch.save
+    file. DST appears whole or not at all. Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE and DeepSeek-V3 models are
+    mapped between Megatron's GPT and Hugging Face.
 
     \b
     Examples:

@@ -17,6 +17,7 @@ from shardkeep._cli.output import Style, Styled, counted, say, say_rest
 from shardkeep._cli.table import heading, table
 from shardkeep._core.boxes import Box
 from shardkeep._core.tiling import Tiling
+from shardkeep._core.tree import as_ranges
 from shardkeep._errors import name_ranks
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def _spell(ranks: Sequence[int], width: int) -> str:
     steps = {b - a for a, b in itertools.pairwise(ranks)}
     if len(ranks) > 4 and len(steps) == 1 and steps != {1}:
         return f"{ranks[0]},{ranks[1]},..,{ranks[-1]}"
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    runs = [range(*span) for span in as_ranges(list(ranks))]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
     if len(text := ",".join(words)) <= width:
         return text

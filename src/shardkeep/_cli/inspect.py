@@ -18,8 +18,8 @@ from shardkeep._cli.output import Status, Style, Styled, counted, say
 from shardkeep._cli.parts import show_parts
 from shardkeep._cli.table import table
 from shardkeep._cli.tree import Leaf, leaf_row, show_tree
-from shardkeep._core.keys import matcher
-from shardkeep._errors import StateError, size, some
+from shardkeep._core.keys import matching
+from shardkeep._errors import size, some
 
 if TYPE_CHECKING:
     from shardkeep._core.tree import Layout
@@ -45,8 +45,7 @@ def inspect(
     """Show what a checkpoint holds.
 
     Prints a tree with sizes, dtypes and layouts, from the manifest alone. For a checkpoint on several nodes, it says
-    which parts are here and where the rest was written. It also shows DCP, Megatron and Hugging Face checkpoints, and
-    files of torch.save.
+    which parts are here and where the rest was written. It also shows every other format that convert reads.
 
     \b
     Examples:
@@ -101,14 +100,7 @@ def _show_entries(leaves: Iterator[tuple[str, Leaf]], everything: bool) -> None:
 
 
 def _matching(entries: dict[str, EntryInfo], globs: list[str]) -> dict[str, EntryInfo]:
-    chosen: set[str] = set()
-    for glob in globs:
-        matches = list(filter(matcher(glob, "--keys"), entries))
-        if not matches:
-            top = some(dict.fromkeys(repr(key.partition("/")[0]) for key in entries))
-            hint = f"The top-level keys are {top}." if top else "The checkpoint is empty."
-            raise StateError(f"No saved key matches {glob!r}. {hint}")
-        chosen.update(matches)
+    chosen = matching(entries, globs, "--keys")
     return {key: entry for key, entry in entries.items() if key in chosen}
 
 

@@ -16,6 +16,7 @@ import msgspec
 from shardkeep._cli import output
 from shardkeep._cli.output import Piece, Style, Styled, counted
 from shardkeep._cli.table import table
+from shardkeep._core.tree import as_ranges
 from shardkeep._errors import size
 
 if TYPE_CHECKING:
@@ -145,13 +146,7 @@ def _folded(siblings: Iterable[_Node]) -> list[_Node]:
 
 
 def _runs(numbers: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    spans = [str(first) if first == last else f"{first}..{last}" for first, last in runs]
+    spans = [str(start) if stop == start + 1 else f"{start}..{stop - 1}" for start, stop in as_ranges(list(numbers))]
     return ",".join(spans if len(spans) <= 5 else [*spans[:3], "...", spans[-1]])
 
 

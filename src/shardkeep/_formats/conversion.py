@@ -133,11 +133,7 @@ def add_once(flat: dict[str, Any], name: str, value: Any) -> None:
 
 def _without(saved: Mapping, patterns: Sequence[str]) -> Mapping:
     """Remove the entries that match the globs of `drop`."""
-    for glob in patterns:
-        if not any(map(keys.matcher([glob], "drop"), saved.tree)):
-            top = some(repr(key) for key in saved.children(keys.ROOT))
-            raise StateError(f"No saved key matches {glob!r}. The top-level keys are {top}.")
-    dropped = list(filter(keys.matcher(patterns, "drop"), saved.tree))
+    dropped = sorted(keys.matching(saved.tree, patterns, "drop"))
     for key in set(map(keys.parent, dropped)).difference(dropped):
         if isinstance(node := saved.tree[key], Branch) and node.type in (*SEQUENCES, *COMPOSITES, "namedtuple"):
             raise StateError(f"drop would leave a gap in {key!r}, which is a {node.type}. Drop all of it, or none.")

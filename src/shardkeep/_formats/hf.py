@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkeep._core import keys
 from shardkeep._core.boxes import whole
-from shardkeep._core.dtypes import ITEMSIZE, SAFETENSORS_NAME
+from shardkeep._core.dtypes import FROM_SAFETENSORS, ITEMSIZE
 from shardkeep._core.tree import Tensor
 from shardkeep._errors import CheckpointError, DamageError, some
 from shardkeep._formats.foreign import BLOCK, ForeignSource, constant
@@ -19,7 +19,7 @@ from shardkeep._io.stored_file import FileSet
 from shardkeep._mapping.model_config import CONFIG, parse_json
 from shardkeep._storage import concurrency
 
-_DTYPES = {code: name for name, code in SAFETENSORS_NAME.items()} | {
+_DTYPES = FROM_SAFETENSORS | {
     "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",

@@ -41,6 +41,12 @@ class BlockRange(NamedTuple):
     address: int = 0
 
 
+def whole_chunk(key: str, chunk: Chunk, use: Any = None) -> list[BlockRange]:
+    """Return the ranges that make up a chunk."""
+    step = REQUEST // chunk.block_size * chunk.block_size
+    return [BlockRange(key, chunk, at, min(chunk.size, at + step), use) for at in range(0, chunk.size, step)]
+
+
 _Block = tuple[BlockRange, int, int]  # a block's range, its position in its chunk, and its size
 
 

@@ -24,13 +24,10 @@ from shardkeep._core import gc_pause
 from shardkeep._io.buffer_pool import REQUEST, WRITE_ALIGN, Buffer, run_jobs
 from shardkeep._io.device_copy import Copier, Fence, is_flat
 from shardkeep._io.float_bits import passes
-from shardkeep._io.source import BLOCK_SIZE
+from shardkeep._io.source import BLOCK_SIZE, Fill
 from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import ALIGN, Writer, align_down, align_up
 from shardkeep._storage.object_files import restarting
-
-#: Puts the bytes from an offset on into a buffer. Called from several threads, with ranges of whole blocks.
-Fill = Callable[[int, memoryview], None]
 
 
 class Creator(Protocol):

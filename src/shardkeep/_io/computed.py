@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shardkeep._core.boxes import Box
-from shardkeep._io.source import Chunk
+from shardkeep._io.source import Chunk, Fill
 from shardkeep._io.stored_file import StoredFile
 from shardkeep._storage.base import ALIGN, Reader, Span
-
-#: Fills a buffer with the bytes from an offset on.
-Fill = Callable[[int, memoryview], None]
 
 
 def computed_chunk(name: str, location: str, box: Box, size: int, fill: Fill, block_size: int = ALIGN) -> Chunk:

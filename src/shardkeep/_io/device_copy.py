@@ -18,7 +18,8 @@ from shardkeep._errors import CheckpointError, log
 from shardkeep._io.buffer_pool import Buffer
 from shardkeep._torch_internals import has_cuda_context
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: For each size of element, a type in which its bits are copied as they are.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORT_COPY = 64 << 10  # below this, letting go of the GIL costs more than the copy
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
@@ -64,6 +65,12 @@ def _say_unpinned(status: int) -> None:
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a dense tensor's memory as a flat uint8 tensor."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a dense tensor in host memory. The view keeps them alive."""
+    data: memoryview = bytes_of(tensor).numpy().data
+    return data
 
 
 def send_with_gaps(source: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -158,7 +165,7 @@ class Copier:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         with torch.inference_mode():  # lets us write to tensors that were made in that mode
             lazy = _is_lazy(target) or _is_lazy(source)
-            bits = _INTEGERS.get(source.element_size()) if target.dtype == source.dtype and not lazy else None
+            bits = INTEGERS.get(source.element_size()) if target.dtype == source.dtype and not lazy else None
             if bits is not None:
                 target, source = target.view(bits), source.view(bits)  # some dtypes have no copy kernel
             if target.is_cuda or source.is_cuda:

@@ -17,6 +17,8 @@ from shardkeep._storage.directory import Directory
 
 #: The bytes under one hash, in the files that we write.
 BLOCK_SIZE = 1 << 20
+#: Puts the bytes from an offset on into a buffer. Several threads call it at once, a writer's with whole blocks.
+Fill = Callable[[int, memoryview], None]
 #: Called with verified bytes of a tensor, its key, its node, and the rank whose own state it is, if any.
 Visitor = Callable[[str, Tensor, int | None, memoryview], None]
 

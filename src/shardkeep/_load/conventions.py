@@ -76,7 +76,7 @@ class _Fitter:
             for name, held in children.items()
             if isinstance(held, HeldParts) or (isinstance(held, HeldObject) and isinstance(held.obj, torch.nn.Module))
         ]
-        name = "model" if "model" in children else modules[0] if len(modules) == 1 else None
+        name = keys.of_model(children, modules)
         if name is not None and name not in saved.tree:
             self._move({key: keys.join(name, key) for key in self._tree if key and "/" not in key})
 

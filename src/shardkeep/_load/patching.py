@@ -21,17 +21,17 @@ from shardkeep._errors import DamageError
 from shardkeep._formats.native import delta_blocks
 from shardkeep._formats.native.delta import Changes, DeltaSource, Stored, decoding
 from shardkeep._formats.native.delta_blocks import Bits, Positions
-from shardkeep._io.block_reads import BlockRange, ReadRequest, merge, run_reads
+from shardkeep._io.block_reads import ReadRequest, merge, run_reads, whole_chunk
 from shardkeep._io.block_writes import digests
-from shardkeep._io.buffer_pool import REQUEST, Buffer, run_each
-from shardkeep._io.device_copy import Fence, bytes_of, finishing_on, is_flat
+from shardkeep._io.buffer_pool import Buffer, run_each
+from shardkeep._io.device_copy import INTEGERS, Fence, finishing_on, is_flat, memory_of
 from shardkeep._io.source import Source
 from shardkeep._io.tensor_reads import ReadItem, Reads
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._storage import concurrency
 
 _BATCH = 32 << 20  # bytes of changes in memory at a time, unless one entry has more
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 _Place = tuple[str, Box, torch.dtype, torch.dtype]
 
@@ -121,8 +121,7 @@ class Patching(Reads):
             if _identity(patch) not in entries:
                 entry = patch.changes.entry
                 data = entries[_identity(patch)] = bytearray(entry.size)
-                spans = ((at, min(entry.size, at + REQUEST)) for at in range(0, entry.size, REQUEST))
-                ranges += [BlockRange(patch.stored.key, entry, *span, data) for span in spans]
+                ranges += whole_chunk(patch.stored.key, entry, data)
 
         def keep(request: ReadRequest, buffer: Buffer) -> None:
             for _, chunk, start, stop, data, _ in request.ranges:
@@ -138,7 +137,7 @@ class Patching(Reads):
         is_range = (
             last - first == patch.box.numel and is_flat(patch.target) and patch.target.dtype is DTYPES[stored.dtype]
         )
-        bits = delta_blocks.as_bits(bytes_of(patch.target).numpy().data, stored.width) if is_range else None
+        bits = delta_blocks.as_bits(memory_of(patch.target), stored.width) if is_range else None
         total = 0
         for number in range(first // step, -(-last // step)):
             progress.tick()
@@ -169,7 +168,7 @@ def _add_at(patch: _Patch, positions: Positions, added: Bits) -> tuple[Positions
     for axis, start, at, size in zip(axes, chunk.offset, patch.box.offset, patch.box.shape, strict=True):
         axis += start - at
         inside &= (axis >= 0) & (axis < size)
-    dtype, integer, device = DTYPES[patch.stored.dtype], _INTEGERS[patch.stored.width], patch.target.device
+    dtype, integer, device = DTYPES[patch.stored.dtype], INTEGERS[patch.stored.width], patch.target.device
     index = tuple(torch.from_numpy(axis[inside]).to(device) for axis in axes)
     with torch.inference_mode():
         # Some dtypes have no kernels for indexing.

@@ -83,13 +83,10 @@ class Load:
         source: Source,
         peer_files: PeerFiles | None,
         options: LoadOptions,
-        share_reads: bool | None = None,
         plan_reads: Callable[[Match, Fence], Reads] | None = None,
     ) -> LoadReport:
         with self._phase("plan"):
-            match, reads, fence, skipped, files = self._plan(
-                state, source, peer_files, options, share_reads, plan_reads
-            )
+            match, reads, fence, skipped, files = self._plan(state, source, peer_files, options, plan_reads)
         with self._phase("read"):
             self._read(source, match, reads, fence)
         with self._phase("restore"):
@@ -109,7 +106,6 @@ class Load:
         source: Source,
         peer_files: PeerFiles | None,
         options: LoadOptions,
-        share_reads: bool | None,
         plan_reads: Callable[[Match, Fence], Reads] | None,
     ) -> tuple[Match, Reads, Fence, list[str], dict[str, str]]:
         call, doing = self.call, f"reading {source.location}"
@@ -142,7 +138,7 @@ class Load:
         fence = Fence(item.target for item in match.read_items)
         # After this round, every rank's target fits, and every file that it needs is there.
         if peer_files and source.shares_files:
-            peer_files.form_teams(reads.requests, source.data_files, share_reads)
+            peer_files.form_teams(reads.requests, source.data_files, options.share_reads)
         else:
             call.barrier()
         return match, reads, fence, skipped, files

@@ -13,9 +13,8 @@ from shardkeep import _progress as progress
 from shardkeep._core.boxes import Box, flat_boxes, split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE, is_lossless
 from shardkeep._errors import StateError
-from shardkeep._io.block_writes import Fill
 from shardkeep._io.device_copy import Fence, copy_memory
-from shardkeep._io.source import Source
+from shardkeep._io.source import Fill, Source
 from shardkeep._io.tensor_reads import STEP_BYTES, Reads
 from shardkeep._io.torch_dtypes import DTYPE_NAMES, DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor

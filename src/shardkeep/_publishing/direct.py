@@ -14,9 +14,10 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+import torch
 import xxhash
 
 from shardkeep import _progress as progress
@@ -25,24 +26,23 @@ from shardkeep._comm.collective import Collective
 from shardkeep._comm.remote_store import Address, RemoteStore, serve_store
 from shardkeep._comm.transport import Receive, Request, Transport
 from shardkeep._errors import CheckpointError, NotFoundError
-from shardkeep._formats.native import datafile, writer
 from shardkeep._formats.native import manifest as manifests
+from shardkeep._formats.native import writer
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.manifest import DataFile, Manifest
 from shardkeep._formats.native.reader import NativeSource
 from shardkeep._io.buffer_pool import borrowed_buffer, run_each
 from shardkeep._io.computed import ComputedFile
-from shardkeep._io.device_copy import bytes_of
+from shardkeep._io.device_copy import memory_of
 from shardkeep._io.source import BLOCK_SIZE, Source
 from shardkeep._io.stored_file import FileSet, StoredFile, UserFile, read_exactly
 from shardkeep._publishing.snapshot import Snapshot
 from shardkeep._publishing.versions import Prepared, Version
-from shardkeep._save import replica_check
 from shardkeep._save.arena import Arena
-from shardkeep._save.commit import CommitDecision, Vote, count_votes, delay_of
 from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.pipeline import Hooks, Save, SaveReport
+from shardkeep._save.sinks import Batch, Sink
 from shardkeep._storage import buffers, concurrency
 from shardkeep._storage.base import ALIGN, Files
 from shardkeep._storage.paths import directory_at
@@ -71,9 +71,24 @@ class _MemoryFile:
             yield buffer.view[:size]
 
 
-def _as_file(name: str, rank: int, items: list[writer.WriteItem]) -> tuple[DataFile, _MemoryFile]:
-    header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
-    views = [memoryview(it.data if isinstance(it.data, bytes) else _memory_of(it.data)) for it in items]
+class _MemorySink(Sink):
+    """Hashes staged items, and leaves them where they are."""
+
+    def __init__(self, save_id: str, rank: int) -> None:
+        self._save_id, self._rank = save_id, rank
+        self.records: list[DataFile] = []
+        self.files: dict[str, _MemoryFile] = {}
+
+    def write(self, batch: Batch) -> None:
+        for items in writer.split_into_files(batch.items):
+            views = [memory_of(it.data) if isinstance(it.data, torch.Tensor) else cast(bytes, it.data) for it in items]
+            name = writer.file_name(self._save_id, self._rank, len(self.records))
+            header, table = writer.header_of(items), _table_of([memoryview(view) for view in views])
+            self.records.append(writer.record_of(name, self._rank, header, items, table))
+            self.files[name] = _MemoryFile([header, *views, table])
+
+
+def _table_of(views: list[memoryview]) -> bytes:
     blocks = [view[at : at + BLOCK_SIZE] for view in views for at in range(0, len(view), BLOCK_SIZE)]
     hashes = array("Q", bytes(8 * len(blocks)))
 
@@ -82,15 +97,7 @@ def _as_file(name: str, rank: int, items: list[writer.WriteItem]) -> tuple[DataF
         hashes[number] = xxhash.xxh3_64_intdigest(blocks[number])
 
     run_each(range(len(blocks)), hash_block, concurrency.for_memory())
-    table = hashes.tobytes()
-    size = len(header) + sum(map(len, views)) + len(table)
-    record = DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
-    return record, _MemoryFile([header, *views, table])
-
-
-def _memory_of(tensor: Any) -> memoryview:
-    data: memoryview = bytes_of(tensor).numpy().data
-    return data
+    return hashes.tobytes()
 
 
 class DirectOutlet:
@@ -126,34 +133,23 @@ class DirectOutlet:
     def _publish(self, saving: Save, snapshot: Snapshot, options: SaveOptions) -> SaveReport:
         call, phase, self._files[0] = saving.call, saving.phase, {}
         with phase("plan"):
-            draft = snapshot.plan(call, options)
+            save_id = saving.plan(snapshot, options)
         with phase("stage"):
-            draft.notes, items = options.notes, snapshot.take(call, options)
-
-        def describe() -> list[tuple[DataFile, _MemoryFile]]:
-            parts = enumerate(writer.split_into_files(items))
-            return [_as_file(writer.file_name(draft.save_id, call.rank, at), call.rank, part) for at, part in parts]
-
+            (batch,) = snapshot.stage(call, options)
         with phase("write"):
-            files = call.run(describe, "hashing")
-        self._files[0] = {record.name: file for record, file in files}
-        self._files[0] |= {
-            f"{draft.save_id}/files/{name}": _MemoryFile([data]) for name, data in options.files.contents()
-        }
-        hashes, delay = replica_check.summarise(snapshot.replica_hashes), delay_of(phase.seconds)
-        vote = Vote(call.host, self.address, 0, ManifestSummary(), [record for record, _ in files], delay, hashes)
+            call.run(partial((sink := _MemorySink(save_id, call.rank)).write, batch), "hashing")
+        configs = {f"{save_id}/files/{name}": _MemoryFile([data]) for name, data in options.files.contents()}
+        self._files[0] = sink.files | configs
         with phase("commit"):
-            verdict = call.vote(vote, lambda votes: count_votes(votes, draft), (Vote, CommitDecision))
-            if verdict.mismatch:
-                replica_check.raise_mismatch(call, verdict.mismatch, snapshot.replica_hashes)
+            saving.vote(snapshot, self.address, 0, ManifestSummary(), sink.records)
             self._arenas.reverse()
             self._files.reverse()
             if call.rank == 0:
-                version = Version(options.notes["step"], draft.save_id, (0, verdict.committed_at))
+                version = Version(options.notes["step"], save_id, (0, saving.verdict.committed_at))
                 self._endpoint.store(partial(self._announce, version, call.part("manifest", bytes)))
             self._endpoint.discard()
             call.barrier()
-        return SaveReport(self.address, verdict.size, phase.seconds, call.global_rank(verdict.slowest))
+        return saving.report(self.address)
 
     def _announce(self, version: Version, manifest: bytes, store: Any) -> None:
         self._keys.append(store_client.put(store, {version.save_id: manifest}))

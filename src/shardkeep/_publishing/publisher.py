@@ -14,14 +14,16 @@ import torch.distributed as dist
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._comm.interrupts import guarded
 from shardkeep._comm.process_groups import check_timeout, collective_on, resolve_group, side_channel
-from shardkeep._errors import CheckpointError, check_count, log
+from shardkeep._core import keys
+from shardkeep._errors import CheckpointError, check_count
 from shardkeep._publishing.direct import DirectOutlet
 from shardkeep._publishing.stored import StoredOutlet
 from shardkeep._publishing.versions import DIRECT, Outlet, PendingVersion
 from shardkeep._runs.naming import as_step, checked_step
-from shardkeep._save.async_save import PendingSave, start_async
+from shardkeep._save.async_save import PendingSave, finish, raise_or_log, start_async
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
+from shardkeep._state.markers import Parts
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._tools.convert import dtype_name
 from shardkeep._tools.live_model import describe
@@ -111,17 +113,15 @@ class Publisher:
         if self._files is None:
             model = state
             if isinstance(state, Mapping):
-                modules = [each for each in state.values() if isinstance(each, torch.nn.Module)]
-                model = state.get("model", modules[0] if len(modules) == 1 else None)
+                modules = [name for name, each in state.items() if isinstance(each, torch.nn.Module | Parts)]
+                model = state.get(keys.of_model(state, modules))
             self._files = describe(model, self._scratch.name, with_base=True) if call.rank == 0 else {}
         return self._files
 
     def wait(self) -> None:
         """Wait until subscribers can pull the last version, or raise its error."""
         if self._pending:
-            self._pending._join()
-            if not self._pending._seen:
-                self._pending.wait()
+            finish(self._pending, raising=True)
 
     def close(self) -> None:
         """Finish the last version. At a tcp:// address, subscribers can no longer pull it afterwards."""
@@ -140,14 +140,12 @@ class Publisher:
         try:
             self.close()
         except CheckpointError as failure:
-            if error is None:
-                raise
-            log.error("The last version failed too: %s", failure)
+            raise_or_log(failure, error, "version")
 
 
 def withdraw_versions(publisher: Publisher) -> None:
     """Have a publisher at a tcp:// address stop serving what it has published, and free that memory."""
     assert isinstance(publisher._outlet, DirectOutlet)
     if publisher._pending:
-        publisher._pending._join()
+        finish(publisher._pending, raising=False)
     publisher._outlet.withdraw()

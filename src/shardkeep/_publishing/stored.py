@@ -18,7 +18,7 @@ from shardkeep._formats.native import delta_blocks
 from shardkeep._formats.native.manifest import DELTA
 from shardkeep._formats.native.writer import WriteItem
 from shardkeep._io.buffer_pool import run_each
-from shardkeep._io.device_copy import bytes_of
+from shardkeep._io.device_copy import bytes_of, memory_of
 from shardkeep._io.source import BLOCK_SIZE, Source
 from shardkeep._load.opening import open_manifest
 from shardkeep._load.peer_files import PeerFiles
@@ -170,7 +170,7 @@ def _changes(old: WriteItem | None, new: WriteItem) -> WriteItem | None:
         return None
     if old.dtype != new.dtype or (width := ITEMSIZE[new.dtype]) not in delta_blocks.WIDTHS:
         return None
-    before, after = (delta_blocks.as_bits(bytes_of(each).numpy().data, width) for each in (old.data, new.data))
+    before, after = (delta_blocks.as_bits(memory_of(each), width) for each in (old.data, new.data))
     if (size := delta_blocks.encode_in_place(before, after, BLOCK_SIZE)) is None:
         return None
     return WriteItem(new.key, whole((size,)), new.name + DELTA, "uint8", size, bytes_of(old.data)[:size])

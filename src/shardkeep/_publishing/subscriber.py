@@ -20,6 +20,7 @@ from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import local_files
 from shardkeep._io.device_copy import Fence
+from shardkeep._io.phases import Phases
 from shardkeep._load.patching import Contents, Partial, Patching, check_sums
 from shardkeep._load.pipeline import Load, LoadReport
 from shardkeep._publishing.direct import DirectFeed
@@ -103,7 +104,7 @@ class Subscriber:
         return self._take(open_call, timeout, partial(self._load, open_call, state, options))[0]
 
     def _load(self, open_call: OpenCall, state: Any, options: dict[str, Any], version: Version) -> None:
-        matching = LoadOptions(**{name: value for name, value in options.items() if name != "share_reads"})
+        matching = LoadOptions(**options)
         planned: list[Patching] = []
 
         def plan_reads(match: Match, fence: Fence) -> Patching:
@@ -113,7 +114,7 @@ class Subscriber:
 
         with self._feed.holding(open_call, version), Load(call := open_call()) as loading, call:
             source, files = self._feed.open(call, version)
-            report = loading.run(state, source, files, matching, options.get("share_reads"), plan_reads)
+            report = loading.run(state, source, files, matching, plan_reads)
             call.gather(planned[0].partials, check_sums, (list[Partial], None))
         self._contents, self.last_load = planned[0].contents, report
 
@@ -134,10 +135,12 @@ class Subscriber:
         run_alone("pull", partial(check_replaceable, folder), f"examining {folder.location}", self._timeout)
 
         def write(version: Version) -> None:
+            since = clock.now()
             with self._converting(version, folder, key, files) as (call, job), staged(folder, True) as job.directory:
                 work = partial(write_folder, job, folder, version.number, self._contents)
                 contents = call.run(work, f"writing {folder.location}")
             self._contents = contents
+            log.info("Pulled version %d to %s in %.2f s.", version.number, folder.location, clock.now() - since)
 
         return self._take(self._open_alone, timeout, write)[0]
 
@@ -157,6 +160,7 @@ class Subscriber:
         """
 
         def read(version: Version) -> Generator[Any, None, bool]:
+            since = clock.now()
             with self._converting(version, directory_at("."), key, files) as (call, job):
                 planned = call.run(lambda: hf_writer.plan_model(job), f"reading {self._feed.address}")
                 yield None
@@ -168,6 +172,7 @@ class Subscriber:
                         raise
                     yield name, tensor
             self._given = version
+            log.info("Pulled the tensors of version %d in %.2f s.", version.number, clock.now() - since)
             return True
 
         def begin(version: Version) -> Generator[Any, None, bool]:
@@ -284,6 +289,6 @@ def read_version(subscriber: Subscriber, number: int, timeout: float) -> dict[An
     def read(version: Version) -> dict[Any, Any]:
         with subscriber._open_alone() as call:
             source, _ = subscriber._feed.open(call, version)
-            return call.run(lambda: read_tree(source, None), f"reading {source.location}")
+            return call.run(lambda: read_tree(source, None, Phases("load")), f"reading {source.location}")
 
     return subscriber._take(subscriber._open_alone, timeout, read, number)[1]

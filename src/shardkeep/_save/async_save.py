@@ -287,6 +287,26 @@ def start_async(
     return pending
 
 
+def finish(pending: PendingSave, *, raising: bool) -> None:
+    """Wait for a save that `wait_for_pending` does not know of. `raising` is as for `has_failed`."""
+    pending._join()
+    has_failed(pending, raising=raising)
+
+
+def has_failed(pending: PendingSave, *, raising: bool) -> bool:
+    """Return whether a save has failed. With `raising`, raise its error if the program has not had that yet."""
+    if raising and pending._error and not pending._seen:
+        pending.wait()
+    return pending._error is not None
+
+
+def raise_or_log(failure: CheckpointError, error: BaseException | None, what: str) -> None:
+    """Deal with a `failure` at the end of a `with` block. If the block has an `error`, that is the one to see."""
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        raise failure
+    log.error("The last %s failed too: %s", what, failure)
+
+
 def _raiser(error: CheckpointError) -> Callable[[], SaveReport]:
     def work() -> SaveReport:
         raise error

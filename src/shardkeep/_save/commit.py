@@ -138,7 +138,7 @@ def _check_finite(votes: list[Vote]) -> None:
         raise StateError(explain(heading, {advice: [f"There is NaN or Inf in {named}."]}), ranks=ranks)
 
 
-class Publisher:
+class Committer:
     """Publishes a manifest. After a failure, `lost` and `published` tell whether the save has committed."""
 
     def __init__(self, call: Collective) -> None:

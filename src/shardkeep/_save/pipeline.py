@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shardkeep._comm.collective import Collective, Reply
 from shardkeep._errors import CheckpointError, ExistsError, log, size
+from shardkeep._formats.native.discovery import ManifestSummary
+from shardkeep._formats.native.manifest import DataFile
 from shardkeep._io.phases import Phases, in_words
 from shardkeep._save import replica_check
-from shardkeep._save.commit import CommitDecision, Draft, Publisher, Vote, count_votes, delay_of
+from shardkeep._save.commit import CommitDecision, Committer, Draft, Vote, count_votes, delay_of
 from shardkeep._save.folder import SaveFolder
 from shardkeep._save.incremental import IncrementalSink, SavedFiles
+from shardkeep._save.local_plan import LocalPlan
 from shardkeep._save.options import SaveOptions
-from shardkeep._save.payloads import Payload
+from shardkeep._save.payloads import Payload, StatePayload
 from shardkeep._save.replication import ReplicatedSink
 from shardkeep._save.sinks import Batch, DirectorySink, Sink
 
@@ -91,13 +95,13 @@ class Save:
         self.saved_files: SavedFiles | None = None
         self.copied_bytes = 0
         self.phase = Phases("save")
-        self._publisher = Publisher(call)
+        self._committer = Committer(call)
 
     def __enter__(self) -> Save:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        call, publisher = self.call, self._publisher
+        call, committer = self.call, self._committer
         # The caller may keep the handle of an async save, and that must not keep a record of every tensor.
         self.saved_files = None
         vars(self).pop("_draft", None)
@@ -106,14 +110,14 @@ class Save:
             self.folder.stop_renewing()
         if error is None:
             return
-        if call.commit_round is None or publisher.lost or (call.settled and call.rounds < call.commit_round):
+        if call.commit_round is None or committer.lost or (call.settled and call.rounds < call.commit_round):
             self.abandoned = True
             if self.save_id and not options.resume:
                 self.folder.abandon(options.clean_up_timeout)
         elif isinstance(error, CheckpointError):
             outcome = (
                 "The new checkpoint is committed all the same."
-                if publisher.published and not isinstance(error, ExistsError)
+                if committer.published and not isinstance(error, ExistsError)
                 else "The outcome is unknown: the path holds the old checkpoint or the new one, whole."
             )
             error.args = (f"{error} {outcome}",)
@@ -122,7 +126,8 @@ class Save:
         self._options = options
         with self.phase("plan"):
             self._hooks.before_plan(self, options)
-            self.plan(payload)
+            self.folder = SaveFolder(options.directory, self.plan(payload, options), self.call.rank)
+            self.save_id = self.folder.save_id
         sinks, batches = None, iter(payload.stage(self.call, options))
         while True:
             with self.phase(payload.stage_phase):
@@ -140,13 +145,12 @@ class Save:
             self._hooks.before_commit(self, options)
             self.commit(payload, sinks[1])
         self._hooks.after_commit(self)
-        slowest = self.call.global_rank(self.verdict.slowest)
-        return SaveReport(self.folder.directory.location, self.verdict.size, self.phase.seconds, slowest)
+        return self.report(self.folder.directory.location)
 
-    def plan(self, payload: Payload) -> None:
-        self._draft = payload.plan(self.call, self._options)
-        self.folder = SaveFolder(self._options.directory, self._draft.save_id, self.call.rank)
-        self.save_id = self._draft.save_id
+    def plan(self, payload: Payload, options: SaveOptions) -> str:
+        """Agree on who writes what, and return the save's id."""
+        self._options, self._draft = options, payload.plan(self.call, options)
+        return self._draft.save_id
 
     def write(self, sink: Sink, batch: Batch) -> None:
         """Write a batch durably."""
@@ -168,15 +172,30 @@ class Save:
         else:
             sizes = {file.name: file.size for file in sink.files}
             call.run(lambda: folder.check_sizes(sizes), f"checking the files in {directory.location}")
-            hashes = replica_check.summarise(payload.replica_hashes)
-            delay = delay_of(self.phase.seconds)
-            vote = Vote(call.host, directory.label, folder.leader, folder.found, sink.files, delay, hashes)
-            vote.object_to(sink.not_finite)
-            self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
-            if self.verdict.mismatch:
-                self._publisher.lost = True
-                replica_check.raise_mismatch(call, self.verdict.mismatch, payload.replica_hashes)
-            self._publisher.publish(folder, self.verdict)
+            self.vote(payload, directory.label, folder.leader, folder.found, sink.files, sink.not_finite)
+            self._committer.publish(folder, self.verdict)
+
+    def vote(
+        self,
+        payload: Payload,
+        location: str,
+        leader: int,
+        found: ManifestSummary,
+        files: list[DataFile],
+        not_finite: Iterable[str] = (),
+    ) -> None:
+        """Vote with the files that this rank has written. Once the vote has passed, `verdict` has its result."""
+        call, hashes = self.call, replica_check.summarise(payload.replica_hashes)
+        vote = Vote(call.host, location, leader, found, files, delay_of(self.phase.seconds), hashes)
+        vote.object_to(not_finite)
+        self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
+        if self.verdict.mismatch:
+            self._committer.lost = True
+            replica_check.raise_mismatch(call, self.verdict.mismatch, payload.replica_hashes)
+
+    def report(self, location: str) -> SaveReport:
+        slowest = self.call.global_rank(self.verdict.slowest)
+        return SaveReport(location, self.verdict.size, self.phase.seconds, slowest)
 
     def _open_sinks(self, payload: Payload) -> tuple[Sink, DirectorySink]:
         """Return the sink that takes the batches, and the one at the bottom of the stack."""
@@ -205,3 +224,18 @@ class Save:
     def _decide_commit(self, votes: list[Vote]) -> Reply[CommitDecision]:
         options = self._options
         return count_votes(votes, dataclasses.replace(self._draft, notes=options.notes, not_before=options.not_before))
+
+
+def run_save(
+    call: Collective, prepare: Callable[[], tuple[LocalPlan, SaveOptions]], since: float, hooks: Hooks | None = None
+) -> SaveReport:
+    """Run a blocking save of a state. The time from `since` was spent waiting for an earlier save.
+
+    `prepare` runs inside the collective, so that its errors are raised on every rank.
+    """
+    with Save(call, hooks) as saving, call:
+        saving.phase.count_wait(since)
+        local_plan, options = prepare()
+        report = saving.run(StatePayload(local_plan), options)
+    log_save(call, "a checkpoint", report)
+    return report

@@ -25,6 +25,7 @@ class LoadOptions:
         rename: Rename | None = None,
         allow_resized: str | Iterable[str] = (),
         device: Device = None,
+        share_reads: bool | None = None,
     ) -> None:
         self.may_resize, self.device = keys.matcher(allow_resized, "allow_resized"), check_device(device)
         self.may_miss = keys.matcher(allow_missing, "allow_missing")
@@ -32,8 +33,10 @@ class LoadOptions:
             raise CheckpointError(f"extra must be 'restore', 'ignore' or 'error', not {extra!r}.")
         if cast not in (True, False):
             raise CheckpointError(f"cast must be True or False, not {cast!r}.")
+        if share_reads is not None and not isinstance(share_reads, bool):
+            raise CheckpointError(f"share_reads must be True, False or None, not {share_reads!r}.")
         check_rename(rename)
-        self.extra, self.cast, self.rename = extra, cast, rename
+        self.extra, self.cast, self.rename, self.share_reads = extra, cast, rename, share_reads
         self._by_key = isinstance(per_rank, Mapping)
         policies = per_rank if isinstance(per_rank, Mapping) else {"*": per_rank}
         self._policies = [(keys.matcher(glob, "per_rank"), policy) for glob, policy in policies.items()]

@@ -84,10 +84,7 @@ class PosixDirectory(Directory):
         return os.path.realpath(self.location)
 
     def check_usable(self) -> None:
-        path = self.location
-        while not os.path.lexists(path):
-            path = os.path.dirname(path)
-        if not os.path.isdir(path):
+        if not os.path.isdir(path := nearest_existing(self.location)):
             raise CheckpointError(f"{path} is not a directory: it is a file, or a link to nothing.")
 
     def names(self, name: str = "") -> list[str]:
@@ -229,6 +226,14 @@ class PosixDirectory(Directory):
     def remove_if_empty(self, name: str = "") -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.path(name))
+
+
+def nearest_existing(path: str) -> str:
+    """Return a path if anything is there, a broken link too, and otherwise its closest ancestor that exists."""
+    path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _status(path: str, follow_links: bool = False) -> os.stat_result | None:

@@ -67,7 +67,7 @@ def average(
     if isinstance(paths, str | bytes) or not isinstance(paths, Sequence) or not paths:
         raise CheckpointError(f"average takes a list of checkpoints, not {paths!r}.")
     shares, cast = _shares(weights, len(paths)), dtype_name(dtype)
-    globs = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    globs = None if keys is None else keypaths.as_globs(keys, "keys")
 
     def open_all() -> Source:
         with contextlib.ExitStack() as stack:
@@ -98,12 +98,11 @@ def _selected(source: Source, globs: list[str] | None, only_model: bool) -> Tree
         return entries.tree
     if globs is None and not only_model:
         return source.tree
-    matches = keypaths.matcher(globs or ["model"], "keys")
-    is_bare = source.conventions.bare_weights and not has_model
-    chosen = [key for key in source.tree if matches(key) or (is_bare and matches(keypaths.join("model", key)))]
-    if not chosen:
-        top = some(repr(key) for key in source.tree if key and "/" not in key)
-        raise StateError(f"No key of {source.location} matches {some(map(repr, globs or ()))}. It has {top}.")
+    names = {key: key for key in source.tree}
+    if source.conventions.bare_weights and not has_model:
+        names |= {keypaths.join("model", key): key for key in source.tree if key}
+    matches = keypaths.matching(names, globs or ["model"], "keys", f"key of {source.location}")
+    chosen = [names[each] for each in matches]
     chosen += [node.same_as for key in chosen if isinstance(node := source.tree[key], Tensor) and node.same_as]
     kept = {ancestor for key in chosen for ancestor in keypaths.lineage(key)} | {keypaths.ROOT}
     return {key: node for key, node in source.tree.items() if key in kept}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 
 from shardkeep._comm.collective import DEFAULT_TIMEOUT, Collective
 from shardkeep._core import keys
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import CheckpointError, log, size
 from shardkeep._formats.conversion import Conversion
 from shardkeep._formats.foreign import local_files
 from shardkeep._formats.registry import FORMATS, Paths, open_source, resolve
@@ -112,6 +113,7 @@ def convert_source(
     storage_options: StorageOptions = None,
 ) -> ConvertReport:
     """`convert`, for any source. `src` names that in messages."""
+    since = time.monotonic()
     writer = FORMATS[to].writer if to in get_args(Format) else None
     if writer is None:
         raise CheckpointError(f"The format to convert to is one of {', '.join(get_args(Format))}, not {to!r}.")
@@ -121,8 +123,7 @@ def convert_source(
         raise CheckpointError(f"A largest shard size applies to the format 'hf', and not to {to!r}.")
     shard_size = DEFAULT_SHARD_SIZE if max_shard_size is None else parse_size(max_shard_size)
     cast, target = dtype_name(dtype), directory_at(dst, storage_options)
-    patterns = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [drop]
-    keys.matcher(patterns, "drop")
+    patterns = keys.as_globs(drop, "drop")
     if target.is_object_store and not (FORMATS[to].has_manifest or FORMATS[to].fits_buckets):
         raise CheckpointError(
             f"The format {to!r} can only be written to a filesystem, and {target.location} is not on one. "
@@ -156,17 +157,19 @@ def convert_source(
             return ConvertReport(target.location, 0, 0, replaced=replaced)
         commits_itself = target.is_object_store and FORMATS[to].has_manifest
         directory = target if commits_itself else stack.enter_context(staged(target, bool(replaced)))
-        return call.run(lambda: write(directory), f"converting {src}")
+        report = call.run(lambda: write(directory), f"converting {src}")
+    log.info("Converted %s to %s: %s in %.2f s.", src, report.path, size(report.bytes), time.monotonic() - since)
+    return report
 
 
-def parse_size(size: object) -> int:
-    count = size if type(size) is int else 0
-    if isinstance(size, str) and (match := _SIZE.match(size)):
+def parse_size(given: object) -> int:
+    count = given if type(given) is int else 0
+    if isinstance(given, str) and (match := _SIZE.match(given)):
         power = " kmgt".index((match[2] or " ").lower())
         count = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
     if count < 1:
         raise CheckpointError(
-            f"The largest shard's size is a count of bytes, or such as '5GB' or '2GiB', not {size!r}."
+            f"The largest shard's size is a count of bytes, or such as '5GB' or '2GiB', not {given!r}."
         )
     return count
 

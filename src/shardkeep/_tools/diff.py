@@ -17,15 +17,14 @@ from shardkeep._core import keys as keypaths
 from shardkeep._core.boxes import split_box, whole
 from shardkeep._core.dtypes import ITEMSIZE, can_cast
 from shardkeep._core.tree import SEQUENCES, Branch, Node, RankLocal, Tensor, Tree, Unsaved, Value, ranks_with_own_state
-from shardkeep._errors import CheckpointError, StateError, some
+from shardkeep._errors import CheckpointError
 from shardkeep._formats.registry import Paths, open_source
 from shardkeep._io.source import Source
 from shardkeep._io.stored_file import UserFile, record_of
-from shardkeep._io.tensor_reads import read_box
+from shardkeep._io.tensor_reads import STEP_BYTES, read_box
 from shardkeep._io.torch_dtypes import torch_dtype
 from shardkeep._storage.paths import StorageOptions
 
-_STEP_BYTES = 8 << 20
 _WIDENED = 1 << 17  # elements compared as doubles at a time
 
 
@@ -151,17 +150,10 @@ def _files(source: Source) -> dict[_Name, _Leaf]:
 
 def _selected(sides: list[dict[_Name, _Leaf]], patterns: str | Iterable[str]) -> list[dict[_Name, _Leaf]]:
     """Return the entries of each side that match a pattern. Per-rank entries match by their keys, for all ranks."""
-    globs = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-    if not globs:
+    if not (globs := keypaths.as_globs(patterns, "keys")):
         raise CheckpointError("keys is empty, so nothing would be compared. Give a pattern, or leave keys out.")
     key_of = {name: name[0] if name[1] == _SHARED else leaf.key for side in sides for name, leaf in side.items()}
-    present, chosen = dict.fromkeys(key_of.values()), set()
-    for glob in globs:
-        matches = list(filter(keypaths.matcher([glob], "keys"), present))
-        if not matches:
-            top = some(dict.fromkeys(repr(key.partition("/")[0]) for key in present))
-            raise StateError(f"No key of either checkpoint matches {glob!r}. The top-level keys are {top}.")
-        chosen.update(matches)
+    chosen = keypaths.matching(dict.fromkeys(key_of.values()), globs, "keys", "key of either checkpoint")
     return [{name: leaf for name, leaf in side.items() if key_of[name] in chosen} for side in sides]
 
 
@@ -203,7 +195,7 @@ def _compare(key: str, a: _Leaf, b: _Leaf) -> Change | None:
     if not can_cast(a.node.dtype, b.node.dtype):
         return Change(key, "dtype", *sides)
     count, first, largest = 0, None, 0.0
-    for sub_box in split_box(whole(a.node.shape), _STEP_BYTES // max(ITEMSIZE[a.node.dtype], ITEMSIZE[b.node.dtype])):
+    for sub_box in split_box(whole(a.node.shape), STEP_BYTES // max(ITEMSIZE[a.node.dtype], ITEMSIZE[b.node.dtype])):
         left, right = (
             read_box(leaf.source, leaf.key, node, sub_box, torch_dtype(key, node.dtype)).view(-1)
             for leaf, node in ((a, a.node), (b, b.node))

@@ -16,6 +16,7 @@ from torch import nn
 from shardkeep._comm.collective import Collective, run_alone_or_here
 from shardkeep._comm.interrupts import guarded
 from shardkeep._comm.process_groups import check_timeout, resolve_group
+from shardkeep._core import keys
 from shardkeep._errors import CheckpointError, ExistsError, StateError, log, size, some
 from shardkeep._formats import hf_writer
 from shardkeep._formats.conversion import Conversion
@@ -249,7 +250,7 @@ def _model_of(state: Any) -> Any:
     if not isinstance(state, Mapping):
         raise StateError(f"export takes a module, or a dict that has one, and not a {type(state).__name__}.")
     modules = [name for name, each in state.items() if isinstance(each, nn.Module | Parts)]
-    if "model" in state or len(modules) == 1:
-        return state["model" if "model" in state else modules[0]]
+    if (name := keys.of_model(state, modules)) is not None:
+        return state[name]
     found = f"the modules {some(map(repr, modules))}" if modules else "no module"
     raise StateError(f"The state has {found}, and no 'model'. Pass the model to export by itself.")

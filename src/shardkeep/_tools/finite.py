@@ -22,7 +22,6 @@ from shardkeep._io.float_bits import BITS, count_bits
 from shardkeep._io.source import Source
 from shardkeep._storage.directory import Directory
 
-_STEP_BYTES = 8 << 20
 _MAPPINGS = ("dict", "ordered_dict", "counter", "namespace", "simple_namespace")
 _NAMED_MAPPINGS = ("defaultdict", "dataclass", "namedtuple")
 _SHARED = -1
@@ -61,11 +60,12 @@ class Scan:
         """Count in a tensor of another format, whose bytes may be strided or spread over archives."""
         import torch
 
-        from shardkeep._io.tensor_reads import read_box
+        from shardkeep._io.device_copy import memory_of
+        from shardkeep._io.tensor_reads import STEP_BYTES, read_box
 
-        for sub_box in split_box(whole(node.shape), _STEP_BYTES // ITEMSIZE[node.dtype]):
+        for sub_box in split_box(whole(node.shape), STEP_BYTES // ITEMSIZE[node.dtype]):
             box = read_box(self._source, key, node, sub_box, getattr(torch, node.dtype))
-            nan, inf = count_bits(node.dtype, box.view(-1).view(torch.uint8).numpy().data)
+            nan, inf = count_bits(node.dtype, memory_of(box))
             self._nan[key, _SHARED] += nan
             self._inf[key, _SHARED] += inf
 

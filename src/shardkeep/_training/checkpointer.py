@@ -25,14 +25,14 @@ from shardkeep._comm.process_groups import (
     resolve_group,
     side_channel,
 )
-from shardkeep._errors import CheckpointError, check_count, log
+from shardkeep._errors import CheckpointError, check_count
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._load.pipeline import LoadReport
 from shardkeep._runs.naming import DEFAULT_NAME, Naming, as_step, checked_step
 from shardkeep._runs.retention import Retention
 from shardkeep._runs.steps import Step
 from shardkeep._runs.tier import Tier
-from shardkeep._save.async_save import PendingSave, start_async, wait_for_pending
+from shardkeep._save.async_save import PendingSave, has_failed, raise_or_log, start_async, wait_for_pending
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
@@ -319,10 +319,8 @@ class Checkpointer:
 
     def _load(self, candidate: Candidate, state: Any, options: Mapping[str, Any], verify_first: bool) -> LoadReport:
         chosen, tier, fallback = candidate
-        matching = {name: value for name, value in options.items() if name != "share_reads"}
         self.last_load = load_from(
-            *(state, tier.folder(chosen.step), matching, self._group, self._timeout),
-            share_reads=options.get("share_reads"),
+            *(state, tier.folder(chosen.step), options, self._group, self._timeout),
             step=chosen.step,
             is_native=chosen.is_committed,
             fallback=fallback,
@@ -393,9 +391,7 @@ class Checkpointer:
             # After an error the other ranks may not be closing, and a new upload would wait for them.
             self._close(False, upload_last=error is None or isinstance(error, SystemExit))
         except CheckpointError as failure:
-            if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-                raise
-            log.error("The last save failed too: %s", failure)  # the loop's own error is the one to see
+            raise_or_log(failure, error, "save")
 
     def _stop_watching(self) -> None:
         if self._signals:
@@ -418,12 +414,10 @@ class Checkpointer:
     def _finish_pending(self, *, raising: bool) -> bool:
         """Wait for the last save, and return whether it succeeded. True if there was none."""
         wait_for_pending()
-        if self._pending is None or not self._pending._error:
+        if self._pending is None or not has_failed(self._pending, raising=False):
             return True
         self._pending_step = None
-        if raising and not self._pending._seen:
-            self._pending.wait()
-        return False
+        return not has_failed(self._pending, raising=raising)
 
 
 def _as_metric(metric: Any) -> float | None:

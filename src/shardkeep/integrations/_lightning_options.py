@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import glob
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 from shardkeep import CheckpointError
 from shardkeep._support import LoadOptions, Policy, RankLocal, StorageOptions, check_count, check_timeout
 from shardkeep.integrations._lightning_paths import Found, Paths
-
-
-def require_lightning() -> None:
-    if importlib.util.find_spec("lightning") is None:
-        raise ModuleNotFoundError(
-            "shardkeep's strategies need the `lightning` package: pip install 'shardkeep[lightning]'.", name="lightning"
-        )
 
 
 class WithOptions:

@@ -3,9 +3,9 @@
 # ruff: noqa: E402
 from __future__ import annotations
 
-from shardkeep.integrations._lightning_options import require_lightning
+from shardkeep.integrations._hosts import require
 
-require_lightning()
+require("lightning", "lightning")
 
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
+import time
 
 import torch
 
@@ -38,7 +39,7 @@ def remove_keys(catalog: Catalog, path: Path, prefix: str) -> None:
     state = dict.fromkeys([*catalog.common, *objects]) | _file_backed(tensors, None if "://" in str(path) else path)
     files = load(state, path, collective=False).files
     options = SaveOptions(directory_at(path), overwrite=True, files=UserFiles(files), notes={NOTE: catalog.note})
-    run_save(Collective("save", DEFAULT_TIMEOUT), lambda: (LocalPlan(state), options))
+    run_save(Collective("save", DEFAULT_TIMEOUT), lambda: (LocalPlan(state), options), time.monotonic())
 
 
 def _file_backed(nodes: dict[str, Tensor], directory: Path | None) -> dict[str, torch.Tensor]:

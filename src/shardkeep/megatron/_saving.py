@@ -41,7 +41,8 @@ class Saving(Hooks):
         return open_collective("save", self.path, DEFAULT_TIMEOUT, resolve_group(None, True))
 
     def run(self) -> None:
-        run_save(self._open_call(), lambda: (LocalPlan(self._state), self._options()), self)
+        since = time.monotonic()
+        run_save(self._open_call(), lambda: (LocalPlan(self._state), self._options()), since, self)
         self.tracking.after_blocking_save()
 
     def start(self) -> PendingSave:

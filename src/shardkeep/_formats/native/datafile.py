@@ -16,8 +16,7 @@ from shardkeep._core.dtypes import SAFETENSORS_NAME
 from shardkeep._core.tree import Count
 from shardkeep._errors import DamageError
 from shardkeep._formats.native.manifest import DataFile
-from shardkeep._io.block_reads import BlockRange, ReadRequest, merge
-from shardkeep._io.buffer_pool import REQUEST
+from shardkeep._io.block_reads import ReadRequest, merge, whole_chunk
 from shardkeep._io.source import Chunk
 from shardkeep._io.stored_file import StoredFile, read_exactly
 from shardkeep._storage.base import Reader, align_up
@@ -118,10 +117,8 @@ def _read_index(reader: Reader, record: DataFile, block_size: int, where: str) -
 
 def whole_file(file: StoredFile, index: Index, block_size: int) -> list[ReadRequest]:
     """Requests for all that lies between a data file's header and its table, in order."""
-    step = REQUEST // block_size * block_size
     ranges = []
     for name, (offset, size, block, _) in index.entries.items():
         chunk = Chunk(file, offset, size, whole(()), index.hashes, block, block_size)
-        key = key_of_entry(name)
-        ranges += [BlockRange(key, chunk, start, min(size, start + step)) for start in range(0, size, step)]
+        ranges += whole_chunk(key_of_entry(name), chunk)
     return merge(ranges)

@@ -16,7 +16,7 @@ from shardkeep._errors import DamageError
 from shardkeep._formats.native import delta_blocks, discovery
 from shardkeep._formats.native.manifest import DELTA, Manifest, base_of
 from shardkeep._formats.native.reader import NativeSource
-from shardkeep._io.block_reads import BlockRange, fetch, merge, run_reads
+from shardkeep._io.block_reads import BlockRange, fetch, merge, run_reads, whole_chunk
 from shardkeep._io.buffer_pool import REQUEST, borrowed_buffer
 from shardkeep._io.computed import computed_chunk
 from shardkeep._io.source import Chunk, Visitor
@@ -129,9 +129,7 @@ class DeltaSource(NativeSource):
 
     def check_tensor(self, key: str, node: Tensor) -> None:
         for chunk in self.chunks(key, node, whole(node.shape)):
-            starts = range(0, chunk.size, REQUEST)
-            ranges = [BlockRange(key, chunk, start, min(chunk.size, start + REQUEST)) for start in starts]
-            run_reads(merge(ranges), lambda request, buffer: None, self.latency)
+            run_reads(merge(whole_chunk(key, chunk)), lambda request, buffer: None, self.latency)
 
 
 @contextlib.contextmanager

@@ -79,13 +79,21 @@ def write_file(
     directory: Creator, name: str, rank: int, items: list[WriteItem], fence: Fence | None, staged: bool = False
 ) -> Written:
     """Write and sync one data file. `staged` is as for `write_parts`."""
-    with gc_pause.paused():
-        header = datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
+    header = header_of(items)
     hashes, not_finite = write_parts(directory, name, items, fence=fence, header=header, hashed=True, staged=staged)
-    table = hashes.tobytes()
-    size = len(header) + sum(item.size for item in items) + len(table)
-    file = DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
+    file = record_of(name, rank, header, items, hashes.tobytes())
     return Written(file, items, hashes, [cast(WriteItem, item).key for item in not_finite])
+
+
+@gc_pause.paused()
+def header_of(items: Sequence[WriteItem]) -> bytes:
+    return datafile.build_header([(it.name, it.dtype, it.box.shape, it.size) for it in items], BLOCK_SIZE)
+
+
+def record_of(name: str, rank: int, header: bytes, items: Sequence[WriteItem], table: bytes) -> DataFile:
+    """Return the manifest's record of a data file. `table` has the hashes of its blocks."""
+    size = len(header) + sum(item.size for item in items) + len(table)
+    return DataFile(name, rank, size, len(header), *map(xxhash.xxh3_64_hexdigest, (header, table)))
 
 
 def copy_data_file(source: NativeSource, record: DataFile, target: Creator, name: str) -> None:

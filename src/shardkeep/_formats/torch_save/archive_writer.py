@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from shardkeep._formats.torch_save.allow_list import STORAGES
 from shardkeep._io.block_writes import Part
 from shardkeep._io.torch_dtypes import DTYPES
 from shardkeep._mapping.mapped_tensors import MappedTensor
@@ -20,12 +21,7 @@ from shardkeep._torch_internals import tensor_rebuilder
 
 ALIGNMENT = 64
 
-_STORAGES = {
-    "float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16", "int64": "Long",
-    "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte", "bool": "Bool", "complex64": "ComplexFloat",
-    "complex128": "ComplexDouble",
-}  # fmt: skip
-
+_STORAGES = {dtype: name.removeprefix("torch:") for name, dtype in STORAGES.items()}
 _TRAILING_CHECKSUM = 0x08  # zip's flag for a member whose CRC follows its data
 _FIRST_DAY = 0x21  # 1980-01-01
 
@@ -44,7 +40,7 @@ class _TensorPickler(pickle.Pickler):
         strides = tuple(prod(obj.shape[axis + 1 :]) for axis in range(len(obj.shape)))
         layout: tuple[Any, ...] = (0, obj.shape, strides, False, OrderedDict())
         if obj.dtype in _STORAGES:
-            storage = _StorageId(("storage", getattr(torch, f"{_STORAGES[obj.dtype]}Storage"), "0", "cpu", obj.numel))
+            storage = _StorageId(("storage", getattr(torch, _STORAGES[obj.dtype]), "0", "cpu", obj.numel))
             return tensor_rebuilder(takes_dtype=False), (storage, *layout)
         storage = _StorageId(("storage", torch.UntypedStorage, "0", "cpu", obj.nbytes))
         return tensor_rebuilder(takes_dtype=True), (storage, *layout, DTYPES[obj.dtype])

@@ -13,8 +13,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from shardkeep import Parts, Shard, StateError
 from shardkeep._support import MAGIC, HeldObject, HeldOptimizer, HeldPerRank, LocalPlan, nodes_of
-
-Steps = tuple[str | int, ...]
+from shardkeep.integrations.dcp._names import Steps
 
 _ELSEWHERE = Parts([])  # a placeholder, which adds no entry
 

@@ -30,6 +30,7 @@ from shardkeep._support import (
     Value,
     keys,
     name_ranks,
+    torch_dtype,
 )
 
 Steps = tuple[str | int, ...]
@@ -164,8 +165,7 @@ class Names:
             self._view.settle(key)
         node = self._saved.tree[key]
         if isinstance(node, Tensor):
-            if node.dtype not in DTYPES:
-                raise StateError(f"{key!r} has the dtype {node.dtype}, which this version of torch lacks.")
+            torch_dtype(key, node.dtype)
             self._add(path, Entry(key), listed, None if node.numpy else node)
         elif isinstance(node, Value):
             try:

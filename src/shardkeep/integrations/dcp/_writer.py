@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata
@@ -47,6 +48,7 @@ class ShardkeepWriter(StorageWriter):
     ) -> None:
         self._path, self._overwrite, self._replicas = path, overwrite, replicas
         self._storage_options, self._timeout = storage_options, timeout
+        self._waited = 0.0
 
     @property
     def checkpoint_id(self) -> str | os.PathLike[str]:
@@ -68,7 +70,9 @@ class ShardkeepWriter(StorageWriter):
                 "ShardkeepWriter commits one checkpoint for all ranks, so it cannot take use_collectives=False. Leave "
                 "that out. For a checkpoint of one rank's own, pass no_dist=True instead."
             )
+        since = time.monotonic()
         wait_for_pending()
+        self._waited = time.monotonic() - since
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return _rendezvous.introduce(plan)
@@ -88,7 +92,7 @@ class ShardkeepWriter(StorageWriter):
             return local_plan, options
 
         with _rendezvous.new_call("save", self._timeout) as call:
-            run_save(call, prepare)
+            run_save(call, prepare, time.monotonic() - self._waited)
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
