@@ -38,6 +38,9 @@ test: lint
 quick: $(READY)
 	$(TEST_PYTHON) -m pytest --quick --numprocesses 2 --dist worksteal --quiet -rfE
 
+# Thousands of processes import the same code, and torch's idle threads would spin on cores that other tests need.
+suite: export PYTHONDONTWRITEBYTECODE :=
+suite: export OMP_WAIT_POLICY := PASSIVE
 suite:
 	$(TEST_PYTHON) -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'
 	$(TEST_PYTHON) -m pytest -m clocked

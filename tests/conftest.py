@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -19,6 +20,17 @@ from shardkeep._save import exit_status, folder
 # The fork server starts with no knowledge of pytest's `pythonpath`.
 _SUPPORT = str(Path(__file__).parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SUPPORT, os.environ.get("PYTHONPATH")]))
+
+
+#: These take longest, so they start first. One that began last would keep a single core busy while the others idle.
+_LONG_FILES = ("test_interrupts.py", "test_trainer_resume.py", "test_trainer_arguments.py", "test_crashes.py")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def freeze_what_was_imported():
+    """A collection of the whole heap takes a second once transformers is there, and the Trainer asks for many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +125,7 @@ def pytest_collection_modifyitems(config, items):
         return _applies(item) and not (config.getoption("quick") and item.get_closest_marker("clocked"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in _LONG_FILES)
 
 
 @pytest.hookimpl(wrapper=True)

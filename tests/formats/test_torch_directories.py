@@ -7,13 +7,15 @@ import hf_models as hf
 import pytest
 import torch
 from nodes import failure_of
-from ranks import run_ranks
+from ranks import HUGGING_FACE, run_ranks
 from subclasses import bits, sharded, step, two_layers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardkeep as sk
+
+PRELOAD = HUGGING_FACE
 
 
 def save_as_verl(folder, rank, **parts):

@@ -6,7 +6,7 @@ import hf_models as hf
 import peft
 import pytest
 import torch
-from ranks import run_ranks
+from ranks import HUGGING_FACE, run_ranks
 
 import shardkeep as sk
 
@@ -28,6 +28,7 @@ OTHERS = {
     "trainable_token_indices": lambda: peft.LoraConfig(trainable_token_indices=[4, 5]),
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+PRELOAD = HUGGING_FACE
 
 
 def config_of(name):

@@ -24,6 +24,7 @@ import os
 from transformers import LlamaConfig, LlamaForCausalLM
 
 open(os.environ["RAN"], "w").close()
+PRELOAD = HUGGING_FACE
 
 
 class OwnConfig(LlamaConfig):

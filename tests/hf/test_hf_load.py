@@ -6,13 +6,14 @@ import hf_models as hf
 import pytest
 import torch
 import transformers
-from ranks import run_ranks
+from ranks import HUGGING_FACE, run_ranks
 from safetensors.torch import save_file
 from torch import nn
 
 import shardkeep as sk
 
 EMBEDDINGS = ["*embed_tokens*", "*lm_head*"]
+PRELOAD = HUGGING_FACE
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import torch
 import transformers
 from folders import ROOT
 from huggingface_hub import snapshot_download
-from ranks import run_ranks
+from ranks import HUGGING_FACE, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,6 +28,7 @@ HUB = {
     "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
     "openai/whisper-tiny": transformers.AutoModelForSpeechSeq2Seq,
 }
+PRELOAD = HUGGING_FACE
 
 
 @pytest.mark.parametrize("model_type", TYPES)

@@ -11,13 +11,14 @@ import pytest
 import torch
 from async_saves import held, slow_copies
 from folders import ROOT
-from ranks import as_under_torchrun, run_ranks
+from ranks import HUGGING_FACE, as_under_torchrun, run_ranks
 
 import shardkeep as sk
 from shardkeep._save import staging
 from shardkeep._save.pipeline import Save
 
 EXAMPLE = ROOT / "examples" / "with_accelerate.py"
+PRELOAD = HUGGING_FACE
 
 
 def losses_of(world_size, root, steps, *options):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import as_under_torchrun, run_ranks
+from ranks import HUGGING_FACE, as_under_torchrun, run_ranks
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -15,6 +15,7 @@ import shardkeep as sk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DATA = list(range(72))
+PRELOAD = HUGGING_FACE
 
 
 def torchdata_loaders():

@@ -19,6 +19,7 @@ float8, optim, quantization = (pytest.importorskip(f"torchao.{name}") for name i
 OPTIMIZERS = ["AdamW8bit", "AdamW4bit", "AdamWFp8"]
 QUANTIZED = ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig", "Int8DynamicActivationIntxWeightConfig"]
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+PRELOAD = ("torchao",)
 
 
 @pytest.fixture(autouse=True)

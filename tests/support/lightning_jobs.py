@@ -5,6 +5,7 @@ That import takes seconds, and patches `torch.compile`, so neither each rank nor
 """
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,8 @@ def _serve(pipe):
     os.setsid()
     import lightning_runs
 
+    for module in ("omegaconf", "botocore.session"):  # each rank would import these for itself
+        importlib.import_module(module)
     ranks._context = multiprocessing.get_context("fork")
     while True:
         world_size, function, args, directory = cloudpickle.loads(pipe.recv_bytes())

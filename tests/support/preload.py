@@ -1,7 +1,5 @@
 """What the fork server imports once, so that no rank has to."""
 
-import gc
-
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
@@ -22,6 +20,3 @@ def _reduce_scatter(output, input, op=dist.ReduceOp.SUM, group=None, async_op=Fa
 
 if torch.__version__ < "2.9":
     dist.reduce_scatter_tensor = _reduce_scatter
-
-# A rank's garbage collector would otherwise go through all that was imported, and so copy its pages.
-gc.freeze()

@@ -5,6 +5,7 @@ may be a closure. Every job has a deadline, and leaves no process behind.
 """
 
 import functools
+import gc
 import multiprocessing
 import os
 import socket
@@ -27,6 +28,8 @@ from shardkeep._save import folder
 _context = multiprocessing.get_context("forkserver")
 _PRELOAD = ["ranks", "preload"]
 _context.set_forkserver_preload(_PRELOAD)
+#: One choice for all tests with Hugging Face's libraries, so that they share a fork server.
+HUGGING_FACE = ("hf_models", "peft", "accelerate", "torchdata.stateful_dataloader")
 _connect = forkserver.connect_to_new_process
 # Starting a process polls all the others, and of two threads that poll one process, one gets a wrong exit code.
 _processes = threading.RLock()
@@ -60,7 +63,8 @@ class Job:
     """For tests that kill or freeze ranks.
 
     The Store is served by this process, as torchrun's agent does it, or by rank 0 with `store_in_rank0`, or by
-    the `StoreProcess` at `port`. The modules in `preload` are imported before the ranks are forked.
+    the `StoreProcess` at `port`. The modules in `preload` are imported before the ranks are forked. By default
+    those are the `PRELOAD` of the test's module.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class Job:
         backend="gloo",
         preload=(),
     ):
+        preload = preload or getattr(function, "__globals__", {}).get("PRELOAD")
         self._deadline = time.monotonic() + deadline
         self._results = {}
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -170,6 +175,7 @@ def serve_store(listener=None):
 
 
 def _main(payload, pipe, rank, world_size, port, listener, group_timeout, backend, environment):
+    gc.freeze()  # or each collection would go through all that the fork server imported, and copy its pages
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
