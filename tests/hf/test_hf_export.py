@@ -13,18 +13,18 @@ import torch
 import transformers
 from nodes import failure_of
 from object_store import s3, seaweed  # noqa: F401
-from ranks import Died, Job, run_ranks
+from ranks import HUGGING_FACE, Died, Job, run_ranks
 from torch import nn
 
 import shardkeep as sk
 
+PRELOAD = HUGGING_FACE
 CODE = """
 import os
 
 from transformers import LlamaConfig, LlamaForCausalLM
 
 open(os.environ["RAN"], "w").close()
-PRELOAD = HUGGING_FACE
 
 
 class OwnConfig(LlamaConfig):

@@ -116,7 +116,7 @@ def test_an_adapted_model_under_another_key_comes_merged_and_with_its_config(tmp
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(hf_models.tiny("mixtral"), config)
     with sk.Publisher(tmp_path / "versions") as publisher, sk.Subscriber(publisher.address) as subscriber:
-        publisher.publish(1, {"policy": model})
+        publisher.publish(1, {"policy": model, "table": sk.Parts([sk.Shard(torch.ones(2), [2], [0])])})
         subscriber.pull_folder(tmp_path / "served", key="policy")
     model.merge_and_unload().save_pretrained(tmp_path / "theirs")
     torch.testing.assert_close(hf_models.weights_in(tmp_path / "served"), hf_models.weights_in(tmp_path / "theirs"))

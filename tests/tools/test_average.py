@@ -110,6 +110,16 @@ def test_adapters_of_different_scales_are_refused(tmp_path):
         sk.average([tmp_path / "8", tmp_path / "64"], tmp_path / "mean", to="peft")
 
 
+def test_only_the_last_checkpoint_needs_a_chosen_value_but_each_needs_the_tensors(tmp_path):
+    sk.save({"model": {"w": torch.zeros(2)}}, tmp_path / "a")
+    sk.save({"model": {"w": torch.ones(2)}, "ema": {"w": torch.ones(2)}, "epoch": 3}, tmp_path / "b")
+    with pytest.raises(sk.StateError, match=r"ema\.w"):
+        sk.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean", keys="ema")
+    sk.average([tmp_path / "a", tmp_path / "b"], tmp_path / "mean", keys=["model", "epoch"])
+    mean = sk.read(tmp_path / "mean")
+    assert (mean["model"]["w"].tolist(), mean["epoch"]) == ([0.5, 0.5], 3)
+
+
 def test_each_pattern_of_keys_must_match(tmp_path):
     sk.save({"model": {"w": torch.ones(2)}, "ema": {"w": torch.ones(2)}}, tmp_path / "a")
     with pytest.raises(sk.StateError, match=r"matches 'emma'\. The top-level keys are 'model', 'ema'"):

@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -105,6 +106,19 @@ def test_a_rank_that_calls_late_is_the_slowest(tmp_path):
             time.sleep(1.0 * (rank == late))
             slowest.append(sk.save(state(), tmp_path / str(late)).slowest_rank)
         return slowest
+
+    assert run_ranks(2, work) == [[1, 0]] * 2
+
+
+@pytest.mark.clocked
+@pytest.mark.parametrize("save", [sk.save, lambda *args: sk.save_async(*args).wait()])
+def test_a_rank_whose_state_dict_is_slow_is_the_slowest(tmp_path, save):
+    def work(rank):
+        def slowest(late):
+            slow = SimpleNamespace(state_dict=lambda: time.sleep(0.5 * (rank == late)) or {}, load_state_dict=print)
+            return save(state() | {"slow": slow}, tmp_path / str(late)).slowest_rank
+
+        return [slowest(1), slowest(0)]
 
     assert run_ranks(2, work) == [[1, 0]] * 2
 

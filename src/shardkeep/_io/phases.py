@@ -34,10 +34,13 @@ class Phases:
 
     def __init__(self, operation: str) -> None:
         self.seconds: dict[str, float] = {}
+        #: The seconds that came before each phase's first block, and are counted for it.
+        self.before: dict[str, float] = {}
         self._operation, self._since = operation, time.monotonic()
 
     @contextlib.contextmanager
     def __call__(self, name: str) -> Iterator[None]:
+        self.before.setdefault(name, time.monotonic() - self._since)
         with profiler_range(f"{self._operation}.{name}"):
             yield
         now = time.monotonic()

@@ -23,10 +23,9 @@ from shardkeep._runs.naming import as_step, checked_step
 from shardkeep._save.async_save import PendingSave, finish, raise_or_log, start_async
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
-from shardkeep._state.markers import Parts
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._tools.convert import dtype_name
-from shardkeep._tools.live_model import describe
+from shardkeep._tools.live_model import describe, is_module
 
 
 class Publisher:
@@ -113,7 +112,7 @@ class Publisher:
         if self._files is None:
             model = state
             if isinstance(state, Mapping):
-                modules = [name for name, each in state.items() if isinstance(each, torch.nn.Module | Parts)]
+                modules = [name for name, each in state.items() if is_module(each)]
                 model = state.get(keys.of_model(state, modules))
             self._files = describe(model, self._scratch.name, with_base=True) if call.rank == 0 else {}
         return self._files

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from shardkeep._errors import ERROR_TYPES, CheckpointError, ExistsError, StateEr
 from shardkeep._formats.native import manifest as manifests
 from shardkeep._formats.native.discovery import ManifestSummary
 from shardkeep._formats.native.manifest import DataFile, Manifest, SavedDirectory
+from shardkeep._io.phases import Phases
 from shardkeep._io.stored_file import UserFile
 from shardkeep._save import replica_check
 from shardkeep._save.folder import SaveFolder
@@ -41,12 +42,13 @@ class Vote(msgspec.Struct, array_like=True):
         self.not_finite = sorted(keys)[: _KEYS_NAMED + 1]
 
 
-def delay_of(seconds: Mapping[str, float]) -> float:
+def delay_of(phases: Phases) -> float:
     """Return a figure that is largest on the rank that held a save up most, with no clock in common.
 
-    The plan ends on all ranks together, so the rank that came last has spent the least time in it.
+    The plan's rounds end on all ranks together, so the rank that came to them last has spent the least time in them.
     """
-    return seconds.get("stage", 0.0) + seconds["write"] - seconds["plan"]
+    seconds = phases.seconds
+    return seconds.get("stage", 0.0) + seconds["write"] - (seconds["plan"] - phases.before["plan"])
 
 
 class CommitDecision(msgspec.Struct, array_like=True):

@@ -186,7 +186,7 @@ class Save:
     ) -> None:
         """Vote with the files that this rank has written. Once the vote has passed, `verdict` has its result."""
         call, hashes = self.call, replica_check.summarise(payload.replica_hashes)
-        vote = Vote(call.host, location, leader, found, files, delay_of(self.phase.seconds), hashes)
+        vote = Vote(call.host, location, leader, found, files, delay_of(self.phase), hashes)
         vote.object_to(not_finite)
         self.verdict = call.vote(vote, self._decide_commit, (Vote, CommitDecision))
         if self.verdict.mismatch:

@@ -89,8 +89,8 @@ def _shares(weights: Any, count: int) -> list[float]:
     return [each / sum(numbers) for each in numbers]
 
 
-def _selected(source: Source, globs: list[str] | None, only_model: bool) -> Tree:
-    """Return the part of a tree that is written."""
+def _selected(source: Source, globs: list[str] | None, only_model: bool, is_last: bool) -> Tree:
+    """Return the part of a tree that is written. Values come from the last checkpoint, so only it needs every key."""
     has_model = isinstance(source.tree.get("model"), Branch)
     if globs is None and only_model and not has_model:
         entries = Entries(source)
@@ -101,8 +101,9 @@ def _selected(source: Source, globs: list[str] | None, only_model: bool) -> Tree
     names = {key: key for key in source.tree}
     if source.conventions.bare_weights and not has_model:
         names |= {keypaths.join("model", key): key for key in source.tree if key}
-    matches = keypaths.matching(names, globs or ["model"], "keys", f"key of {source.location}")
-    chosen = [names[each] for each in matches]
+    if is_last:
+        keypaths.matching(names, globs or ["model"], "keys", f"key of {source.location}")
+    chosen = [names[each] for each in filter(keypaths.matcher(globs or ["model"], "keys"), names)]
     chosen += [node.same_as for key in chosen if isinstance(node := source.tree[key], Tensor) and node.same_as]
     kept = {ancestor for key in chosen for ancestor in keypaths.lineage(key)} | {keypaths.ROOT}
     return {key: node for key, node in source.tree.items() if key in kept}
@@ -152,7 +153,8 @@ class _Mean(Source):
     def __init__(
         self, sources: list[Source], shares: list[float], globs: list[str] | None, only_model: bool, dtype: str | None
     ) -> None:
-        last, trees = sources[-1], [_selected(source, globs, only_model) for source in sources]
+        last = sources[-1]
+        trees = [_selected(source, globs, only_model, source is last) for source in sources]
         super().__init__(last.file_set, last.location, dict(trees[-1]))
         self._sources, self._shares, self._last, self._planning = sources, shares, last, threading.Lock()
         self.format, self.conventions, self.world_size = last.format, last.conventions, last.world_size

@@ -35,7 +35,7 @@ from shardkeep._storage.directory import Directory
 from shardkeep._storage.paths import Path, StorageOptions, directory_at
 from shardkeep._storage.posix import PosixDirectory
 from shardkeep._tools.convert import ConvertReport, dtype_name, parse_size
-from shardkeep._tools.live_model import described_module, files_beside
+from shardkeep._tools.live_model import described_module, files_beside, is_module
 from shardkeep._tools.output_directory import check_free, staged
 from shardkeep._tools.replacing import files_to_replace
 
@@ -249,7 +249,7 @@ def _model_of(state: Any) -> Any:
         return state
     if not isinstance(state, Mapping):
         raise StateError(f"export takes a module, or a dict that has one, and not a {type(state).__name__}.")
-    modules = [name for name, each in state.items() if isinstance(each, nn.Module | Parts)]
+    modules = [name for name, each in state.items() if is_module(each)]
     if (name := keys.of_model(state, modules)) is not None:
         return state[name]
     found = f"the modules {some(map(repr, modules))}" if modules else "no module"

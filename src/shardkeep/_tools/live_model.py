@@ -22,6 +22,11 @@ from shardkeep._torch_internals import unwrapped_module
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
+def is_module(obj: object) -> bool:
+    """Whether this is a module, or a pipeline's chunks of one."""
+    return isinstance(obj, nn.Module) or (isinstance(obj, Parts) and any(map(is_module, obj)))
+
+
 def described_module(model: Any) -> nn.Module | None:
     """Return the one model of transformers or PEFT that a module is, or that it has inside a wrapper of any kind."""
     model = model.parts[0] if isinstance(model, Parts) and model.parts else model
