@@ -7,7 +7,7 @@ OUT ?= build/gpu
 DEVICE ?= cuda
 SCALE ?= $(if $(filter cpu,$(DEVICE)),0.01,1)
 
-.PHONY: demo test quick lint suite docs compat gpu bench soak
+.PHONY: demo test quick lint suite exhaustive docs compat gpu bench soak
 
 # torch goes in first and pinned: left to the resolver, pip takes the newest build.
 $(BASE): pyproject.toml
@@ -41,9 +41,10 @@ quick: $(READY)
 # Thousands of processes import the same code, and torch's idle threads would spin on cores that other tests need.
 suite: export PYTHONDONTWRITEBYTECODE :=
 suite: export OMP_WAIT_POLICY := PASSIVE
+suite: export OPENBLAS_NUM_THREADS := 1
 suite:
 	$(TEST_PYTHON) -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not clocked'
-	$(TEST_PYTHON) -m pytest -m clocked
+	$(TEST_PYTHON) -m pytest --numprocesses 2 --dist loadfile -m clocked
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
@@ -67,6 +68,9 @@ gpu:
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py --chart docs/benchmarks.svg --page docs/benchmarks.md $(BENCH)
+
+exhaustive: $(READY)
+	$(TEST_PYTHON) -m pytest --exhaustive --numprocesses 2 --dist worksteal
 
 soak: $(READY)
 	PYTHONPATH=tests/support $(BIN)/python tests/support/soak.py

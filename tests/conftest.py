@@ -23,7 +23,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SUPPORT, os.environ.ge
 
 
 #: These take longest, so they start first. One that began last would keep a single core busy while the others idle.
-_LONG_FILES = ("test_interrupts.py", "test_trainer_resume.py", "test_trainer_arguments.py", "test_crashes.py")
+_LONG_FILES = (
+    "test_interrupts.py",
+    "test_torchtitan.py",
+    "test_trainer_resume.py",
+    "test_mounts.py",
+    "test_crashes.py",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -65,6 +71,12 @@ def quick_folder(tmp_path_factory):
 @pytest.fixture
 def tmp_path(request, tmp_path):
     return request.getfixturevalue("quick_folder")() if _is_clocked(request) else tmp_path
+
+
+@pytest.fixture
+def stride(request):
+    """A test with thousands of cases takes one in so many of them."""
+    return 1 if request.config.getoption("exhaustive") else 5
 
 
 @pytest.fixture
@@ -118,10 +130,13 @@ def _applies(item):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that are clocked or start a process")
+    parser.addoption("--exhaustive", action="store_true", help="run only the tests that take `stride`, with every case")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
+        if config.getoption("exhaustive") and "stride" not in item.fixturenames:
+            return False
         return _applies(item) and not (config.getoption("quick") and item.get_closest_marker("clocked"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -163,8 +163,8 @@ def test_a_bad_option_shows_at_the_call(tmp_path, option):
 
 
 @pytest.mark.parametrize(("can_write", "count"), [(True, 1000), (False, 200)])
-def test_restores_beside_a_fast_trainer_that_keeps_one_step(quick_folder, can_write, count):
-    place = quick_folder()
+def test_restores_beside_a_fast_trainer_that_keeps_one_step(quick_folder, stride, can_write, count):
+    place, count = quick_folder(), count // stride
 
     def job(rank):
         ckpt, warnings = sk.Checkpointer(place / "run", keep_last=1, collective=False), []

@@ -4,6 +4,7 @@ import pytest  # noqa: F401
 import torch
 import torch._dynamo
 import torch.distributed as dist
+import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.optim
 import torch.distributed.tensor.parallel

@@ -28,10 +28,10 @@ COMPUTING = ("_state/", "_formats/", "_mapping/", "_torch_internals", "_core/key
 
 
 class Lines:
-    """Runs `action` in each `with` block, at the first line that no earlier block has run it at."""
+    """Runs `action` in each `with` block, at the next line that no earlier block has come to, or one in `stride`."""
 
-    def __init__(self, action, wanted):
-        self._action, self._wanted, self.seen, self.hit = action, wanted, set(), None
+    def __init__(self, action, wanted, stride=1):
+        self._action, self._wanted, self._stride, self.seen, self.hit = action, wanted, stride, set(), None
 
     def _call(self, frame, event, arg):
         name = frame.f_code.co_filename
@@ -41,9 +41,10 @@ class Lines:
         line = frame.f_code.co_filename.removeprefix(PACKAGE), frame.f_lineno
         if event == "line" and not self.hit and line not in self.seen:
             self.seen.add(line)
-            self.hit = line
-            sys.settrace(None)
-            self._action()
+            if (len(self.seen) - 1) % self._stride == 0:
+                self.hit = line
+                sys.settrace(None)
+                self._action()
         return self._line
 
     def __enter__(self):
@@ -180,8 +181,10 @@ SCENARIOS = [
 ]
 
 
-def wanted_in(scenario):
-    return lambda name: scenario in ("blocking_save", "load") or not name.startswith(COMPUTING)
+def lines_of(scenario, action, stride):
+    """The scenarios that mostly wait have few lines, and take them all."""
+    computes, waits = scenario in ("blocking_save", "load"), scenario in ("wait", "close", "gated_step")
+    return Lines(action, lambda name: computes or not name.startswith(COMPUTING), 1 if waits else stride)
 
 
 def quieten():
@@ -202,10 +205,14 @@ def naming(lines):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_ctrl_c_at_each_line(quick_folder, scenario):
+def test_ctrl_c_at_each_line(quick_folder, stride, scenario):
     def job(rank, root):
         quieten()
-        run, lines, collector = Run(root), Lines(ctrl_c, wanted_in(scenario)), (gc.isenabled(), gc.get_threshold())
+        run, lines, collector = (
+            Run(root),
+            lines_of(scenario, ctrl_c, stride),
+            (gc.isenabled(), gc.get_threshold()),
+        )
         while True:
             with naming(lines):
                 call, interrupted = getattr(run, scenario)(), False
@@ -224,7 +231,7 @@ def test_ctrl_c_at_each_line(quick_folder, scenario):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_handler_that_saves_at_each_line(quick_folder, scenario):
+def test_a_handler_that_saves_at_each_line(quick_folder, stride, scenario):
     def job(rank, root):
         def handler():
             run.stepped.set()
@@ -237,7 +244,7 @@ def test_a_handler_that_saves_at_each_line(quick_folder, scenario):
                 outcomes.add("refused")
 
         quieten()
-        run, lines, outcomes = Run(root), Lines(handler, wanted_in(scenario)), set()
+        run, lines, outcomes = Run(root), lines_of(scenario, handler, stride), set()
         while True:
             with naming(lines):
                 call = getattr(run, scenario)()
@@ -262,10 +269,10 @@ def test_a_handler_that_saves_at_each_line(quick_folder, scenario):
         ("load", 0),
     ],
 )
-def test_ctrl_c_at_each_line_of_one_rank_leaves_the_ranks_in_step(quick_folder, scenario, victim):
+def test_ctrl_c_at_each_line_of_one_rank_leaves_the_ranks_in_step(quick_folder, stride, scenario, victim):
     def job(rank, root):
         quieten()
-        run, lines = Run(root, rank, 2), Lines(ctrl_c, lambda name: rank == victim and name.startswith(SHARED))
+        run, lines = Run(root, rank, 2), Lines(ctrl_c, lambda name: rank == victim and name.startswith(SHARED), stride)
         channel, unmade = process_groups._channel_of(dist.group.WORLD), 0
         while True:
             with naming(lines):
