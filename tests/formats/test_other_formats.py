@@ -4,7 +4,6 @@ import argparse
 import collections
 import enum
 import json
-import os
 import pathlib
 import shutil
 import signal
@@ -138,8 +137,7 @@ def write(kind, tensors, path):
 def test_only_the_wanted_bytes_are_read(kind, tmp_path, monkeypatch):
     big = torch.arange(1 << 21, dtype=torch.int32).view(2048, 1024)
     write(kind, {"a": big, "b": big + 1}, tmp_path / "c")
-    monkeypatch.setattr(os, "preadv", os.preadv)  # to undo the next line
-    sizes = watch_reads()
+    sizes = watch_reads(patch=monkeypatch.setattr)
     rows = torch.zeros(64, 1024, dtype=torch.int32)
     sk.load({"b": sk.Shard(rows, big.shape, (1000, 0))}, tmp_path / "c")
     same(rows, big[1000:1064] + 1)

@@ -3,6 +3,7 @@
 `tests/support/hf_sweep.py` does the same for every type.
 """
 
+import copy
 import re
 import shutil
 from pathlib import Path
@@ -48,7 +49,8 @@ def test_fsdp2_ranks_load_their_own_bytes_and_export_together(tmp_path):
             own = sum(each.to_local().nbytes for each in model.parameters())
             assert own <= report.bytes <= 1.02 * own, model_type
             assert not hf.differences(hf.tensors_of(model), hf.tensors_of(reference := hf.opened(folder)))
-            assert torch.equal(hf.logits(model), hf.logits(reference))
+            # from_pretrained leaves its weights unaligned in the files' mapping, and MKL then rounds differently.
+            assert torch.equal(hf.logits(model), hf.logits(copy.deepcopy(reference)))
             sk.export(model, tmp_path / f"{model_type}-out", to="hf", max_shard_size="40KB")
 
     run_ranks(2, job)

@@ -15,6 +15,8 @@ from folders import ROOT
 from ranks import run_ranks
 
 BENCHMARKS = ROOT / "benchmarks"
+#: DCP's threads for Hugging Face files, and its consolidation on every rank, came with this release.
+NEW_DCP = pytest.mark.since(torch="2.9")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 
@@ -30,8 +32,10 @@ def with_a_frozen_heap(function, *args):
     [
         (["disk", "small"], ["shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"], 6),
         (["memory"], ["shardkeep"], 4),  # each contender takes four new jobs
-        (["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1),
-        (["export"], ["shardkeep", "one-file", "save_pretrained", "dcp:every-rank", "raw"], 2),
+        pytest.param(["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1, marks=NEW_DCP),
+        pytest.param(
+            ["export"], ["shardkeep", "one-file", "save_pretrained", "dcp:every-rank", "raw"], 2, marks=NEW_DCP
+        ),
     ],
     ids=["speed", "memory", "hf", "export"],
 )

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep as sk
+from shardkeep._storage import page_cache
 
 SMALL, LARGE = (48, 40), (4096, 2048)  # 7.5 KiB and 32 MiB
 
@@ -65,14 +66,20 @@ def evict(root):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def watch_reads(before=lambda size: None):
+def watch_reads(before=lambda size: None, patch=setattr):
     """Gives a list that grows by the size of each read from storage in this process."""
-    sizes, real = [], os.preadv
+    sizes = []
 
-    def preadv(descriptor, buffers, offset, *flags):
-        before(len(buffers[0]))
-        sizes.append(count := real(descriptor, buffers, offset, *flags))
-        return count
+    def watching(real):
+        def read(descriptor, *args):
+            buffer = next(each for each in args if not isinstance(each, int))
+            before(len(buffer[0] if isinstance(buffer, list) else buffer))
+            sizes.append(count := real(descriptor, *args))
+            return count
 
-    os.preadv = preadv
+        return read
+
+    patch(os, "preadv", watching(os.preadv))
+    if not hasattr(os, "RWF_NOWAIT"):  # conda's builds of Python read from the page cache through libc
+        patch(page_cache, "_read_without_waiting", watching(page_cache._read_without_waiting))
     return sizes

@@ -185,8 +185,7 @@ def test_a_tensor_cut_into_narrow_columns_is_not_read_many_times_over(dtype, tmp
     whole = torch.randn(5000, 2048)
     columns = [sk.Shard(whole[:, at : at + 64], whole.shape, (0, at)) for at in range(0, 2048, 64)]
     sk.save({"w": sk.Parts(columns)}, tmp_path / "src")
-    monkeypatch.setattr(os, "preadv", os.preadv)  # to undo the next line
-    counts = watch_reads()
+    counts = watch_reads(patch=monkeypatch.setattr)
     sk.convert(tmp_path / "src", tmp_path / "hf", to="hf", dtype=dtype)
     assert torch.equal(hf_tensors(tmp_path / "hf")["w"], whole.to(dtype))
     assert whole.nbytes <= sum(counts) < 2.5 * whole.nbytes
