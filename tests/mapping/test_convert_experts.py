@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -79,6 +80,7 @@ def build_in_megatron(args, **parallel):
     DotProductAttention.__init__ = attention
     vars(moe_utils).setdefault("te_general_gemm", None)  # without Transformer Engine, 0.16 leaves this undefined
     multi_latent_attention.HAVE_TE &= isinstance(multi_latent_attention.TELinear, type)  # and takes a mock for it
+    multi_latent_attention.QuantizedTensor = ()  # 0.21 asks whether a tensor is of that class of it, and none is
     kind = MLATransformerConfig if getattr(args, "multi_latent_attention", False) else TransformerConfig
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(kind) if hasattr(args, field.name)}
     given |= {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "use_cpu_initialization": True}
@@ -98,8 +100,8 @@ def build_in_megatron(args, **parallel):
 def test_megatron_core_gives_the_logits_of_transformers_in_both_directions(ranks, models, tmp_path):
     """Megatron loads our export at any expert parallelism. It then changes every weight, and saves in its own way."""
     # Later releases build latent attention with no `q_lora_rank` only with Transformer Engine, and with a further norm.
-    is_early = Version(importlib.metadata.version("megatron-core")) < Version("0.19")
-    names = [name for name in MODELS if is_early or name != "deepseek-small"]
+    release = Version(importlib.metadata.version("megatron-core"))
+    names = [name for name in MODELS if release < Version("0.19") or name != "deepseek-small"]
 
     def job(rank):
         import megatron_cpu
@@ -107,7 +109,12 @@ def test_megatron_core_gives_the_logits_of_transformers_in_both_directions(ranks
 
         parallel_state.initialize_model_parallel(expert_model_parallel_size=ranks)
         tensor_parallel.get_cuda_rng_tracker().fork = lambda *_: contextlib.nullcontext()  # only dropout uses it
-        torch.cuda.current_device = lambda: "cpu"  # YaRN builds its tables there
+        if release < Version("0.21"):
+            torch.cuda.current_device = lambda: "cpu"  # YaRN builds its tables there
+        else:  # which needs a device's number elsewhere
+            from megatron.core.models.common.embeddings import YarnRotaryEmbedding as Yarn
+
+            Yarn.__init__ = functools.partialmethod(Yarn.__init__, use_cpu_initialization=True)
         positions, found = torch.arange(TOKENS.shape[1]).expand_as(TOKENS), {}
         for name in names:
             directory = str(models / name / "megatron")

@@ -15,8 +15,8 @@ from folders import ROOT
 from ranks import run_ranks
 
 BENCHMARKS = ROOT / "benchmarks"
-#: DCP's threads for Hugging Face files, and its consolidation on every rank, came with this release.
-NEW_DCP = pytest.mark.since(torch="2.9")
+#: Before these releases, DCP reads Hugging Face files on one thread, and its consolidation on all ranks has no index.
+DCP_THREADS, DCP_INDEX = pytest.mark.since(torch="2.9"), pytest.mark.since(torch="2.12")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
 
@@ -32,9 +32,9 @@ def with_a_frozen_heap(function, *args):
     [
         (["disk", "small"], ["shardkeep", "dcp:4-threads", "safetensors", "torch.save", "raw"], 6),
         (["memory"], ["shardkeep"], 4),  # each contender takes four new jobs
-        pytest.param(["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1, marks=NEW_DCP),
+        pytest.param(["hf"], ["shardkeep", "dcp:1-thread", "from_pretrained"], 1, marks=DCP_THREADS),
         pytest.param(
-            ["export"], ["shardkeep", "one-file", "save_pretrained", "dcp:every-rank", "raw"], 2, marks=NEW_DCP
+            ["export"], ["shardkeep", "one-file", "save_pretrained", "dcp:every-rank", "raw"], 2, marks=DCP_INDEX
         ),
     ],
     ids=["speed", "memory", "hf", "export"],
