@@ -80,7 +80,7 @@ def build_in_megatron(args, **parallel):
     DotProductAttention.__init__ = attention
     vars(moe_utils).setdefault("te_general_gemm", None)  # without Transformer Engine, 0.16 leaves this undefined
     multi_latent_attention.HAVE_TE &= isinstance(multi_latent_attention.TELinear, type)  # and takes a mock for it
-    multi_latent_attention.QuantizedTensor = ()  # 0.21 asks whether a tensor is of that class of it, and none is
+    multi_latent_attention.QuantizedTensor = ()  # from 0.20 on, it is a mock too, and goes to isinstance
     kind = MLATransformerConfig if getattr(args, "multi_latent_attention", False) else TransformerConfig
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(kind) if hasattr(args, field.name)}
     given |= {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "use_cpu_initialization": True}
