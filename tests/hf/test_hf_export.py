@@ -58,6 +58,14 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_the_only_module_is_found_beside_other_parts(llama, tmp_path):
+    model, table = hf.opened(llama), sk.Parts([sk.Shard(torch.ones(2), [2], [0])])
+    sk.export({"policy": model, "table": table}, tmp_path / "out", to="hf")
+    assert not hf.differences(hf.weights_in(tmp_path / "out"), hf.weights_in(llama))
+    with pytest.raises(sk.StateError, match="has no module, and no 'model'"):
+        sk.export({"table": table}, tmp_path / "none", to="hf")
+
+
 def test_every_rank_writes_and_the_files_are_those_of_a_conversion(llama, tmp_path):
     def job(rank):
         model = loaded(llama, dtype=torch.bfloat16)

@@ -288,16 +288,20 @@ def start_async(
 
 
 def finish(pending: PendingSave, *, raising: bool) -> None:
-    """Wait for a save that `wait_for_pending` does not know of. `raising` is as for `has_failed`."""
+    """Wait for a save that `wait_for_pending` does not know of."""
     pending._join()
-    has_failed(pending, raising=raising)
+    if raising:
+        raise_unseen(pending)
 
 
-def has_failed(pending: PendingSave, *, raising: bool) -> bool:
-    """Return whether a save has failed. With `raising`, raise its error if the program has not had that yet."""
-    if raising and pending._error and not pending._seen:
-        pending.wait()
+def has_failed(pending: PendingSave) -> bool:
     return pending._error is not None
+
+
+def raise_unseen(pending: PendingSave) -> None:
+    """Raise the error of a save that has failed, if the program has not had that yet."""
+    if pending._error and not pending._seen:
+        pending.wait()
 
 
 def raise_or_log(failure: CheckpointError, error: BaseException | None, what: str) -> None:

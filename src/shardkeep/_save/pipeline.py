@@ -80,7 +80,7 @@ class Hooks:
 class Save:
     """One rank's part in a save. Use it as a context manager around the collective, so that a failure is cleared up."""
 
-    # These three are set by `run`.
+    # These three are set once the save is planned.
     folder: SaveFolder
     _options: SaveOptions
     _draft: Draft
@@ -123,7 +123,6 @@ class Save:
             error.args = (f"{error} {outcome}",)
 
     def run(self, payload: Payload, options: SaveOptions) -> SaveReport:
-        self._options = options
         with self.phase("plan"):
             self._hooks.before_plan(self, options)
             self.folder = SaveFolder(options.directory, self.plan(payload, options), self.call.rank)

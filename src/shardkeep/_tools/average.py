@@ -101,9 +101,11 @@ def _selected(source: Source, globs: list[str] | None, only_model: bool, is_last
     names = {key: key for key in source.tree}
     if source.conventions.bare_weights and not has_model:
         names |= {keypaths.join("model", key): key for key in source.tree if key}
+    globs = globs or ["model"]
     if is_last:
-        keypaths.matching(names, globs or ["model"], "keys", f"key of {source.location}")
-    chosen = [names[each] for each in filter(keypaths.matcher(globs or ["model"], "keys"), names)]
+        chosen = [names[each] for each in keypaths.matching(names, globs, "keys", f"key of {source.location}")]
+    else:
+        chosen = [names[each] for each in filter(keypaths.matcher(globs, "keys"), names)]
     chosen += [node.same_as for key in chosen if isinstance(node := source.tree[key], Tensor) and node.same_as]
     kept = {ancestor for key in chosen for ancestor in keypaths.lineage(key)} | {keypaths.ROOT}
     return {key: node for key, node in source.tree.items() if key in kept}

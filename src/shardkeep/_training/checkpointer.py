@@ -32,7 +32,14 @@ from shardkeep._runs.naming import DEFAULT_NAME, Naming, as_step, checked_step
 from shardkeep._runs.retention import Retention
 from shardkeep._runs.steps import Step
 from shardkeep._runs.tier import Tier
-from shardkeep._save.async_save import PendingSave, has_failed, raise_or_log, start_async, wait_for_pending
+from shardkeep._save.async_save import (
+    PendingSave,
+    has_failed,
+    raise_or_log,
+    raise_unseen,
+    start_async,
+    wait_for_pending,
+)
 from shardkeep._save.incremental import SavedFiles
 from shardkeep._save.options import SaveOptions
 from shardkeep._save.user_files import UserFiles
@@ -414,10 +421,12 @@ class Checkpointer:
     def _finish_pending(self, *, raising: bool) -> bool:
         """Wait for the last save, and return whether it succeeded. True if there was none."""
         wait_for_pending()
-        if self._pending is None or not has_failed(self._pending, raising=False):
+        if self._pending is None or not has_failed(self._pending):
             return True
         self._pending_step = None
-        return not has_failed(self._pending, raising=raising)
+        if raising:
+            raise_unseen(self._pending)
+        return False
 
 
 def _as_metric(metric: Any) -> float | None:
