@@ -257,7 +257,8 @@ SECTIONS = [
     Section(
         "Coordination",
         "The counts come from the real protocol, with ranks as threads and four tensors. Each is the most on any rank "
-        "but rank 0, without polls and heartbeats. A manifest under 16 KiB goes to every rank, as it does at 64 ranks.",
+        "but rank 0, without polls and heartbeats. A manifest under 16 KiB goes to every rank, as it does at 64 ranks. "
+        "A larger one goes to one rank for each directory, and the Store's figures leave that rank out.",
         {
             **{
                 f"{name}-{ranks}": f"{words}, {ranks} ranks"

@@ -193,5 +193,7 @@ def _counts(size, path):
     job = threads.ThreadJob(size)
     for step in range(3):
         job.run(lambda channel, step=step: threads.save(channel, threads.rows_of(channel, step), path))
-    counts = [max(meter.counts[name] for meter in job.meters[1:]) for name in ("operations", "bytes")]
+    # The first rank to reach the directory leads it, and fetches the manifest as its part. That may be rank 0 or not.
+    others = sorted(job.meters[1:], key=lambda meter: meter.counts["parts"])[:-1]
+    counts = [max(meter.counts[name] for meter in others) for name in ("operations", "bytes")]
     return [*counts, max(job.run(lambda channel: threads.load(channel, threads.rows_of(channel, 0), path))[1:])]
