@@ -91,6 +91,31 @@ def test_it_listens_only_on_its_address_and_leaves_nothing_behind():
     assert "127.0.0.2" in seen and seen <= {"127.0.0.1", "127.0.0.2"} and not left and counts[-1] <= counts[5]
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_ranks_that_close_at_different_times_print_nothing(late, tmp_path):
+    def run(rank):
+        with sk.Publisher(ANY_PORT) as publisher, open(tmp_path / f"{rank}.log", "w") as log:
+            publisher.publish(1, state_at(1)).wait()
+            os.dup2(log.fileno(), 2)
+            time.sleep(0.5 * (rank == late))
+        torch.distributed.barrier()
+        return (tmp_path / f"{rank}.log").read_text()
+
+    assert run_ranks(2, run) == ["", ""]
+
+
+def test_rank_0_closes_though_another_rank_never_does():
+    def run(rank):
+        publisher = sk.Publisher(ANY_PORT)
+        if rank == 0:
+            publisher.close()
+            sk.Publisher(publisher.address, collective=False).close()  # the port is free
+        torch.distributed.barrier()
+        return True
+
+    assert run_ranks(2, run) == [True, True]
+
+
 def test_a_slow_subscriber_delays_nothing_and_gets_no_mix_of_versions():
     request, state, later = Transport.request, blank(), iter([2, 3])
     with sk.Publisher(ANY_PORT) as publisher, sk.Subscriber(publisher.address) as subscriber:

@@ -21,7 +21,7 @@ import torch
 import xxhash
 
 from shardkeep import _progress as progress
-from shardkeep._comm import store_client
+from shardkeep._comm import clock, store_client
 from shardkeep._comm.collective import Collective
 from shardkeep._comm.remote_store import Address, RemoteStore, serve_store
 from shardkeep._comm.transport import Receive, Request, Transport
@@ -49,6 +49,8 @@ from shardkeep._storage.paths import directory_at
 
 _LATEST = "latest"
 _MANIFESTS_KEPT = 4  # so that one which a subscriber has just heard of is still there
+_CLOSED = "closed"  # counts the ranks that have stopped listening
+_CLOSE_WAIT = 5.0  # seconds; after an error, the other ranks may never close
 
 
 class _MemoryFile:
@@ -104,7 +106,7 @@ class DirectOutlet:
     """Two arenas take turns, so a version can be read until two newer ones are published."""
 
     def __init__(self, call: Collective, url: str, dtype: str | None) -> None:
-        given, self._dtype = Address.parse(url), dtype
+        given, self._dtype, self._world_size = Address.parse(url), dtype, call.world_size
         self._server: store_client.Store
         self._server, bound = call.run(lambda: serve_store(given), f"opening {url}") if call.rank == 0 else (None, None)
         address = call.broadcast(bound, Address)
@@ -171,8 +173,21 @@ class DirectOutlet:
 
     def close(self) -> None:
         self._transport.close()
+        with contextlib.suppress(store_client.StoreLost):
+            self._leave_store()
         self._endpoint.close()
         self._server, self._files, self._arenas = None, [], []
+
+    def _leave_store(self) -> None:
+        """Have rank 0 keep the Store until the others have left. torch prints a stack trace on a rank that loses it."""
+
+        def count(more: int) -> int:
+            return self._endpoint.client.run(lambda store: store.add(_CLOSED, more), 1.0)
+
+        closed, deadline = count(1), clock.now() + _CLOSE_WAIT
+        while self._server and closed < self._world_size and clock.now() < deadline:
+            clock.sleep(0.01)
+            closed = count(0)
 
 
 class _RemoteFiles(FileSet):
