@@ -66,6 +66,22 @@ def test_the_only_module_is_found_beside_other_parts(llama, tmp_path):
         sk.export({"table": table}, tmp_path / "none", to="hf")
 
 
+@pytest.mark.parametrize("chunk", [lambda module: module, nn.Module.state_dict], ids=["module", "state dict"])
+def test_a_pipelines_chunks_are_a_model_though_a_rank_holds_none(chunk, tmp_path):
+    def job(rank):
+        torch.manual_seed(0)
+        policy, reference = nn.Linear(2, 2), nn.Linear(2, 2)
+        chunks = sk.Parts([] if rank else [chunk(policy)])
+        with pytest.raises(sk.StateError, match="has the modules 'policy', 'reference'"):
+            sk.export({"policy": chunks, "reference": reference}, tmp_path / "either", to="hf")
+        with pytest.raises(sk.StateError, match="has the modules 'policy', 'reference'"):
+            sk.export({"policy": chunks, "reference": reference}, tmp_path / "alone", to="hf", collective=False)
+        sk.export({"policy": chunks}, tmp_path / "out", to="hf")
+        return not hf.differences(hf.weights_in(tmp_path / "out"), policy.state_dict())
+
+    assert run_ranks(2, job) == [True, True]
+
+
 def test_every_rank_writes_and_the_files_are_those_of_a_conversion(llama, tmp_path):
     def job(rank):
         model = loaded(llama, dtype=torch.bfloat16)

@@ -71,7 +71,7 @@ class _Fitter:
         children = capture.root.children
         if any(isinstance(node, Branch) for key, node in saved.tree.items() if key and "_extra_state" not in key):
             return
-        # Any Parts may be the model: its chunks can be state dicts, and a rank may hold none.
+        # Any Parts counts, so that all ranks decide alike: a rank may hold none of its parts.
         modules = [
             name
             for name, held in children.items()

@@ -23,8 +23,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def is_module(obj: object) -> bool:
-    """Whether this is a module, or a pipeline's chunks of one."""
-    return isinstance(obj, nn.Module) or (isinstance(obj, Parts) and any(map(is_module, obj)))
+    """Whether this is a module, or a pipeline's chunks of one. Chunks can be state dicts, and a rank may hold none."""
+    if isinstance(obj, Parts):
+        return not obj.parts or any(isinstance(chunk, Mapping) or is_module(chunk) for chunk in obj)
+    return isinstance(obj, nn.Module)
 
 
 def described_module(model: Any) -> nn.Module | None:
