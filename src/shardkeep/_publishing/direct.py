@@ -182,7 +182,8 @@ class DirectOutlet:
         """Have rank 0 keep the Store until the others have left. torch prints a stack trace on a rank that loses it."""
 
         def count(more: int) -> int:
-            return self._endpoint.client.run(lambda store: store.add(_CLOSED, more), 1.0)
+            total: int = self._endpoint.client.run(lambda store: store.add(_CLOSED, more), 1.0)
+            return total
 
         closed, deadline = count(1), clock.now() + _CLOSE_WAIT
         while self._server and closed < self._world_size and clock.now() < deadline:
